@@ -1,0 +1,252 @@
+"""The C API's op table through ctypes, with every write checked against sentinels."""
+
+import ctypes
+import enum
+import math
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import POINTER, byref, c_char_p, c_double, c_int32, c_int64, c_size_t, c_void_p
+from typing import NamedTuple
+
+import torch
+
+import torch_kernels
+
+MAX_RANK = 16
+MAX_OUTPUTS = 4
+
+# A NaN in every floating dtype, so that an element that a kernel skips fails the value check.
+SENTINEL = 0xFF
+GUARD_BYTES = 1 << 16
+
+
+class Route(enum.IntEnum):
+    NONE = 0
+    VENDOR = 1
+    KERNEL = 2
+
+
+class Kind(enum.IntEnum):
+    TENSOR = 0
+    OPTIONAL_TENSOR = 1
+    FLOAT = 2
+    INT = 3
+    BOOL = 4
+    OPTIONAL_DTYPE = 5
+
+
+class DLDataType(ctypes.Structure):
+    _fields_ = (("code", ctypes.c_uint8), ("bits", ctypes.c_uint8), ("lanes", ctypes.c_uint16))
+
+
+class DLTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("device_type", c_int32),
+        ("device_id", c_int32),
+        ("ndim", c_int32),
+        ("dtype", DLDataType),
+        ("shape", POINTER(c_int64)),
+        ("strides", POINTER(c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+class TkValue(ctypes.Union):
+    _fields_ = (
+        ("tensor", POINTER(DLTensor)),
+        ("real", c_double),
+        ("integer", c_int64),
+        ("dtype", DLDataType),
+    )
+
+
+class TkParameter(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("kind", c_int32),
+        ("has_default", c_int32),
+        ("default_value", TkValue),
+    )
+
+
+class TkOp(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("parameters", POINTER(TkParameter)),
+        ("parameter_count", c_int32),
+        ("output_count", c_int32),
+    )
+
+
+class TkOutput(ctypes.Structure):
+    _fields_ = (
+        ("dtype", DLDataType),
+        ("ndim", c_int32),
+        ("shape", c_int64 * MAX_RANK),
+        ("strides", c_int64 * MAX_RANK),
+    )
+
+
+class TkPlan(ctypes.Structure):
+    _fields_ = (("outputs", TkOutput * MAX_OUTPUTS), ("route", c_int32), ("reason", c_char_p))
+
+
+Allocate = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_size_t)
+
+
+class TkContext(ctypes.Structure):
+    _fields_ = (
+        ("stream", c_void_p),
+        ("allocate", Allocate),
+        ("allocator_state", c_void_p),
+        ("allow_tf32", c_int32),
+    )
+
+
+core = ctypes.CDLL(torch_kernels.core_library_path())
+core.tk_find_op.restype = core.tk_op_at.restype = POINTER(TkOp)
+core.tk_last_error.restype = core.tk_last_kernel.restype = c_char_p
+
+_DTYPES = {
+    torch.float16: (2, 16, 1),
+    torch.bfloat16: (4, 16, 1),
+    torch.float32: (2, 32, 1),
+    torch.float64: (2, 64, 1),
+}
+_TORCH_DTYPES = {fields: dtype for dtype, fields in _DTYPES.items()}
+_DEVICE_TYPES = {"cpu": 1, "cuda": 2}
+
+
+class Output(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Plan(NamedTuple):
+    outputs: list[Output]
+    route: Route
+
+
+def op_names():
+    return [core.tk_op_at(index).contents.name.decode() for index in range(core.tk_op_count())]
+
+
+def last_kernel():
+    return (core.tk_last_kernel() or b"").decode()
+
+
+def kernel_launched_by(function):
+    """The last of our kernels that `function` launches, forward or backward; "" if none."""
+
+    def call():
+        with torch.autograd.set_multithreading_enabled(False):
+            function()
+        return last_kernel()
+
+    # The record is per thread, so a new thread cannot report an earlier test's kernel.
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(call).result()
+
+
+def _check(status):
+    if status != 0:
+        raise RuntimeError(f"status {status}: {core.tk_last_error().decode()}")
+
+
+def _describe(tensor):
+    extents = c_int64 * tensor.dim()
+    return DLTensor(
+        data=tensor.data_ptr(),
+        device_type=_DEVICE_TYPES[tensor.device.type],
+        device_id=tensor.device.index or 0,
+        ndim=tensor.dim(),
+        dtype=DLDataType(*_DTYPES[tensor.dtype]),
+        shape=extents(*tensor.shape),
+        strides=extents(*tensor.stride()),
+    )
+
+
+def _convert(name, args):
+    op = core.tk_find_op(name.encode())
+    assert op, f"the core has no op named {name}"
+    parameters = op.contents.parameters[: op.contents.parameter_count]
+    values = (TkValue * len(parameters))()
+    for index, parameter in enumerate(parameters):
+        if index >= len(args):
+            assert parameter.has_default, f"{name} needs {parameter.name.decode()}"
+            values[index] = parameter.default_value
+        elif args[index] is None:
+            continue  # Zero bits mean absent.
+        elif parameter.kind in (Kind.TENSOR, Kind.OPTIONAL_TENSOR):
+            values[index].tensor = ctypes.pointer(_describe(args[index]))
+        elif parameter.kind == Kind.FLOAT:
+            values[index].real = args[index]
+        elif parameter.kind == Kind.OPTIONAL_DTYPE:
+            values[index].dtype = DLDataType(*_DTYPES[args[index]])
+        else:
+            values[index].integer = args[index]
+    return op, values
+
+
+def plan(name, *args):
+    """tk_plan on torch tensors."""
+    op, values = _convert(name, args)
+    result = TkPlan()
+    _check(core.tk_plan(op, values, byref(result)))
+    outputs = [
+        Output(
+            tuple(output.shape[: output.ndim]),
+            tuple(output.strides[: output.ndim]),
+            _TORCH_DTYPES[output.dtype.code, output.dtype.bits, output.dtype.lanes],
+        )
+        for output in result.outputs[: op.contents.output_count]
+    ]
+    return Plan(outputs, Route(result.route))
+
+
+class Guarded:
+    """`size` bytes of sentinels, `offset` bytes past a 256-byte boundary, between two guards."""
+
+    def __init__(self, size, device, offset=0):
+        self._start, self._end = GUARD_BYTES + offset, GUARD_BYTES + offset + size
+        self._buffer = torch.full(
+            (self._end + GUARD_BYTES,), SENTINEL, dtype=torch.uint8, device=device
+        )
+        self.bytes = self._buffer[self._start : self._end]
+
+    def assert_intact(self, what):
+        assert (self._buffer[: self._start] == SENTINEL).all(), f"wrote before {what}"
+        assert (self._buffer[self._end :] == SENTINEL).all(), f"wrote past {what}"
+
+
+def run(name, *args, output_offset=0, with_allocator=True):
+    """tk_run on CUDA tensors, on the current stream. Returns an output, or a tuple of several.
+
+    Outputs start `output_offset` elements past an aligned address. They and the scratch memory
+    are filled and surrounded with sentinels, and a write outside them fails the test.
+    """
+    device = args[0].device
+    outputs, regions, scratch = [], [], []
+    for shape, strides, dtype in plan(name, *args).outputs:
+        size = math.prod(shape) * dtype.itemsize
+        regions.append(Guarded(size, device, output_offset * dtype.itemsize))
+        outputs.append(regions[-1].bytes.view(dtype).as_strided(shape, strides))
+
+    def allocate(_state, size):
+        scratch.append(Guarded(size, device))
+        return scratch[-1].bytes.data_ptr()
+
+    context = TkContext(stream=torch.cuda.current_stream(device).cuda_stream)
+    if with_allocator:
+        context.allocate = Allocate(allocate)
+    op, values = _convert(name, args)
+    descriptors = [_describe(output) for output in outputs]
+    _check(core.tk_run(op, values, (DLTensor * len(outputs))(*descriptors), byref(context)))
+
+    assert len(scratch) <= 1, "the allocator may be called once per run"
+    for region in scratch:
+        region.assert_intact("the scratch memory")
+    for index, region in enumerate(regions):
+        region.assert_intact(f"output {index}")
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)

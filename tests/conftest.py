@@ -1,0 +1,69 @@
+"""Markers, and fixtures that every test file shares."""
+
+import functools
+import os
+
+import pytest
+import torch
+
+from torch_kernels import _native
+
+MARKERS = {
+    "gpu": "uses CUDA; skipped without a GPU or a CUDA build",
+    "hopper": "needs our Hopper kernels; implies gpu; skipped under TORCH_KERNELS_ARCH",
+    "large": "has a tensor of more than 2^31 elements",
+    "slow": "runs Inductor, a subprocess or a whole model",
+}
+
+
+@functools.cache
+def why_no_gpu():
+    if not torch.cuda.is_available():
+        return "PyTorch finds no CUDA GPU"
+    return _native.cuda_unavailable_reason()
+
+
+@functools.cache
+def why_no_hopper():
+    if why_no_gpu():
+        return why_no_gpu()
+    if os.environ.get("TORCH_KERNELS_ARCH", "") not in ("", "sm_90"):
+        return "TORCH_KERNELS_ARCH forces another GPU's choices"
+    if torch.cuda.get_device_capability() != (9, 0):
+        return f"{torch.cuda.get_device_name()} is not a Hopper GPU"
+    return None
+
+
+def pytest_configure(config):
+    for name, meaning in MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+
+
+# Before `-m` deselects, so that `-m gpu` includes the tests marked `hopper`.
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("hopper"):
+            item.add_marker(pytest.mark.gpu)
+            reason = why_no_hopper()
+        else:
+            reason = item.get_closest_marker("gpu") and why_no_gpu()
+        if reason:
+            item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """Runs a test on the CPU and on the GPU."""
+    return request.param
+
+
+@pytest.fixture
+def on_hopper(device):
+    """Whether half-precision products on `device` must run our kernel."""
+    return device == "cuda" and why_no_hopper() is None

@@ -1,0 +1,33 @@
+"""Fused GPU kernels as PyTorch custom ops.
+
+Importing the package registers `torch.ops.Kernels.*`. Without PyTorch, the path functions and
+`torch_kernels.dlpack` still work.
+"""
+
+import importlib
+import importlib.util
+from typing import TYPE_CHECKING
+
+from torch_kernels._native import core_library_path, include_dir, library_path
+
+__version__ = "0.1.0"
+
+__all__ = ["core_library_path", "gelu", "gemm", "include_dir", "library_path", "linear", "nn"]
+
+if TYPE_CHECKING or importlib.util.find_spec("torch") is not None:
+    from torch_kernels import nn
+    from torch_kernels.ops.activation import gelu
+    from torch_kernels.ops.gemm import gemm
+    from torch_kernels.ops.linear import linear
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name == "dlpack":
+            return importlib.import_module("torch_kernels.dlpack")
+        if name in __all__:
+            raise ImportError(
+                f"torch_kernels.{name} needs PyTorch, which is not installed. "
+                "Install it with `pip install torch`."
+            )
+        raise AttributeError(f"module 'torch_kernels' has no attribute {name!r}")

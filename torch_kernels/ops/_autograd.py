@@ -1,0 +1,123 @@
+"""The kernel on the Autograd key, shared by all ops.
+
+It runs on every call outside `inference_mode`, so it is written for host time.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
+from torch.autograd import forward_ad
+
+from torch_kernels.ops._row import Row
+
+Gradients = tuple[Tensor | None, ...]
+
+_transforms_active = torch._C._are_functorch_transforms_active
+_any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
+_BELOW_AUTOGRAD = torch._C._after_autograd_keyset
+
+
+class Derivative(NamedTuple):
+    """How to differentiate an op with our own kernels.
+
+    `forward(ctx, keyset, *args)` runs the op, or its `_forward` row, with
+    `Row.redispatch(keyset, ...)` and saves what `backward` needs. `ctx.needs_input_grad` counts
+    `keyset`, and may lack trailing arguments.
+
+    `backward(ctx, needs, *grads)` gets one flag per argument and returns their gradients, which
+    autograd then sums over broadcast dimensions and casts. Grad mode is on in it only under
+    `create_graph=True`. A saved intermediate has no history and would then give a silently wrong
+    second order, so a formula that reads one returns `differentiate_reference(...)` instead.
+    """
+
+    forward: Callable[..., Any]
+    backward: Callable[..., Gradients]
+
+
+def differentiate_reference(
+    reference: Callable[..., Any], args: Sequence[Any], needs: Sequence[bool], *grads: Tensor
+) -> Gradients:
+    """The gradients of `reference(*args)`, as differentiable functions of `args` and `grads`."""
+    # Aliases keep the derivatives partial when one argument is, or derives from, another.
+    args = [arg.view_as(arg) if need else arg for arg, need in zip(args, needs, strict=True)]
+    with torch._C._DisableAutocast():
+        outputs = reference(*args)
+    wanted = [arg for arg, need in zip(args, needs, strict=True) if need]
+    found = iter(torch.autograd.grad(outputs, wanted, grads, create_graph=True))
+    return tuple(next(found) if need else None for need in needs)
+
+
+def is_differentiating(*args: Any) -> bool:
+    """Whether any kind of autodiff, or a `torch.func` transform, follows a call on `args`."""
+    return (
+        (torch.is_grad_enabled() and _any_requires_grad(*args))
+        or forward_ad._current_level >= 0
+        or _transforms_active()
+    )
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether `tensor` stands for a real one, as fake tensors and other subclasses do."""
+    return _has_tracing_keys(torch._C._dispatch_keys(tensor))
+
+
+def _has_tracing_keys(keyset: DispatchKeySet) -> bool:
+    return (
+        keyset.has(DispatchKey.Python)
+        or keyset.has(DispatchKey.Functionalize)
+        or keyset.has(DispatchKey.Meta)
+    )
+
+
+def _make_apply(row: Row, derivative: Derivative) -> Callable[..., Any]:
+    schema = row.op._schema
+    parameter_count = len(schema.arguments)
+
+    def backward(ctx: Any, *grads: Tensor) -> Gradients:
+        needs = ctx.needs_input_grad[1:]
+        needs += (False,) * (parameter_count - len(needs))
+        return None, *derivative.backward(ctx, needs, *grads)
+
+    name = schema.name.replace("::", "_").title().replace("_", "")
+    methods = {"forward": staticmethod(derivative.forward), "backward": staticmethod(backward)}
+    function: Any = type(name, (torch.autograd.Function,), methods)
+    # The C++ `apply`. Function.apply only adds work for torch.func, which never gets here.
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return apply
+
+
+def make_autograd_kernel(row: Row, derivative: Derivative | None) -> Callable[..., Any]:
+    """Routes a call to our kernel and derivative, or to the reference under PyTorch's autograd."""
+    reference, redispatch, check = row.reference, row.redispatch, row.check
+    is_grad_enabled = torch.is_grad_enabled
+    apply = _make_apply(row, derivative) if derivative else None
+
+    # Per kind of call: the keyset to redispatch with, or None to ask the core each time. A call
+    # that goes down unasked is still checked, and reaches the reference if no kernel serves it.
+    # The first answer stays, because checkpointing needs a repeated call to save the same tensors.
+    routes: dict[tuple[int, torch.dtype, int], DispatchKeySet | None] = {}
+
+    def kernel(keyset: DispatchKeySet, *args: Any) -> Any:
+        # A Function here would drop tangents, and torch.func cannot see through it.
+        if forward_ad._current_level >= 0 or _transforms_active():
+            return reference(*args)
+
+        first = args[0]
+        kind = (keyset.raw_repr(), first.dtype, first.get_device())
+        below = routes.get(kind)
+        if below is None:
+            # A traced graph keeps the op whole, wherever it is going to run.
+            if not _has_tracing_keys(keyset) and not check(*args):
+                routes.setdefault(kind, None)
+                return reference(*args)
+            below = keyset & _BELOW_AUTOGRAD
+            routes.setdefault(kind, below)
+
+        if is_grad_enabled() and _any_requires_grad(*args):
+            return apply(below, *args) if apply else reference(*args)
+        return redispatch(below, *args)
+
+    return kernel

@@ -1,0 +1,72 @@
+"""Registers everything that PyTorch needs of an op and that the stable ABI cannot provide."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_kernels.ops._autograd import Derivative, make_autograd_kernel
+from torch_kernels.ops._row import Row, warn_if_cuda_is_unusable
+
+Cast = Callable[[Tensor | None], Tensor | None]
+
+_AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
+
+_library = torch.library.Library("Kernels", "FRAGMENT")
+
+
+def register(
+    row: Row,
+    *,
+    vmap: Callable[..., Any],
+    derivative: Derivative | None = None,
+    autocast: Callable[..., tuple[Any, ...]] | None = None,
+) -> None:
+    """Completes the op of `row`.
+
+    Args:
+        row: The op and its reference, which also gives fake tensors their shapes.
+        vmap: A rule as for `torch.library.register_vmap`.
+        derivative: Without one, a call that needs gradients runs the reference.
+        autocast: Maps `(cast, *args)` to the arguments to run with, where `cast` lowers one
+            optional tensor to the active dtype. Without one, autocast leaves the arguments alone.
+    """
+
+    def on_other_devices(*args: Any) -> Any:
+        row.check(*args)
+        return row.run_reference(*args)
+
+    def when_declined(*args: Any) -> Any:
+        warn_if_cuda_is_unusable(args[0])
+        return row.run_reference(*args)
+
+    _library.impl(row.op, on_other_devices, "CompositeExplicitAutograd")
+    _library.impl(row.reference_op, when_declined, "CompositeExplicitAutograd")
+    _library.impl(row.op, make_autograd_kernel(row, derivative), "Autograd", with_keyset=True)
+    torch.library.register_fake(row.op, row.run_reference, lib=_library)
+    torch.library.register_vmap(row.op, vmap, lib=_library)
+    if autocast is not None:
+        for device_type in _AUTOCAST_DEVICES:
+            _register_autocast(row, autocast, device_type)
+
+
+def _register_autocast(row: Row, rule: Callable[..., tuple[Any, ...]], device_type: str) -> None:
+    # torch.library.register_autocast would pin one dtype and cast every argument.
+    key = f"Autocast{device_type.upper()}"
+    keyset = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
+    is_on_device = f"is_{device_type}"
+
+    def cast(tensor: Tensor | None) -> Tensor | None:
+        if tensor is None:
+            return None
+        dtype = torch.get_autocast_dtype(device_type)
+        if tensor.dtype in (dtype, torch.float64) or not tensor.is_floating_point():
+            return tensor
+        return tensor.to(dtype) if getattr(tensor, is_on_device) else tensor
+
+    def kernel(*args: Any) -> Any:
+        with torch._C._ExcludeDispatchKeyGuard(keyset):
+            return row.op(*rule(cast, *args))
+
+    _library.impl(row.op, kernel, key)

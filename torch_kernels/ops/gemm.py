@@ -1,0 +1,173 @@
+"""The general matrix product."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKeySet
+
+from torch_kernels.ops._autograd import Derivative, Gradients, is_differentiating, is_traced
+from torch_kernels.ops._batching import batch_first, broadcastable, sample_rank
+from torch_kernels.ops._matmul_gradients import matmul_gradients
+from torch_kernels.ops._registration import Cast, register
+from torch_kernels.ops._row import Row
+
+
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`alpha * (a @ b) + beta * c`, with `torch.matmul`'s batching.
+
+    Args:
+        a: The left operand.
+        b: The right operand, of a's dtype.
+        c: Broadcast to the product's shape. Any floating dtype; not read when `beta` is 0.
+        alpha: The scale of the product.
+        beta: The scale of `c`.
+        out_dtype: By default, the promotion of a's and c's dtypes. It may also be a's dtype, or
+            float32 for half-precision operands, which keeps the accumulator's precision.
+    """
+    out: Tensor = gemm_row.op(a, b, c, alpha, beta, out_dtype)
+    return out
+
+
+def _reference(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    product_dtype = a.dtype if out_dtype is None else torch.promote_types(a.dtype, out_dtype)
+    if c is None or c.dtype == a.dtype == product_dtype:
+        return _fused_product(a, b, c, alpha, beta, product_dtype).contiguous()
+
+    product = _fused_product(a, b, None, alpha, 0.0, product_dtype)
+    if beta == 0:
+        c = c.clone().zero_()  # Drops NaNs, and still gives c a gradient, as addmm does.
+    out = torch.add(product, c.expand_as(product), alpha=beta)
+    return out.to(out_dtype or out.dtype).contiguous()
+
+
+def _fused_product(
+    a: Tensor, b: Tensor, c: Tensor | None, alpha: float, beta: float, dtype: torch.dtype
+) -> Tensor:
+    """The op as one call of PyTorch's BLAS, so that nothing is rounded before it is scaled."""
+    # PyTorch's `out_dtype` exists only for real CUDA tensors, and has no derivative.
+    if dtype != a.dtype and (not a.is_cuda or is_traced(a) or is_differentiating(a, b)):
+        a, b = a.to(dtype), b.to(dtype)
+    widens = dtype != a.dtype
+    if c is None and alpha == 1 and not widens:
+        return torch.matmul(a, b)
+    if c is not None and a.dim() == b.dim() == 2:
+        return torch.addmm(c, a, b, alpha=alpha, beta=beta)
+
+    rows, columns = a.shape[-2:-1], b.shape[-1:] if b.dim() > 1 else ()
+    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    shape = (*batch, *rows, *columns)
+    if b.dim() <= 2:
+        a, b = a.reshape(math.prod(a.shape[:-1]), a.shape[-1]), b if columns else b.unsqueeze(1)
+    else:
+        a, b = _flatten_batch(a if rows else a.unsqueeze(0), batch), _flatten_batch(b, batch)
+
+    multiply: Any
+    if widens:
+        multiply = torch.mm if b.dim() == 2 else torch.bmm
+        out = multiply(a, b, out_dtype=dtype)
+        out = out if alpha == 1 else out.mul_(alpha)
+    else:
+        if c is None:
+            c, beta = a.new_empty(()), 0.0
+        elif c.dim() > len(columns):
+            c = c.expand(shape).reshape(*a.shape[:-1], b.shape[-1])
+        multiply = torch.addmm if b.dim() == 2 else torch.baddbmm
+        out = multiply(c, a, b, alpha=alpha, beta=beta)
+    result: Tensor = out.reshape(shape)
+    return result
+
+
+def _flatten_batch(matrices: Tensor, batch: Sequence[int]) -> Tensor:
+    return matrices.expand(*batch, -1, -1).flatten(0, -3)
+
+
+def gemm_derivative(row: Row) -> Derivative:
+    """The derivative of any op with gemm's meaning. Both backward products run on that op."""
+
+    def forward(
+        ctx: Any,
+        keyset: DispatchKeySet,
+        a: Tensor,
+        b: Tensor,
+        c: Tensor | None = None,
+        alpha: float = 1.0,
+        beta: float = 1.0,
+        out_dtype: torch.dtype | None = None,
+    ) -> Any:
+        needs_a, needs_b = ctx.needs_input_grad[1:3]
+        ctx.save_for_backward(a if needs_b else None, b if needs_a else None)
+        ctx.problem = a.dtype, a.stride(), b.stride(), alpha, beta
+        return row.redispatch(keyset, a, b, c, alpha, beta, out_dtype)
+
+    def backward(ctx: Any, needs: Sequence[bool], grad: Tensor) -> Gradients:
+        dtype, a_strides, b_strides, alpha, beta = ctx.problem
+        grad_a = grad_b = grad_c = None
+        if needs[0] or needs[1]:
+            a, b = ctx.saved_tensors
+            grad_a, grad_b = matmul_gradients(
+                row.op, grad.to(dtype), a, b, a_strides, b_strides, alpha
+            )
+        if needs[2]:
+            grad_c = grad if beta == 1 else grad * beta
+        return grad_a, grad_b, grad_c
+
+    return Derivative(forward, backward)
+
+
+def _autocast(
+    cast: Cast,
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[Any, ...]:
+    return cast(a), cast(b), c if out_dtype == torch.float32 else cast(c), alpha, beta, out_dtype
+
+
+def gemm_vmap(
+    info: Any, dims: Sequence[int | None], a: Tensor, b: Tensor, c: Tensor | None = None, *rest: Any
+) -> tuple[Tensor, int]:
+    """The mapped dimension becomes one more batch dimension of a single call."""
+    a_dim, b_dim, c_dim = (*dims, None)[:3]
+    if a_dim is None and b_dim is None:
+        a, a_dim = batch_first(a, None, info.batch_size), 0
+    a_rank, b_rank = sample_rank(a, a_dim), sample_rank(b, b_dim)
+    if a_rank == 0 or b_rank == 0:
+        raise RuntimeError(f"gemm: a and b have ranks {a_rank} and {b_rank}, but need at least 1")
+
+    # A vector becomes a matrix, and the dimension that it gains is dropped from the result.
+    gained = [dim for dim, rank in ((-1, b_rank), (-2, a_rank)) if rank == 1]
+    rank = max(a_rank, b_rank, 2)
+    a = broadcastable(a, a_dim, rank)
+    b = broadcastable(b, b_dim, 1).unsqueeze(-1) if b_rank == 1 else broadcastable(b, b_dim, rank)
+    if b_rank == 1 and b_dim is not None:
+        b = broadcastable(b, 0, rank)
+    if c is not None:
+        c = broadcastable(c, c_dim, rank - len(gained))
+        for dim in gained:
+            c = c.unsqueeze(dim) if c.dim() >= -dim - 1 else c
+    out: Tensor = gemm_row.op(a, b, c, *rest)
+    return out.squeeze(gained) if gained else out, 0
+
+
+gemm_row = Row("gemm", _reference)
+register(gemm_row, derivative=gemm_derivative(gemm_row), autocast=_autocast, vmap=gemm_vmap)
