@@ -63,7 +63,10 @@ def system_nvcc() -> Path | None:
 
 
 def find_toolkit() -> Toolkit:
-    nvcc = system_nvcc() or stage(_TOOLKIT_DISTRIBUTIONS, "nvidia/cu13") / "bin/nvcc"
+    return toolkit_of(system_nvcc() or stage(_TOOLKIT_DISTRIBUTIONS, "nvidia/cu13") / "bin/nvcc")
+
+
+def toolkit_of(nvcc: Path) -> Toolkit:
     # nvcc may be a wrapper script far from its toolkit, so ask it where things are.
     dry_run = _output(nvcc, "--dryrun", "-E", "-x", "cu", os.devnull)
     settings = dict(re.findall(r"^#\$ (\w+)=(.*)$", dry_run, re.MULTILINE))

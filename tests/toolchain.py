@@ -1,0 +1,42 @@
+"""Compilers and CUDA headers for the tests that build C and C++."""
+
+import functools
+import importlib.util
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from build_support import cuda
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def run(*command, **options):
+    """Returns the command's output, or fails the test with it."""
+    if shutil.which(command[0]) is None:
+        pytest.skip(f"{command[0]} is not installed")
+    result = subprocess.run(command, capture_output=True, text=True, check=False, **options)
+    assert result.returncode == 0, f"{command} failed:\n{result.stdout}{result.stderr}"
+    return result.stdout
+
+
+@functools.cache
+def cuda_toolkit():
+    """The system's toolkit, or the one that a build in this checkout took from NVIDIA's wheel."""
+    nvcc = cuda.system_nvcc() or next(ROOT.glob("build/third_party/*/bin/nvcc"), None)
+    if nvcc is None:
+        pytest.skip("no CUDA toolkit")
+    return cuda.toolkit_of(nvcc)
+
+
+def cuda_include_flags():
+    return [f"-isystem{directory}" for directory in cuda_toolkit().include_dirs]
+
+
+def find_in_nvidia_wheels(pattern):
+    """A file of the CUDA libraries that come with torch, or None."""
+    spec = importlib.util.find_spec("nvidia")
+    folders = spec.submodule_search_locations if spec else []
+    return next((path for folder in folders for path in Path(folder).glob(f"*/{pattern}")), None)
