@@ -5,9 +5,9 @@ import filecmp
 import os
 import shutil
 import subprocess
-import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import metadata
 from pathlib import Path
 
 from setuptools.command.build_ext import build_ext
@@ -63,13 +63,21 @@ def _build() -> dict[Path, Path]:
     ninja_file = NinjaFile(build_dir, toolkit.nvcc if toolkit else None)
     products = Targets(ninja_file, toolkit).declare()
 
-    ninja = shutil.which("ninja") or shutil.which("ninja", path=sysconfig.get_path("scripts"))
-    if ninja is None:
-        raise CompileError("the build needs ninja: pip install ninja")
-    command = [ninja, "-f", str(ninja_file.write()), "-j", str(machine.job_count())]
+    command = [_find_ninja(), "-f", str(ninja_file.write()), "-j", str(machine.job_count())]
     if subprocess.run(command, env=_CCACHE_DEFAULTS | dict(os.environ), check=False).returncode:
         raise CompileError("the native build failed; the compiler's messages are above")
     return products
+
+
+def _find_ninja() -> str:
+    """The wheel's before the system's: a ninja of another version discards the build log."""
+    for distribution in metadata.distributions(name="ninja"):
+        for file in distribution.files or ():
+            if file.match("bin/ninja"):
+                return str(file.locate())
+    if on_path := shutil.which("ninja"):
+        return on_path
+    raise CompileError("the build needs ninja: pip install ninja")
 
 
 @contextmanager

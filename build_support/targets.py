@@ -1,6 +1,7 @@
 """The native products: their sources, their flags and their place in the package."""
 
 import sys
+import sysconfig
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -8,8 +9,12 @@ from build_support.cuda import Toolkit
 from build_support.ninja_file import NinjaFile
 from build_support.staging import stage
 
-CORE = "libtorch_kernels.so"
-TORCH_BINDING = "libtorch_kernels_torch.so"
+_MACOS = sys.platform == "darwin"
+_LIBRARY_SUFFIX = ".dylib" if _MACOS else ".so"
+
+CORE = f"libtorch_kernels{_LIBRARY_SUFFIX}"
+TORCH_BINDING = f"libtorch_kernels_torch{_LIBRARY_SUFFIX}"
+DLPACK_MODULE = f"dlpack{sysconfig.get_config_var('EXT_SUFFIX')}"
 
 _HOST_FLAGS = ("-fPIC", "-fvisibility=hidden", "-fvisibility-inlines-hidden")
 _WARNINGS = ("-Wall", "-Wextra")
@@ -19,7 +24,6 @@ _PORTABLE_CODE = (
     "-gencode=arch=compute_90,code=sm_90",
     "-gencode=arch=compute_90,code=compute_90",  # PTX, which newer GPUs compile on first use
 )
-_MACOS = sys.platform == "darwin"
 
 
 class Targets:
@@ -39,6 +43,7 @@ class Targets:
         return {
             Path("lib", CORE): core,
             Path("lib", TORCH_BINDING): self._torch_binding(core),
+            Path(DLPACK_MODULE): self._dlpack_module(core),
             Path("include/torch_kernels/c_api.h"): Path("csrc/include/torch_kernels/c_api.h"),
             Path("include/dlpack/dlpack.h"): self._dlpack_include / "dlpack/dlpack.h",
         }
@@ -65,12 +70,30 @@ class Targets:
         else:
             exports = "-Wl,--version-script=build_support/core_exports.map"
             identity = [f"-Wl,-soname,{CORE}", exports, "-Wl,--no-undefined"]
-        return self._ninja.link(CORE, objects, [*identity, *self._runtime_libraries()])
+        # Where dlopen finds cuBLASLt among NVIDIA's wheels, for CUDA 13 and 12.
+        wheels = [_rpath(f"/../../nvidia/{folder}/lib") for folder in ("cu13", "cublas")]
+        return self._ninja.link(CORE, objects, [*identity, *wheels, *self._runtime_libraries()])
 
     def _torch_binding(self, core: Path) -> Path:
         sources = _sources("*.cpp", "csrc/bindings/torch")
         objects = [self._ninja.compile(source, self._cxx_flags) for source in sources]
         return self._ninja.link(TORCH_BINDING, [*objects, core], [_rpath(""), "-ldl"])
+
+    def _dlpack_module(self, core: Path) -> Path:
+        folder = Path("csrc/bindings/python")
+        sources = sorted(folder.glob("*.cpp"))
+        includes = [stage(["pybind11"], "pybind11/include"), Path(sysconfig.get_path("include"))]
+        if self._toolkit:
+            sources += sorted(folder.glob("cuda/*.cpp"))
+            includes += self._toolkit.include_dirs
+        # pybind11's templates compile much faster at -Os, and no arithmetic is done here.
+        flags = [*self._cxx_flags, "-Os", *_system_includes(includes)]
+        python_abi = sysconfig.get_config_var("SOABI")
+        objects = [self._ninja.compile(source, flags, variant=python_abi) for source in sources]
+        # The interpreter supplies Python's own symbols.
+        unresolved = ["-undefined", "dynamic_lookup"] if _MACOS else []
+        link_flags = [_rpath("/lib"), *unresolved, *self._runtime_libraries()]
+        return self._ninja.link(DLPACK_MODULE, [*objects, core], link_flags)
 
     def _runtime_libraries(self) -> list[str]:
         if self._toolkit is None:
@@ -84,7 +107,9 @@ def _sources(pattern: str, *folders: str) -> list[Path]:
 
 
 def _system_includes(directories: Iterable[Path]) -> list[str]:
-    return [word for directory in directories for word in ("-isystem", str(directory))]
+    # Naming /usr/include, where Debian keeps CUDA, would break libstdc++'s #include_next.
+    others = (directory for directory in directories if directory.resolve() != Path("/usr/include"))
+    return [word for directory in others for word in ("-isystem", str(directory))]
 
 
 def _rpath(subdirectory: str) -> str:
