@@ -1,6 +1,7 @@
 """torch_kernels.dlpack, with tensors of torch, CuPy, JAX and no library at all."""
 
 import ast
+import gc
 import inspect
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -176,10 +177,10 @@ def test_out_dtype():
 
 @gpu
 def test_statuses_become_exceptions():
-    with pytest.raises(ValueError, match=r"gemm: .*3.*4"):
+    with pytest.raises(ValueError, match=r"gemm: b has shape \[4, 5\]"):
         dlpack.gemm(randn(2, 3), randn(4, 5))
     with pytest.raises(MemoryError, match="has no room for"):
-        dlpack.gelu(randn(1).expand(2**46))
+        dlpack.gelu(randn(1).expand(2**40))
     assert_right(dlpack.gelu, F.gelu, randn(8))
 
 
@@ -221,6 +222,7 @@ def test_input_is_held_until_it_has_been_read():
     x, stream = randn(4096), torch.cuda.Stream()
     expected = dlpack.gelu(x)
     dlpack.synchronize()
+    gc.collect()
     before = torch.cuda.memory_allocated()
 
     with torch.cuda.stream(stream):

@@ -1,0 +1,73 @@
+"""The installed header and library, as a C program uses them."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from toolchain import ROOT, cuda_include_flags, cuda_toolkit, find_in_nvidia_wheels, run
+
+import torch_kernels
+from torch_kernels import _native
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads ELF files")
+
+
+def build_c99(source, folder, *flags):
+    library = Path(torch_kernels.core_library_path())
+    program = folder / source.stem
+    strict = ["-std=c99", "-pedantic-errors", "-Wall", "-Wextra", "-Werror"]
+    ours = [f"-I{torch_kernels.include_dir()}", library, f"-Wl,-rpath,{library.parent}"]
+    run("cc", *strict, source, *ours, *flags, "-o", program)
+    return program
+
+
+@pytest.fixture(scope="module")
+def example(tmp_path_factory):
+    search = [f"-L{directory}" for directory in cuda_toolkit().library_dirs]
+    libraries = ["-lcudart_static", "-ldl", "-lrt", "-lm", "-pthread"]
+    source = ROOT / "examples/c/gemm_gelu.c"
+    return build_c99(
+        source, tmp_path_factory.mktemp("c"), *cuda_include_flags(), *search, *libraries
+    )
+
+
+def test_bad_argument_gives_a_status_and_a_message(tmp_path):
+    status, message = run(build_c99(ROOT / "tests/native/bad_argument.c", tmp_path)).splitlines()
+    assert status == "invalid"
+    assert message.startswith("gemm: b has shape [4, 5]")
+
+
+def test_example_says_why_it_cannot_run(example):
+    reason = _native.cuda_unavailable_reason()
+    if reason is None:
+        pytest.skip("it can run here")
+    result = subprocess.run([example], capture_output=True, text=True, check=False)
+    assert (result.returncode, result.stderr) == (1, f"torch_kernels: {reason}\n")
+
+
+@pytest.mark.gpu
+def test_example_is_right(example, monkeypatch):
+    # Without our Hopper kernel it needs cuBLASLt, which a checkout does not lie beside.
+    if cublaslt := find_in_nvidia_wheels("lib/libcublasLt.so.*"):
+        monkeypatch.setenv("LD_LIBRARY_PATH", str(cublaslt.parent), prepend=":")
+    assert run(example).endswith("27200 of 27200 results are right\n")
+
+
+@linux_only
+def test_core_exports_the_header_and_nothing_else():
+    header = Path(torch_kernels.include_dir(), "torch_kernels/c_api.h").read_text()
+    symbols = run("nm", "-D", "--defined-only", torch_kernels.core_library_path())
+    exported = {line.split()[-1] for line in symbols.splitlines()}
+    assert exported == set(re.findall(r"^TK_API .*?\b(tk_\w+)\(", header, re.MULTILINE))
+
+
+@linux_only
+def test_libraries_need_no_cuda_torch_or_python_to_load():
+    core, binding = torch_kernels.core_library_path(), torch_kernels.library_path()
+    for library in (core, binding, torch_kernels.dlpack.__file__):
+        needed = set(re.findall(r"\(NEEDED\).*\[(.+?)\.so", run("readelf", "-d", library)))
+        system = {"libc", "libm", "libdl", "librt", "libpthread", "libstdc++", "libgcc_s"}
+        others = {name for name in needed - system if not name.startswith("ld-linux")}
+        assert others == (set() if library == core else {"libtorch_kernels"})
