@@ -18,3 +18,6 @@ if tuple(map(int, torch.__version__.split(".")[:2])) < _OLDEST_TORCH:
     )
 
 _native.load(_native.library_path(), torch.ops.load_library)
+
+# From here on, a CUDA call that none of our kernels serves goes to its reference, not to cuBLASLt.
+torch.ops.Kernels._use_references()

@@ -4,7 +4,7 @@ It runs on every call outside `inference_mode`, so it is written for host time.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from torch_kernels.ops._row import Row
 Gradients = tuple[Tensor | None, ...]
 
 _transforms_active = torch._C._are_functorch_transforms_active
-_any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
+_any_requires_grad = torch._C._any_requires_grad
 _BELOW_AUTOGRAD = torch._C._after_autograd_keyset
 
 
@@ -27,10 +27,10 @@ class Derivative(NamedTuple):
     `Row.redispatch(keyset, ...)` and saves what `backward` needs. `ctx.needs_input_grad` counts
     `keyset`, and may lack trailing arguments.
 
-    `backward(ctx, needs, *grads)` gets one flag per argument and returns their gradients, which
-    autograd then sums over broadcast dimensions and casts. Grad mode is on in it only under
-    `create_graph=True`. A saved intermediate has no history and would then give a silently wrong
-    second order, so a formula that reads one returns `differentiate_reference(...)` instead.
+    `backward(ctx, needs, *grads)` gets one flag per argument and returns the gradients of those up
+    to the last tensor. Autograd sums them over broadcast dimensions and casts them. Grad mode is
+    on only under `create_graph=True`. A saved intermediate has no history and would then give a
+    silently wrong second order, so a formula that reads one uses `differentiate_reference`.
     """
 
     forward: Callable[..., Any]
@@ -72,28 +72,48 @@ def _has_tracing_keys(keyset: DispatchKeySet) -> bool:
     )
 
 
-def _make_apply(row: Row, derivative: Derivative) -> Callable[..., Any]:
-    schema = row.op._schema
-    parameter_count = len(schema.arguments)
+def _make_apply(row: Row, **methods: Callable[..., Any]) -> Callable[..., Any]:
+    """The `apply` of a new autograd Function with `methods`."""
+    op_name: str = row.op.name()
+
+    def jvp(ctx: Any, *tangents: Tensor) -> NoReturn:
+        raise NotImplementedError(
+            f"{op_name} cannot follow a forward_ad.dual_level that is opened inside a compiled "
+            "function. Use torch.func.jvp there."
+        )
+
+    function: Any = type(
+        op_name.replace("::", "_").title().replace("_", ""),
+        (torch.autograd.Function,),
+        {name: staticmethod(method) for name, method in (methods | {"jvp": jvp}).items()},
+    )
+    # The C++ `apply`. Function.apply only adds work for torch.func, which never gets here.
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply
+    return apply
+
+
+def _with_gradients(row: Row, derivative: Derivative | None) -> Callable[..., Any]:
+    """A function of `(keyset, *args)` that runs the op and records it for backward."""
+    if derivative is None:
+        return lambda keyset, *args: row.reference(*args)
+    parameter_count = len(row.op._schema.arguments)
 
     def backward(ctx: Any, *grads: Tensor) -> Gradients:
         needs = ctx.needs_input_grad[1:]
         needs += (False,) * (parameter_count - len(needs))
-        return None, *derivative.backward(ctx, needs, *grads)
+        gradients = derivative.backward(ctx, needs, *grads)
+        return None, *gradients, *[None] * (parameter_count - len(gradients))
 
-    name = schema.name.replace("::", "_").title().replace("_", "")
-    methods = {"forward": staticmethod(derivative.forward), "backward": staticmethod(backward)}
-    function: Any = type(name, (torch.autograd.Function,), methods)
-    # The C++ `apply`. Function.apply only adds work for torch.func, which never gets here.
-    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
-    return apply
+    return _make_apply(row, forward=derivative.forward, backward=backward)
 
 
 def make_autograd_kernel(row: Row, derivative: Derivative | None) -> Callable[..., Any]:
     """Routes a call to our kernel and derivative, or to the reference under PyTorch's autograd."""
     reference, redispatch, check = row.reference, row.redispatch, row.check
     is_grad_enabled = torch.is_grad_enabled
-    apply = _make_apply(row, derivative) if derivative else None
+    with_gradients = _with_gradients(row, derivative)
+    # A compiled graph opens its dual levels behind forward_ad's back. A Function still notices.
+    refusing_tangents = _make_apply(row, forward=lambda ctx, *args: redispatch(*args))
 
     # Per kind of call: the keyset to redispatch with, or None to ask the core each time. A call
     # that goes down unasked is still checked, and reaches the reference if no kernel serves it.
@@ -101,23 +121,24 @@ def make_autograd_kernel(row: Row, derivative: Derivative | None) -> Callable[..
     routes: dict[tuple[int, torch.dtype, int], DispatchKeySet | None] = {}
 
     def kernel(keyset: DispatchKeySet, *args: Any) -> Any:
-        # A Function here would drop tangents, and torch.func cannot see through it.
+        # Our Functions have no tangents, and torch.func cannot see through them.
         if forward_ad._current_level >= 0 or _transforms_active():
             return reference(*args)
 
+        needs_gradients = is_grad_enabled() and _any_requires_grad(*args)
         first = args[0]
         kind = (keyset.raw_repr(), first.dtype, first.get_device())
         below = routes.get(kind)
         if below is None:
-            # A traced graph keeps the op whole, wherever it is going to run.
-            if not _has_tracing_keys(keyset) and not check(*args):
+            if _has_tracing_keys(keyset):
+                # A traced graph keeps the op whole, wherever it is going to run.
+                run = with_gradients if needs_gradients else refusing_tangents
+                return run(keyset & _BELOW_AUTOGRAD, *args)
+            if not check(*args):
                 routes.setdefault(kind, None)
                 return reference(*args)
             below = keyset & _BELOW_AUTOGRAD
             routes.setdefault(kind, below)
-
-        if is_grad_enabled() and _any_requires_grad(*args):
-            return apply(below, *args) if apply else reference(*args)
-        return redispatch(below, *args)
+        return with_gradients(below, *args) if needs_gradients else redispatch(below, *args)
 
     return kernel

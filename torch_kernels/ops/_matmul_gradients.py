@@ -1,5 +1,6 @@
 """The gradients of a matrix product, as two more products on transposed views."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from torch import Tensor
@@ -39,13 +40,18 @@ def matmul_gradients(
     return grad_a, grad_b
 
 
+def as_matrix(rows: Tensor) -> Tensor:
+    """Folds every dimension but the last into one, as a view where the strides allow it."""
+    return rows.reshape(math.prod(rows.shape[:-1]), rows.shape[-1])
+
+
 def _product_like(
     product: Product, left: Tensor, right: Tensor, strides: Sequence[int], alpha: float
 ) -> Tensor:
     """`alpha * (left @ right)` as the gradient of an operand that has `strides`."""
     if len(strides) <= 2 < left.dim():
         # The whole batch shared the operand. Fold the sum over it into the inner dimension.
-        left, right = left.mT.flatten(0, -2).mT, right.flatten(0, -2)
+        left, right = as_matrix(left.mT).mT, as_matrix(right)
     if len(strides) >= 2 and strides[-2] == 1 and strides[-1] != 1:
         # Autograd would copy a gradient that is not laid out as its column-major operand.
         return product(right.mT, left.mT, None, alpha).mT

@@ -44,6 +44,7 @@ def register(
     _library.impl(row.op, on_other_devices, "CompositeExplicitAutograd")
     _library.impl(row.reference_op, when_declined, "CompositeExplicitAutograd")
     _library.impl(row.op, make_autograd_kernel(row, derivative), "Autograd", with_keyset=True)
+    _library.impl(row.supported_op, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(row.op, row.run_reference, lib=_library)
     torch.library.register_vmap(row.op, vmap, lib=_library)
     if autocast is not None:

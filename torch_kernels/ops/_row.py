@@ -26,13 +26,13 @@ class Row:
         self.reference = reference
         self.op = _find(name)
         self.reference_op = _find(f"_{stem}_reference")
-        self._supported_op = _find(f"_{stem}_supported")
+        self.supported_op = _find(f"_{stem}_supported")
         # `op.redispatch`, less one Python frame.
         self.redispatch: Callable[..., Any] = self.op._handle.redispatch_boxed
 
     def check(self, *args: Any) -> bool:
         """Raises on bad arguments, and tells whether one of our kernels serves the call."""
-        if self._supported_op(*args):
+        if self.supported_op(*args):
             return True
         warn_if_cuda_is_unusable(args[0])
         return False
@@ -41,7 +41,7 @@ class Row:
         """The reference as a kernel below autograd."""
         # An op's output must not be known as a view of one of the reference's temporaries:
         # autograd would refuse to let it be modified in place.
-        with torch._C._AutoDispatchBelowADInplaceOrView():  # type: ignore[attr-defined]
+        with torch._C._AutoDispatchBelowADInplaceOrView():
             return self.reference(*args)
 
 

@@ -65,7 +65,7 @@ def _gelu_forward(ctx: Any, keyset: DispatchKeySet, x: Tensor, approximate: bool
 
 
 def _gelu_backward(ctx: Any, needs: Sequence[bool], grad: Tensor) -> Gradients:
-    return activation_backward.op(grad, *ctx.saved_tensors, ctx.activation), None
+    return (activation_backward.op(grad, *ctx.saved_tensors, ctx.activation),)
 
 
 def _gelu_vmap(

@@ -1,6 +1,5 @@
 """The general matrix product."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch._C import DispatchKeySet
 
 from torch_kernels.ops._autograd import Derivative, Gradients, is_differentiating, is_traced
 from torch_kernels.ops._batching import batch_first, broadcastable, sample_rank
-from torch_kernels.ops._matmul_gradients import matmul_gradients
+from torch_kernels.ops._matmul_gradients import as_matrix, matmul_gradients
 from torch_kernels.ops._registration import Cast, register
 from torch_kernels.ops._row import Row
 
@@ -68,13 +67,13 @@ def _fused_product(
     if c is None and alpha == 1 and not widens:
         return torch.matmul(a, b)
     if c is not None and a.dim() == b.dim() == 2:
-        return torch.addmm(c, a, b, alpha=alpha, beta=beta)
+        return torch.addmm(_addend(c, (a.shape[0], b.shape[1])), a, b, alpha=alpha, beta=beta)
 
     rows, columns = a.shape[-2:-1], b.shape[-1:] if b.dim() > 1 else ()
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     shape = (*batch, *rows, *columns)
     if b.dim() <= 2:
-        a, b = a.reshape(math.prod(a.shape[:-1]), a.shape[-1]), b if columns else b.unsqueeze(1)
+        a, b = as_matrix(a), b if columns else b.unsqueeze(1)
     else:
         a, b = _flatten_batch(a if rows else a.unsqueeze(0), batch), _flatten_batch(b, batch)
 
@@ -86,12 +85,18 @@ def _fused_product(
     else:
         if c is None:
             c, beta = a.new_empty(()), 0.0
-        elif c.dim() > len(columns):
+        elif not columns or c.shape != columns:
             c = c.expand(shape).reshape(*a.shape[:-1], b.shape[-1])
         multiply = torch.addmm if b.dim() == 2 else torch.baddbmm
         out = multiply(c, a, b, alpha=alpha, beta=beta)
     result: Tensor = out.reshape(shape)
     return result
+
+
+def _addend(c: Tensor, shape: tuple[int, int]) -> Tensor:
+    # A bias stays a vector, which cuBLAS fuses. Expanding the rest makes a c that is too large an
+    # error for fake tensors too.
+    return c if c.shape == shape[1:] else c.expand(shape)
 
 
 def _flatten_batch(matrices: Tensor, batch: Sequence[int]) -> Tensor:
@@ -113,11 +118,11 @@ def gemm_derivative(row: Row) -> Derivative:
     ) -> Any:
         needs_a, needs_b = ctx.needs_input_grad[1:3]
         ctx.save_for_backward(a if needs_b else None, b if needs_a else None)
-        ctx.problem = a.dtype, a.stride(), b.stride(), alpha, beta
+        ctx.problem = a.dtype, None if c is None else c.dtype, a.stride(), b.stride(), alpha, beta
         return row.redispatch(keyset, a, b, c, alpha, beta, out_dtype)
 
     def backward(ctx: Any, needs: Sequence[bool], grad: Tensor) -> Gradients:
-        dtype, a_strides, b_strides, alpha, beta = ctx.problem
+        dtype, c_dtype, a_strides, b_strides, alpha, beta = ctx.problem
         grad_a = grad_b = grad_c = None
         if needs[0] or needs[1]:
             a, b = ctx.saved_tensors
@@ -125,7 +130,9 @@ def gemm_derivative(row: Row) -> Derivative:
                 row.op, grad.to(dtype), a, b, a_strides, b_strides, alpha
             )
         if needs[2]:
-            grad_c = grad if beta == 1 else grad * beta
+            # Widened first, so that the sum over a broadcast has c's precision.
+            grad_c = grad.to(torch.promote_types(grad.dtype, c_dtype))
+            grad_c = grad_c if beta == 1 else grad_c * beta
         return grad_a, grad_b, grad_c
 
     return Derivative(forward, backward)
@@ -143,6 +150,12 @@ def _autocast(
     return cast(a), cast(b), c if out_dtype == torch.float32 else cast(c), alpha, beta, out_dtype
 
 
+def _mapped_matrices(operand: Tensor, dim: int | None, rank: int, gained_dim: int) -> Tensor:
+    if sample_rank(operand, dim) == 1:
+        return broadcastable(operand, dim, rank - 1).unsqueeze(gained_dim)
+    return broadcastable(operand, dim, rank)
+
+
 def gemm_vmap(
     info: Any, dims: Sequence[int | None], a: Tensor, b: Tensor, c: Tensor | None = None, *rest: Any
 ) -> tuple[Tensor, int]:
@@ -157,10 +170,7 @@ def gemm_vmap(
     # A vector becomes a matrix, and the dimension that it gains is dropped from the result.
     gained = [dim for dim, rank in ((-1, b_rank), (-2, a_rank)) if rank == 1]
     rank = max(a_rank, b_rank, 2)
-    a = broadcastable(a, a_dim, rank)
-    b = broadcastable(b, b_dim, 1).unsqueeze(-1) if b_rank == 1 else broadcastable(b, b_dim, rank)
-    if b_rank == 1 and b_dim is not None:
-        b = broadcastable(b, 0, rank)
+    a, b = _mapped_matrices(a, a_dim, rank, -2), _mapped_matrices(b, b_dim, rank, -1)
     if c is not None:
         c = broadcastable(c, c_dim, rank - len(gained))
         for dim in gained:

@@ -46,7 +46,7 @@ def linear(
 
 
 def _preactivation(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if bias is None or (weight.dim() == 2 and bias.dim() == 1):
+    if bias is None or (weight.dim() == 2 and bias.shape == weight.shape[:1]):
         return F.linear(x, weight, bias)
     # F.linear takes these biases for some ranks of x only.
     product = F.linear(x, weight)
