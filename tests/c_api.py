@@ -205,6 +205,16 @@ def plan(name, *args):
     return Plan(outputs, Route(result.route))
 
 
+def layout(shape, strides, dtype):
+    """A comparable form of an output, without the strides that address nothing."""
+    used = [stride for size, stride in zip(shape, strides, strict=True) if size > 1]
+    return tuple(shape), [] if 0 in shape else used, dtype
+
+
+def layout_of(tensor):
+    return layout(tensor.shape, tensor.stride(), tensor.dtype)
+
+
 class Guarded:
     """`size` bytes of sentinels, `offset` bytes past a 256-byte boundary, between two guards."""
 

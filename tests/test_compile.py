@@ -1,0 +1,157 @@
+"""opcheck, torch.compile and torch.export."""
+
+import io
+
+import pytest
+import torch
+from accuracy import assert_accurate, assert_matches, to_float64
+from differentiation import as_tuple, assert_trains_alike, values_and_gradients, with_grad
+from op_table import GELU, Maker, every_case, pytorch_linear, typical_cases
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.autograd import forward_ad
+
+import torch_kernels
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+    # A cached backward graph would hide a change to our formulas.
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        yield
+
+
+class Call(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+def ours(x, weight, bias):
+    hidden = torch_kernels.linear(x, weight, bias, activation="gelu", residual=x)
+    return torch_kernels.gelu(torch_kernels.gemm(2 * hidden, weight, bias, alpha=0.5), "tanh") + x
+
+
+def pytorch(x, weight, bias):
+    hidden = pytorch_linear(x, weight, bias, x, GELU)
+    return torch.nn.functional.gelu(hidden @ weight + bias, approximate="tanh") + x
+
+
+def model_args(device, batch, dtype=torch.bfloat16):
+    make = Maker(device, dtype)
+    return make(batch, 24, 40), make.weight(40, 40), make(40)
+
+
+def our_nodes(graph):
+    targets = [
+        node.target for node in graph.nodes if isinstance(node.target, torch._ops.OpOverload)
+    ]
+    return [target.name() for target in targets if target.namespace == "Kernels"]
+
+
+@typical_cases
+def test_opcheck(case, device):
+    results = torch.library.opcheck(case.ours, with_grad(case.args(device, torch.bfloat16)))
+    assert set(results.values()) == {"SUCCESS"}
+
+
+@every_case
+def test_compiled_values_and_gradients(case):
+    compiled = torch.compile(Call(case.ours), backend="aot_eager", fullgraph=True)
+    assert_trains_alike(compiled, case.pytorch, *case.args("cpu", torch.bfloat16))
+
+
+def test_ten_batch_sizes_make_one_graph(device):
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(ours, backend=counter, fullgraph=True, dynamic=True)
+    for batch in range(2, 12):
+        assert_trains_alike(compiled, pytorch, *model_args(device, batch))
+    assert counter.frame_count == 1
+
+
+def test_traced_graphs_keep_our_ops_whole():
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.aot_autograd import make_boxed_func
+
+    graphs = []
+
+    def keep(module, _inputs):
+        graphs.append([name.removeprefix("Kernels::") for name in our_nodes(module.graph)])
+        return make_boxed_func(module)
+
+    compiled = torch.compile(ours, backend=aot_autograd(fw_compiler=keep), fullgraph=True)
+    values_and_gradients(compiled, model_args("cpu", 2, torch.float32))
+    assert graphs == [
+        ["_linear_forward", "gemm", "gelu"],
+        ["_activation_backward", "gemm", "gemm"] * 2,
+    ]
+
+
+@pytest.mark.slow
+def test_inductor_with_dynamic_shapes(device):
+    compiled = torch.compile(ours, fullgraph=True, dynamic=True)
+    for batch in (3, 7):
+        assert_trains_alike(compiled, pytorch, *model_args(device, batch))
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_inductor_with_cuda_graphs():
+    compiled = torch.compile(ours, fullgraph=True, mode="reduce-overhead")
+    x, weight, bias = model_args("cuda", 3)
+    with torch.no_grad():
+        for _ in range(4):  # Warm up, record, replay, replay.
+            assert_matches(compiled, pytorch, torch.randn_like(x), weight, bias)
+
+
+def test_autocast_inside_a_compiled_function(device):
+    def under_autocast(function):
+        return torch.autocast(device, torch.bfloat16)(function)
+
+    compiled = torch.compile(under_autocast(ours), backend="aot_eager", fullgraph=True)
+    args = model_args(device, 3, torch.float32)
+    assert_trains_alike(compiled, under_autocast(pytorch), *args)
+
+
+def test_forward_mode_inside_a_compiled_function_is_right_or_an_error():
+    x, weight, bias = model_args("cpu", 3, torch.float64)
+
+    def with_jvp(function):
+        return torch.func.jvp(lambda x: function(x, weight, bias), (x,), (x.cos(),))
+
+    def with_dual_level():
+        with forward_ad.dual_level():
+            out = ours(forward_ad.make_dual(x, x.cos()), weight, bias)
+            return forward_ad.unpack_dual(out).tangent
+
+    compiled = torch.compile(with_jvp, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(ours), with_jvp(pytorch))
+    with pytest.raises(RuntimeError, match=r"Kernels::linear cannot follow .* torch\.func\.jvp"):
+        torch.compile(with_dual_level, backend="aot_eager", fullgraph=True)()
+
+
+@typical_cases
+def test_export_keeps_the_op(case, device):
+    args = case.args(device, torch.bfloat16)
+    program = torch.export.export(Call(case.ours), args)
+    assert our_nodes(program.graph) == [case.ours.name()]
+    exact = as_tuple(case.pytorch(*map(to_float64, args)))
+    assert_accurate(as_tuple(program.module()(*args)), as_tuple(case.pytorch(*args)), exact)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_has_a_dynamic_batch_and_survives_saving(strict):
+    dynamic = (({0: torch.export.Dim("batch")}, None, None),)
+    program = torch.export.export(
+        Call(ours), model_args("cpu", 2), dynamic_shapes=dynamic, strict=strict
+    ).run_decompositions()
+    file = io.BytesIO()
+    torch.export.save(program, file)
+    file.seek(0)
+    loaded = torch.export.load(file)
+    assert our_nodes(loaded.graph) == ["Kernels::linear", "Kernels::gemm", "Kernels::gelu"]
+    for batch in (1, 7):
+        assert_matches(loaded.module(), pytorch, *model_args("cpu", batch))

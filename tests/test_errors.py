@@ -1,0 +1,65 @@
+"""Bad arguments raise an error that names the op and the argument."""
+
+import pytest
+import torch
+from op_table import GELU, Maker
+
+import torch_kernels
+
+K = torch.ops.Kernels
+
+# name: (op, its arguments, what the message must mention)
+BAD_SHAPES = {
+    "inner sizes": ("gemm", lambda t: (t(4, 5), t(6, 7)), ("5", "6")),
+    "batches": ("gemm", lambda t: (t(2, 4, 4), t(3, 4, 4)), ("2", "3")),
+    "scalar operand": ("gemm", lambda t: (t(), t(4, 4)), ("a",)),
+    "c too wide": ("gemm", lambda t: (t(4, 4), t(4, 4), t(4, 5)), ("c", "5")),
+    "c adds a batch": ("gemm", lambda t: (t(4, 4), t(4, 4), t(2, 4, 4)), ("c", "2")),
+    "c widens a column": ("gemm", lambda t: (t(2, 4, 4), t(4, 1), t(7)), ("c", "7")),
+    "features": ("linear", lambda t: (t(4, 5), t(6, 7)), ("weight", "7")),
+    "batched weight": ("linear", lambda t: (t(4, 4), t(2, 4, 4)), ("weight",)),
+    "bias": ("linear", lambda t: (t(4, 4), t(6, 4), t(5)), ("bias", "5")),
+    "bias widens a column": ("linear", lambda t: (t(4), t(1, 4), t(5)), ("bias", "5")),
+    "residual": ("linear", lambda t: (t(4, 4), t(4, 4), None, t(3, 4, 4)), ("residual", "3")),
+    "activation": ("linear", lambda t: (t(4, 4), t(4, 4), None, None, 9), ("activation", "9")),
+    "no activation": ("_activation_backward", lambda t: (t(4), t(4), 0), ("activation", "0")),
+}
+BAD_CALLS = BAD_SHAPES | {
+    "operand dtypes": ("gemm", lambda t: (t(4, 4), t(4, 4).float()), ("b", "float32")),
+    "integers": ("gemm", lambda t: (t(4, 4).int(), t(4, 4).int()), ("a", "int32")),
+    "out_dtype": ("gemm", lambda t: (t(4, 4), t(4, 4), None, 1, 1, torch.half), ("out_dtype",)),
+    "bias dtype": ("linear", lambda t: (t(4, 4), t(4, 4), t(4).float()), ("bias", "float32")),
+    "gelu of integers": ("gelu", lambda t: (t(4).long(),), ("x", "int64")),
+    "grad shape": ("_activation_backward", lambda t: (t(3), t(4), GELU), ("3", "4")),
+}
+
+
+@pytest.mark.parametrize("name", BAD_CALLS)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_bad_call_is_explained(name, mode, device):
+    op, make_args, mentions = BAD_CALLS[name]
+    args = make_args(Maker(device, torch.bfloat16))
+    with mode(), pytest.raises(RuntimeError, match=op) as error:
+        getattr(K, op)(*args)
+    for word in mentions:
+        error.match(rf"\b{word}\b")
+
+
+@pytest.mark.parametrize("name", BAD_SHAPES)
+def test_shape_inference_rejects_what_the_core_rejects(name):
+    op, make_args, _ = BAD_SHAPES[name]
+    args = make_args(Maker("meta", torch.bfloat16))
+    with pytest.raises(RuntimeError):
+        getattr(K, op)(*args)
+
+
+def test_unknown_names_list_the_choices():
+    x = torch.ones(4, 4)
+    with pytest.raises(ValueError, match=r"linear: activation is 'tanh'.*'gelu_tanh', 'relu'"):
+        torch_kernels.linear(x, x, activation="tanh")
+    with pytest.raises(ValueError, match="gelu: approximate is True, but must be 'none' or 'tanh'"):
+        torch_kernels.gelu(x, True)
+    with pytest.raises(ValueError, match="Linear: activation is 'swish'"):
+        torch_kernels.nn.Linear(4, 4, activation="swish")
+    with pytest.raises(ValueError, match="approximate is 'erf'"):
+        torch_kernels.nn.GELU("erf")
