@@ -147,7 +147,7 @@ TK_API const char* tk_last_kernel(void);
 
 /* Under TORCH_KERNELS_LOG=1, records that the caller ran its own implementation of a planned
  * call. */
-TK_API void tk_log_fallback(const TkOp* op, const TkValue* arguments, const TkPlan* plan);
+TK_API TkStatus tk_log_fallback(const TkOp* op, const TkValue* arguments, const TkPlan* plan);
 
 TK_API int32_t tk_abi_version(void);
 

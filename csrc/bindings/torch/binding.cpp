@@ -1,0 +1,187 @@
+// Registers each row of the op table with PyTorch's dispatcher as three ops:
+//
+//   name             runs our kernel on CUDA tensors, or else calls _name_reference
+//   _name_supported  checks the arguments and says whether our kernel serves them
+//   _name_reference  is implemented by the Python package
+#include <torch_kernels/c_api.h>
+
+#include <array>
+#include <atomic>
+#include <cstdio>
+#include <sstream>
+#include <stdexcept>
+#include <string>
+#include <utility>
+
+#include "bindings/torch/convert.h"
+
+namespace tk::torch_binding {
+namespace {
+
+using torch_abi::check;
+using torch_abi::cpu;
+using torch_abi::Value;
+
+constexpr char kNamespace[] = "Kernels";
+
+// Without the Python package, which sets this, there is no reference to fall back on.
+std::atomic<bool> references_registered{false};
+
+void raise_on(TkStatus status) {
+  if (status != TK_OK) throw std::runtime_error(tk_last_error());
+}
+
+std::string companion_name(const TkOp& op, const char* suffix) {
+  return (op.name[0] == '_' ? "" : "_") + std::string(op.name) + suffix;
+}
+
+// Torch's allocator reuses memory in stream order, so it may be released once the work is queued.
+struct Scratch {
+  DLDevice device;
+  OwnedTensor tensor;
+
+  static void* allocate_bytes(void* state, size_t bytes) {
+    auto& scratch = *static_cast<Scratch*>(state);
+    TkOutput buffer{{kDLUInt, 8, 1}, 1, {static_cast<int64_t>(bytes)}, {1}};
+    DLTensor descriptor{};
+    scratch.tensor = allocate(buffer, scratch.device, descriptor);
+    return descriptor.data;
+  }
+};
+
+void call_reference(const TkOp& op, BoxedArguments& arguments, Value* stack) {
+  const std::string name = std::string(kNamespace) + "::" + companion_name(op, "_reference");
+  arguments.release();
+  check(cpu().torch_call_dispatcher(name.c_str(), "", stack, torch_abi::kTargetVersion),
+        name.c_str());
+}
+
+void run(const TkOp& op, Value* stack) {
+  BoxedArguments arguments(op, stack);
+  TkPlan plan;
+  raise_on(tk_plan(&op, arguments.values(), &plan));
+  if (plan.route != TK_ROUTE_KERNEL && references_registered) {
+    raise_on(tk_log_fallback(&op, arguments.values(), &plan));
+    return call_reference(op, arguments, stack);
+  }
+
+  const DLDevice device = arguments.device();
+  OwnedTensor outputs[TK_MAX_OUTPUTS];
+  DLTensor descriptors[TK_MAX_OUTPUTS];
+  for (int i = 0; i < op.output_count; ++i) {
+    outputs[i] = allocate(plan.outputs[i], device, descriptors[i]);
+    if (!outputs[i]) {
+      // Batch-size finders look for these words.
+      throw std::runtime_error(std::string(op.name) + ": CUDA out of memory. The output does not " +
+                               "fit; PyTorch printed the details above");
+    }
+  }
+  Scratch scratch{device, nullptr};
+  TkContext context{nullptr, Scratch::allocate_bytes, &scratch, 0};
+  check(torch_abi::cuda().aoti_torch_get_current_cuda_stream(device.device_id, &context.stream),
+        "finding the current stream");
+  raise_on(tk_run(&op, arguments.values(), descriptors, &context));
+  for (int i = 0; i < op.output_count; ++i) {
+    stack[i] = reinterpret_cast<Value>(outputs[i].release());
+  }
+}
+
+void report_support(const TkOp& op, Value* stack) {
+  const BoxedArguments arguments(op, stack);
+  TkPlan plan;
+  raise_on(tk_plan(&op, arguments.values(), &plan));
+  if (plan.route != TK_ROUTE_KERNEL) raise_on(tk_log_fallback(&op, arguments.values(), &plan));
+  stack[0] = plan.route == TK_ROUTE_KERNEL;
+}
+
+// A boxed kernel carries no state, so each row needs a function of its own.
+constexpr int kMaxRows = 64;
+
+template <void (*kFunction)(const TkOp&, Value*), int... kRows>
+constexpr std::array<torch_abi::BoxedKernel, kMaxRows> kernel_per_row(
+    std::integer_sequence<int, kRows...>) {
+  return {[](Value* stack, uint64_t, uint64_t) { kFunction(*tk_op_at(kRows), stack); }...};
+}
+
+std::string parameter_list(const TkOp& op) {
+  std::ostringstream text;
+  text.imbue(std::locale::classic());
+  text << std::showpoint << '(';
+  for (int i = 0; i < op.parameter_count; ++i) {
+    constexpr const char* kTypeByKind[] = {"Tensor", "Tensor?", "float",
+                                           "int",    "bool",    "ScalarType?"};
+    const TkParameter& parameter = op.parameters[i];
+    text << (i > 0 ? ", " : "") << kTypeByKind[parameter.kind] << ' ' << parameter.name;
+    if (!parameter.has_default) continue;
+    text << '=';
+    if (parameter.kind == TK_FLOAT) {
+      text << parameter.default_value.real;
+    } else if (parameter.kind == TK_INT) {
+      text << parameter.default_value.integer;
+    } else if (parameter.kind == TK_BOOL) {
+      text << (parameter.default_value.integer ? "True" : "False");
+    } else {
+      text << "None";
+    }
+  }
+  text << ')';
+  return text.str();
+}
+
+std::string result_list(const TkOp& op) {
+  std::string results = "Tensor";
+  for (int i = 1; i < op.output_count; ++i) results += ", Tensor";
+  return op.output_count == 1 ? results : "(" + results + ")";
+}
+
+// The library objects are never deleted: that would remove the ops.
+void define(const std::string& schema) {
+  static const torch_abi::LibraryHandle library = [] {
+    torch_abi::LibraryHandle handle = nullptr;
+    check(cpu().aoti_torch_library_init_fragment(kNamespace, "torch_kernels", 0, &handle),
+          "opening a library");
+    return handle;
+  }();
+  check(cpu().aoti_torch_library_def(library, schema.c_str()), schema.c_str());
+}
+
+void implement(const std::string& name, const char* key, torch_abi::BoxedKernel kernel) {
+  torch_abi::LibraryHandle library = nullptr;
+  check(cpu().aoti_torch_library_init_impl(kNamespace, key, "torch_kernels", 0, &library),
+        "opening a library");
+  check(cpu().torch_library_impl(library, name.c_str(), kernel, torch_abi::kTargetVersion),
+        name.c_str());
+}
+
+void register_ops() {
+  constexpr auto kRows = std::make_integer_sequence<int, kMaxRows>{};
+  constexpr auto kRun = kernel_per_row<run>(kRows);
+  constexpr auto kReportSupport = kernel_per_row<report_support>(kRows);
+  for (int row = 0; row < tk_op_count(); ++row) {
+    const TkOp& op = *tk_op_at(row);
+    const std::string parameters = parameter_list(op);
+    const std::string supported = companion_name(op, "_supported");
+    define(op.name + parameters + " -> " + result_list(op));
+    define(companion_name(op, "_reference") + parameters + " -> " + result_list(op));
+    define(supported + parameters + " -> bool");
+    implement(supported, "CompositeExplicitAutograd", kReportSupport.at(row));
+    if (tk_cuda_version() != 0) implement(op.name, "CUDA", kRun.at(row));
+  }
+  define("_use_references() -> ()");
+  implement("_use_references", "CompositeExplicitAutograd",
+            [](Value*, uint64_t, uint64_t) { references_registered = true; });
+}
+
+// An exception that left a library's initialiser would end the process.
+[[maybe_unused]] const bool registered = [] {
+  try {
+    register_ops();
+    return true;
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "torch_kernels could not register its ops: %s\n", error.what());
+    return false;
+  }
+}();
+
+}  // namespace
+}  // namespace tk::torch_binding

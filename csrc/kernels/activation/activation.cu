@@ -1,0 +1,134 @@
+#include "kernels/activation/activation.h"
+#include "kernels/activation/functions.cuh"
+#include "kernels/common/launch.cuh"
+
+namespace tk {
+namespace {
+
+constexpr int kThreads = 256;
+
+// A thread issues all its loads before it computes: 32 bytes per input when they are vectors.
+template <int kWidth>
+constexpr int kAccessesPerThread = kWidth == 1 ? 4 : 2;
+
+struct Params {
+  ActivationProblem problem;  // its innermost extent counts accesses, not elements
+  int64_t accesses;
+  int leftover;  // elements of a one-dimensional problem that follow its last whole vector
+};
+
+struct Offsets {
+  int64_t out, x, grad;
+};
+
+template <int kWidth>
+TK_DEVICE Offsets locate(const ActivationProblem& problem, uint64_t access) {
+  Offsets offsets{0, 0, 0};
+  int width = kWidth;
+  const auto advance = [&](int dim, int64_t index) {
+    offsets.out += index * width * problem.out.strides[dim];
+    offsets.x += index * width * problem.x.strides[dim];
+    offsets.grad += index * width * problem.grad.strides[dim];
+    width = 1;
+  };
+#pragma unroll 1
+  for (int dim = 0; dim < problem.rank - 1; ++dim) {
+    const uint64_t outer = access / static_cast<uint64_t>(problem.shape[dim]);
+    advance(dim, access - outer * problem.shape[dim]);
+    access = outer;
+  }
+  advance(problem.rank - 1, access);
+  return offsets;
+}
+
+template <class T, int kWidth>
+TK_DEVICE Vector<T, kWidth>& at(const ActivationProblem::Operand& operand, int64_t offset) {
+  return *reinterpret_cast<Vector<T, kWidth>*>(static_cast<T*>(operand.data) + offset);
+}
+
+// Processes the accesses first, first + kThreads, ... that lie below `end`.
+template <class T, bool kBackward, int kWidth, int kCount>
+TK_DEVICE void process(const ActivationProblem& problem, int64_t first, int64_t end) {
+  Vector<T, kWidth> x[kCount] = {}, grad[kCount] = {};
+  int64_t out_offset[kCount];
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    if (first + i * kThreads >= end) continue;
+    const Offsets offsets = locate<kWidth>(problem, first + i * kThreads);
+    out_offset[i] = offsets.out;
+    x[i] = at<T, kWidth>(problem.x, offsets.x);
+    if constexpr (kBackward) grad[i] = at<T, kWidth>(problem.grad, offsets.grad);
+  }
+  dispatch_activation<T>(problem.activation, [&](auto function) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      Vector<T, kWidth> out;
+#pragma unroll
+      for (int j = 0; j < kWidth; ++j) {
+        const auto input = static_cast<Compute<T>>(x[i].values[j]);
+        if constexpr (kBackward) {
+          out.values[j] = T(function.backward(static_cast<Compute<T>>(grad[i].values[j]), input));
+        } else {
+          out.values[j] = T(function.value(input));
+        }
+      }
+      if (first + i * kThreads < end) at<T, kWidth>(problem.out, out_offset[i]) = out;
+    }
+  });
+}
+
+template <class T, bool kBackward, int kWidth>
+__global__ void __launch_bounds__(kThreads)
+    activation_kernel(const __grid_constant__ Params params) {
+  constexpr int kCount = kAccessesPerThread<kWidth>;
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  const int64_t first = int64_t{blockIdx.x} * (kThreads * kCount) + threadIdx.x;
+  process<T, kBackward, kWidth, kCount>(params.problem, first, params.accesses);
+  if (kWidth > 1 && first < params.leftover) {
+    const int64_t whole = params.accesses * kWidth;
+    process<T, kBackward, 1, 1>(params.problem, whole + first, whole + params.leftover);
+  }
+}
+
+bool is_vectorisable(const ActivationProblem& problem, int width) {
+  if (problem.shape[0] < width || (problem.rank > 1 && problem.shape[0] % width != 0)) return false;
+  for (const auto* operand : {&problem.out, &problem.x, &problem.grad}) {
+    if (operand->data == nullptr) continue;
+    if (operand->strides[0] != 1 || !is_vector_aligned(operand->data)) return false;
+    for (int dim = 1; dim < problem.rank; ++dim) {
+      if (operand->strides[dim] % width != 0) return false;
+    }
+  }
+  return true;
+}
+
+template <class T, int kWidth>
+void launch_with_width(const Queue& queue, const ActivationProblem& problem) {
+  Params params{problem, 1, static_cast<int>(problem.shape[0] % kWidth)};
+  params.problem.shape[0] /= kWidth;
+  for (int dim = 0; dim < problem.rank; ++dim) params.accesses *= params.problem.shape[dim];
+  const Grid grid{ceil_div(params.accesses, kThreads * kAccessesPerThread<kWidth>), kThreads};
+  if (problem.grad.data != nullptr) {
+    launch<activation_kernel<T, true, kWidth>>(queue, grid, params);
+  } else {
+    launch<activation_kernel<T, false, kWidth>>(queue, grid, params);
+  }
+}
+
+}  // namespace
+
+const char* launch_activation(const Queue& queue, const ActivationProblem& problem) {
+  const bool vectorised = is_vectorisable(problem, kVectorBytes / size_of(problem.dtype));
+  dispatch_dtype(problem.dtype, [&](auto tag) {
+    using T = typename decltype(tag)::Type;
+    if (vectorised) {
+      launch_with_width<T, kVectorBytes / sizeof(T)>(queue, problem);
+    } else {
+      launch_with_width<T, 1>(queue, problem);
+    }
+  });
+  return vectorised ? "activation vectorised" : "activation scalar";
+}
+
+}  // namespace tk

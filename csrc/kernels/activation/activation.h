@@ -1,0 +1,27 @@
+#pragma once
+
+#include <torch_kernels/c_api.h>
+
+#include "kernels/common/device.h"
+#include "kernels/common/dtype.h"
+
+namespace tk {
+
+// out = activation(x), or with `grad`, out = grad * activation'(x).
+struct ActivationProblem {
+  struct Operand {
+    void* data;
+    int64_t strides[TK_MAX_RANK];
+  };
+
+  TkActivation activation;
+  DType dtype;
+  int rank;                    // at least 1
+  int64_t shape[TK_MAX_RANK];  // innermost dimension first
+  Operand out, x, grad;        // grad.data is null in the forward pass
+};
+
+// Returns the kernel's name.
+const char* launch_activation(const Queue& queue, const ActivationProblem& problem);
+
+}  // namespace tk

@@ -1,0 +1,51 @@
+// What host code knows of the GPU. It includes no CUDA header, so CPU-only builds compile it;
+// they call the functions defined in .cu files only under `if constexpr (kWithCuda)`.
+#pragma once
+
+#include <torch_kernels/c_api.h>
+
+#include <array>
+#include <cstddef>
+
+namespace tk {
+
+constexpr bool kWithCuda = TK_WITH_CUDA;
+constexpr int kMaxClusterSize = 8;
+
+struct Device {
+  int ordinal;
+  int arch;  // 90 for sm_90; TORCH_KERNELS_ARCH may lower it
+  int sm_count;
+  // By cluster size, how many one-block-per-SM clusters fit at once. Clusters cannot span GPCs,
+  // so this is often less than sm_count / size.
+  std::array<int, kMaxClusterSize + 1> max_clusters;
+};
+
+// Where a call's kernels go.
+struct Queue {
+  const Device& device;
+  void* stream;
+};
+
+int cuda_runtime_version();
+
+// Null when there is a usable driver and GPU.
+const char* cuda_failure();
+
+const Device& query_device(int ordinal);
+
+// Makes a device current for a scope. It also gives a fresh thread the context that the driver's
+// functions need.
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(int ordinal);
+  ~DeviceGuard();
+  DeviceGuard(const DeviceGuard&) = delete;
+  DeviceGuard& operator=(const DeviceGuard&) = delete;
+
+ private:
+  void* previous_context_ = nullptr;
+  bool switched_ = false;
+};
+
+}  // namespace tk

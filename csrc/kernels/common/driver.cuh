@@ -1,0 +1,23 @@
+// Error checks, and the driver functions that we use. They are looked up through the runtime, so
+// that the library loads on a machine without a driver.
+#pragma once
+
+#include <cuda.h>
+#include <cuda_runtime.h>
+
+namespace tk {
+
+void check(cudaError_t status, const char* action);
+void check(CUresult status, const char* action);
+
+struct Driver {
+  decltype(&cuCtxGetCurrent) get_context;
+  decltype(&cuCtxSetCurrent) set_context;
+  decltype(&cuCtxGetDevice) get_device;
+  decltype(&cuGetErrorString) error_string;
+  decltype(&cuTensorMapEncodeTiled) encode_tensor_map;
+};
+
+const Driver& driver();
+
+}  // namespace tk

@@ -1,0 +1,63 @@
+// The CUDA types behind DType.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <type_traits>
+
+#include "kernels/common/dtype.h"
+#include "kernels/common/integer.h"
+
+namespace tk {
+
+template <class T>
+struct TypeTag {
+  using Type = T;
+};
+
+// Calls `function` with the TypeTag of `dtype`.
+template <class Function>
+void dispatch_dtype(DType dtype, Function&& function) {
+  switch (dtype) {
+    case DType::kFloat16:
+      return function(TypeTag<__half>{});
+    case DType::kBFloat16:
+      return function(TypeTag<__nv_bfloat16>{});
+    case DType::kFloat32:
+      return function(TypeTag<float>{});
+    case DType::kFloat64:
+      return function(TypeTag<double>{});
+  }
+}
+
+// The type in which arithmetic on T is done.
+template <class T>
+using Compute = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+template <class T, int kCount>
+struct alignas(sizeof(T) * kCount) Vector {
+  T values[kCount];
+};
+
+template <class Half>
+TK_DEVICE uint32_t pack_pair(float low, float high) {
+  uint32_t bits;
+  if constexpr (std::is_same_v<Half, __half>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  }
+  return bits;
+}
+
+template <class Half>
+TK_DEVICE float2 unpack_pair(uint32_t bits) {
+  if constexpr (std::is_same_v<Half, __half>) {
+    return __half22float2(reinterpret_cast<const __half2&>(bits));
+  } else {
+    return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000u)};
+  }
+}
+
+}  // namespace tk

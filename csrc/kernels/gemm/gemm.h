@@ -1,0 +1,31 @@
+// The two ways to run a GemmProblem. Each is asked for its scratch size first, so that nothing is
+// launched unless everything can be.
+#pragma once
+
+#include <cstddef>
+
+#include "kernels/common/device.h"
+#include "kernels/gemm/problem.h"
+
+namespace tk {
+
+struct GemmOptions {
+  bool may_use_scratch;  // false limits the scratch size to what the problem cannot do without
+  bool allow_tf32;
+};
+
+struct GemmBackend {
+  size_t (*scratch_bytes)(const Device&, const GemmProblem&, const GemmOptions&);
+  // Returns the kernel's name, valid until this thread's next call.
+  const char* (*launch)(const Queue&, const GemmProblem&, const GemmOptions&, void* scratch);
+};
+
+// Our kernels: half operands on sm_90.
+extern const GemmBackend kHopperGemm;
+
+// cuBLASLt's product followed by an elementwise epilogue: any dtype, any GPU.
+extern const GemmBackend kVendorGemm;
+
+constexpr size_t kScratchAlignment = 256;
+
+}  // namespace tk

@@ -1,0 +1,170 @@
+#include <torch_kernels/c_api.h>
+
+#include <cstring>
+#include <iterator>
+
+#include "ops/log.h"
+#include "ops/op.h"
+#include "ops/status.h"
+
+namespace tk {
+namespace {
+
+thread_local const char* last_kernel = "";
+
+const Op& row_of(const TkOp* op) {
+  for (const Op* row : kOpTable) {
+    if (row == op) return *row;
+  }
+  reject("needs an op from tk_op_at or tk_find_op");
+}
+
+const char* subject(const TkOp* op) { return op != nullptr ? op->name : "torch_kernels"; }
+
+Support find_support(const Op& op, const Arguments& arguments, const TkOutput* outputs) {
+  if (arguments.device().device_type != kDLCUDA) {
+    return {TK_ROUTE_NONE, "the kernels need CUDA tensors"};
+  }
+  const char* unavailable = tk_cuda_unavailable_reason();
+  if constexpr (kWithCuda) {
+    if (unavailable == nullptr) {
+      const Device& device = query_device(arguments.device().device_id);
+      if (device.arch < 80) return {TK_ROUTE_NONE, "the kernels need an sm_80 or newer GPU"};
+      return op.supports(arguments, outputs, device);
+    }
+  }
+  return {TK_ROUTE_NONE, unavailable};
+}
+
+void require_data(const Tensor& tensor) {
+  if (tensor.shape.is_empty()) return;
+  if (tensor.data == nullptr) reject(tensor.name, " has a null data pointer");
+  if (reinterpret_cast<uintptr_t>(tensor.data) % size_of(tensor.dtype) != 0) {
+    reject(tensor.name, " needs an address that is a multiple of its element size");
+  }
+}
+
+Tensor view_output(const DLTensor& given, const TkOutput& wanted, const Arguments& arguments) {
+  const Tensor out = view_tensor(given, "out");
+  require_same_device(out, arguments.tensor(0));
+  require_data(out);
+  const Shape shape = shape_of(wanted);
+  if (!(out.shape == shape)) reject("out has shape ", out.shape, ", but needs ", shape);
+  const DType dtype = from_dlpack(wanted.dtype, "out");
+  if (out.dtype != dtype) reject("out has dtype ", out.dtype, ", but needs ", dtype);
+  for (int dim = 0; dim < out.rank() && !shape.is_empty(); ++dim) {
+    if (out.strides[dim] == 0 && out.shape[dim] > 1) {
+      reject("out has stride 0 in dimension ", dim, ", but its elements cannot overlap");
+    }
+  }
+  return out;
+}
+
+void run(const Op& op, const TkValue* values, const DLTensor* given, const TkContext* context) {
+  if (context == nullptr) reject("the context is null");
+  if (given == nullptr) reject("out is null, but needs a tensor");
+  const Arguments arguments(op, values);
+  TkOutput wanted[TK_MAX_OUTPUTS];
+  op.infer(arguments, wanted);
+  for (int i = 0; i < op.parameter_count; ++i) {
+    if (const Tensor* input = arguments.optional_tensor(i)) require_data(*input);
+  }
+  Tensor outputs[TK_MAX_OUTPUTS];
+  for (int i = 0; i < op.output_count; ++i) {
+    outputs[i] = view_output(given[i], wanted[i], arguments);
+  }
+  const Support support = find_support(op, arguments, wanted);
+  if (support.route == TK_ROUTE_NONE) throw Error(TK_UNSUPPORTED, support.reason);
+
+  if (outputs[0].shape.is_empty()) {
+    last_kernel = "none";
+  } else if constexpr (kWithCuda) {
+    const Device& device = query_device(arguments.device().device_id);
+    const DeviceGuard guard(device.ordinal);
+    last_kernel =
+        op.launch({arguments, outputs, support.route, {device, context->stream}, *context});
+  }
+  if (log_enabled()) log_call(op, arguments, last_kernel, support.reason);
+}
+
+}  // namespace
+}  // namespace tk
+
+int32_t tk_op_count(void) { return std::size(tk::kOpTable); }
+
+const TkOp* tk_op_at(int32_t index) {
+  return index >= 0 && index < tk_op_count() ? tk::kOpTable[index] : nullptr;
+}
+
+const TkOp* tk_find_op(const char* name) {
+  for (const TkOp* op : tk::kOpTable) {
+    if (name != nullptr && std::strcmp(op->name, name) == 0) return op;
+  }
+  return nullptr;
+}
+
+TkStatus tk_plan(const TkOp* op, const TkValue* values, TkPlan* plan) {
+  return tk::guarded(tk::subject(op), [&] {
+    const tk::Op& row = tk::row_of(op);
+    if (plan == nullptr) tk::reject("the plan is null");
+    const tk::Arguments arguments(row, values);
+    row.infer(arguments, plan->outputs);
+    const tk::Support support = tk::find_support(row, arguments, plan->outputs);
+    plan->route = support.route;
+    plan->reason = support.reason;
+  });
+}
+
+TkStatus tk_run(const TkOp* op, const TkValue* values, const DLTensor* outputs,
+                const TkContext* context) {
+  return tk::guarded(tk::subject(op), [&] { tk::run(tk::row_of(op), values, outputs, context); });
+}
+
+TkStatus tk_gemm(const TkContext* context, const DLTensor* a, const DLTensor* b, const DLTensor* c,
+                 double alpha, double beta, const DLTensor* out) {
+  const TkValue values[] = {{.tensor = a},  {.tensor = b},
+                            {.tensor = c},  {.real = alpha},
+                            {.real = beta}, {.dtype = out ? out->dtype : DLDataType{}}};
+  return tk_run(&tk::kGemmOp, values, out, context);
+}
+
+TkStatus tk_linear(const TkContext* context, const DLTensor* x, const DLTensor* weight,
+                   const DLTensor* bias, const DLTensor* residual, TkActivation activation,
+                   const DLTensor* out) {
+  const TkValue values[] = {{.tensor = x},
+                            {.tensor = weight},
+                            {.tensor = bias},
+                            {.tensor = residual},
+                            {.integer = activation}};
+  return tk_run(&tk::kLinearOp, values, out, context);
+}
+
+TkStatus tk_gelu(const TkContext* context, const DLTensor* x, int32_t approximate,
+                 const DLTensor* out) {
+  const TkValue values[] = {{.tensor = x}, {.integer = approximate}};
+  return tk_run(&tk::kGeluOp, values, out, context);
+}
+
+const char* tk_last_kernel(void) { return tk::last_kernel; }
+
+TkStatus tk_log_fallback(const TkOp* op, const TkValue* values, const TkPlan* plan) {
+  if (!tk::log_enabled()) return TK_OK;
+  return tk::guarded(tk::subject(op), [&] {
+    const tk::Op& row = tk::row_of(op);
+    if (plan == nullptr) tk::reject("the plan is null");
+    tk::log_call(row, tk::Arguments(row, values), "reference", plan->reason);
+  });
+}
+
+int32_t tk_abi_version(void) { return TK_ABI_VERSION; }
+
+int32_t tk_cuda_version(void) {
+  if constexpr (tk::kWithCuda) return tk::cuda_runtime_version();
+  return 0;
+}
+
+const char* tk_cuda_unavailable_reason(void) {
+  if constexpr (tk::kWithCuda) return tk::cuda_failure();
+  return "this is a CPU-only build; reinstall on a machine with an NVIDIA GPU, or with "
+         "FORCE_CUDA=1";
+}

@@ -1,0 +1,84 @@
+// A row of the op table.
+#pragma once
+
+#include <torch_kernels/c_api.h>
+
+#include <optional>
+
+#include "kernels/common/device.h"
+#include "ops/tensor.h"
+
+namespace tk {
+
+// A call's values by parameter position. Its tensors are valid and on one device.
+class Arguments {
+ public:
+  Arguments(const TkOp& op, const TkValue* values);
+
+  const Tensor& tensor(int index) const { return *tensors_[index]; }
+  const Tensor* optional_tensor(int index) const {
+    return tensors_[index] ? &*tensors_[index] : nullptr;
+  }
+  double real(int index) const { return values_[index].real; }
+  int64_t integer(int index) const { return values_[index].integer; }
+  std::optional<DType> optional_dtype(int index) const;
+  TkActivation activation(int index) const;
+  DLDevice device() const { return tensor(0).device; }
+
+ private:
+  const TkOp& op_;
+  const TkValue* values_;
+  std::optional<Tensor> tensors_[TK_MAX_ARGUMENTS];
+};
+
+struct Support {
+  TkRoute route;
+  const char* reason;  // null for TK_ROUTE_KERNEL
+};
+
+struct Call {
+  const Arguments& arguments;
+  const Tensor* outputs;  // the first one is not empty
+  TkRoute route;
+  Queue queue;
+  const TkContext& context;
+
+  // May be called once; gives null for 0 bytes.
+  void* allocate_scratch(size_t bytes) const;
+};
+
+struct Op : TkOp {
+  // Checks the arguments and describes the outputs.
+  void (*infer)(const Arguments&, TkOutput* outputs);
+  // Pure. The device is sm_80 or newer.
+  Support (*supports)(const Arguments&, const TkOutput* outputs, const Device&);
+  // Returns the name of the kernel.
+  const char* (*launch)(const Call&);
+};
+
+constexpr TkParameter required(const char* name, TkKind kind) { return {name, kind, 0, {}}; }
+
+// The default is None, 0 or false.
+constexpr TkParameter optional(const char* name, TkKind kind) { return {name, kind, 1, {}}; }
+
+constexpr TkParameter optional_real(const char* name, double value) {
+  return {name, TK_FLOAT, 1, {.real = value}};
+}
+
+template <int kCount>
+constexpr TkOp signature(const char* name, const TkParameter (&parameters)[kCount], int outputs) {
+  static_assert(kCount <= TK_MAX_ARGUMENTS);
+  return {name, parameters, kCount, outputs};
+}
+
+extern const Op kGemmOp;
+extern const Op kLinearOp;
+extern const Op kLinearForwardOp;
+extern const Op kGeluOp;
+extern const Op kActivationBackwardOp;
+
+inline constexpr const Op* kOpTable[] = {
+    &kGemmOp, &kLinearOp, &kLinearForwardOp, &kGeluOp, &kActivationBackwardOp,
+};
+
+}  // namespace tk
