@@ -149,7 +149,10 @@ def every_value(dtype, device):
 
 
 def by_magnitude(x):
-    """Masks that keep large outputs from setting the last place for small ones."""
+    """Masks that keep large outputs from setting the last place for small ones.
+
+    Finite values past 1e4 are left out: there PyTorch's own formulas overflow to NaN.
+    """
     size = x.float().abs()
     bands = [(size >= low) & (size < high) for low, high in ((0, 0.1), (0.1, 2), (2, 8), (8, 1e4))]
     return [*bands, ~size.isfinite()]

@@ -6,7 +6,18 @@ from accuracy import assert_matches
 from differentiation import RecordOps, values_and_gradients
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from op_table import ACTIVATIONS, HALF_DTYPES, Maker, pytorch_gelu, pytorch_gemm, pytorch_linear
+from op_table import (
+    ACTIVATIONS,
+    GELU,
+    HALF_DTYPES,
+    RELU,
+    SILU,
+    Maker,
+    pytorch_gelu,
+    pytorch_gemm,
+    pytorch_linear,
+)
+from torch._subclasses import FakeTensorMode
 
 K = torch.ops.Kernels
 
@@ -83,6 +94,21 @@ def test_gelu_values_and_strides(data, shape, batch, tanh, device):
     assert_matches(K.gelu, pytorch_gelu, x, tanh)
     (planned,) = c_api.plan("gelu", x, tanh).outputs
     assert c_api.layout(*planned) == c_api.layout_of(pytorch_gelu(x, tanh))
+
+
+@quick
+@given(data=st.data(), shape=st.lists(st.integers(1, 5), max_size=4))
+def test_elementwise_layouts_agree_between_core_reference_and_fake(data, shape):
+    make = Maker("cpu", torch.bfloat16)
+    grad, x = (
+        strided(data.draw, make, broadcasting_to(data.draw, shape)).expand(shape) for _ in range(2)
+    )
+    activation = data.draw(st.sampled_from([GELU, RELU, SILU]))
+    for name, args in (("gelu", (x,)), ("_activation_backward", (grad, x, activation))):
+        planned = c_api.layout(*c_api.plan(name, *args).outputs[0])
+        assert c_api.layout_of(getattr(K, name)(*args)) == planned
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            assert c_api.layout_of(getattr(K, name)(*args)) == planned
 
 
 @quick

@@ -15,6 +15,9 @@ _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 _library = torch.library.Library("Kernels", "FRAGMENT")
 
+# From here on the binding calls our references, not cuBLASLt, when it has no kernel.
+torch.ops.Kernels._use_references()
+
 
 def register(
     row: Row,
@@ -22,15 +25,17 @@ def register(
     vmap: Callable[..., Any],
     derivative: Derivative | None = None,
     autocast: Callable[..., tuple[Any, ...]] | None = None,
+    fake: Callable[..., Any] | None = None,
 ) -> None:
     """Completes the op of `row`.
 
     Args:
-        row: The op and its reference, which also gives fake tensors their shapes.
+        row: The op and its reference.
         vmap: A rule as for `torch.library.register_vmap`.
         derivative: Without one, a call that needs gradients runs the reference.
         autocast: Maps `(cast, *args)` to the arguments to run with, where `cast` lowers one
             optional tensor to the active dtype. Without one, autocast leaves the arguments alone.
+        fake: Describes the outputs, where the reference on fake tensors would get them wrong.
     """
 
     def on_other_devices(*args: Any) -> Any:
@@ -45,7 +50,7 @@ def register(
     _library.impl(row.reference_op, when_declined, "CompositeExplicitAutograd")
     _library.impl(row.op, make_autograd_kernel(row, derivative), "Autograd", with_keyset=True)
     _library.impl(row.supported_op, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(row.op, row.run_reference, lib=_library)
+    torch.library.register_fake(row.op, fake or row.run_reference, lib=_library)
     torch.library.register_vmap(row.op, vmap, lib=_library)
     if autocast is not None:
         for device_type in _AUTOCAST_DEVICES:

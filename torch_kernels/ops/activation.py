@@ -96,6 +96,14 @@ def _backward_reference(grad: Tensor, x: Tensor, activation: int) -> Tensor:
     return out
 
 
+def _backward_fake(grad: Tensor, x: Tensor, activation: int) -> Tensor:
+    dtype = _backward_reference(grad, x, activation).dtype
+    # On fake tensors PyTorch first widens half inputs, which makes a broadcast gradient dense and
+    # lets it decide the layout. Inputs that are float32 already get the eager strides.
+    grad, x = (t.new_empty_strided(t.shape, t.stride(), dtype=torch.float32) for t in (grad, x))
+    return torch.empty_like(grad * x, dtype=dtype)
+
+
 def _backward_vmap(
     info: Any, dims: Sequence[int | None], grad: Tensor, x: Tensor, activation: int
 ) -> tuple[Tensor, int]:
@@ -107,4 +115,4 @@ _gelu = Row("gelu", _gelu_reference)
 register(_gelu, derivative=Derivative(_gelu_forward, _gelu_backward), vmap=_gelu_vmap)
 
 activation_backward = Row("_activation_backward", _backward_reference)
-register(activation_backward, vmap=_backward_vmap)
+register(activation_backward, vmap=_backward_vmap, fake=_backward_fake)
