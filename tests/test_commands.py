@@ -24,6 +24,9 @@ def test_info(device, on_hopper, capsys, monkeypatch):
 @pytest.mark.slow
 def test_demo(device, on_hopper, capsys, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
+    if device == "cuda":
+        # Keeps the GPU suite short; test_compile.py covers Inductor there.
+        monkeypatch.setattr(_demo, "_choose_backend", lambda: "aot_eager")
     assert main(["demo"]) == 0
     out = capsys.readouterr().out
     rows = re.findall(r"(?:PyTorch|torch_kernels), (?:eager|compiled) +(\S+) +(\S+) +\S+", out)

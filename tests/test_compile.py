@@ -6,7 +6,7 @@ import pytest
 import torch
 from accuracy import assert_accurate, assert_matches, to_float64
 from differentiation import as_tuple, assert_trains_alike, values_and_gradients, with_grad
-from op_table import GELU, Maker, every_case, pytorch_linear, typical_cases
+from op_table import GELU, Maker, every_case, pytorch_gelu, pytorch_linear, typical_cases
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
 
@@ -37,7 +37,7 @@ def ours(x, weight, bias):
 
 def pytorch(x, weight, bias):
     hidden = pytorch_linear(x, weight, bias, x, GELU)
-    return torch.nn.functional.gelu(hidden @ weight + bias, approximate="tanh") + x
+    return pytorch_gelu(pytorch_linear(hidden, weight.T, bias), True) + x
 
 
 def model_args(device, batch, dtype=torch.bfloat16):

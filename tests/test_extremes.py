@@ -10,6 +10,7 @@ from op_table import (
     GELU,
     GELU_TANH,
     HALF_DTYPES,
+    NONE,
     RELU,
     SILU,
     Maker,
@@ -130,16 +131,8 @@ def test_nans_and_infinities_stay_in_their_rows_and_columns(dtype, device):
     x = torch.full((20, 32), NAN, device=device, dtype=dtype)[:19, :27].copy_(make(19, 27))
     weight = torch.full((24, 32), NAN, device=device, dtype=dtype)[:21, :27].copy_(make(21, 27))
     x[3, 26], x[18, 0], weight[20, 5] = INF, NAN, -INF
-
-    def pytorch(*args):
-        # Some of PyTorch's half-precision CPU kernels read the padding themselves.
-        *operands, activation = args
-        wide = [operand.double() for operand in operands]
-        return pytorch_linear(*wide, None, None, activation).to(operands[0].dtype)
-
-    for activation in (0, RELU):
-        out = K.linear(x.contiguous() if device == "cpu" else x, weight, None, None, activation)
-        assert_part_matches(out, pytorch, x, weight, activation)
+    for activation in (NONE, RELU):
+        assert_matches(K.linear, pytorch_linear, x, weight, None, None, activation)
 
 
 def every_value(dtype, device):

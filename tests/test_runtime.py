@@ -39,12 +39,8 @@ def test_forward_and_backward_replay_in_a_cuda_graph(case):
     torch.cuda.synchronize()
 
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(side):
-        graph.capture_begin()
-        try:
-            captured, _ = values_and_gradients(case.ours, args, grads)
-        finally:
-            graph.capture_end()
+    with torch.cuda.graph(graph, stream=side):
+        captured, _ = values_and_gradients(case.ours, args, grads)
     torch._foreach_copy_(tensors(args), tensors(new_args))
     graph.replay()
     torch.testing.assert_close(captured, expected, rtol=0, atol=0)
