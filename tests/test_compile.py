@@ -7,7 +7,8 @@ import torch
 from accuracy import assert_accurate, assert_matches, to_float64
 from differentiation import as_tuple, assert_trains_alike, values_and_gradients, with_grad
 from op_table import GELU, Maker, every_case, pytorch_gelu, pytorch_linear, typical_cases
-from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
 from torch.autograd import forward_ad
 
 import torch_kernels
@@ -65,17 +66,14 @@ def test_compiled_values_and_gradients(case):
 
 
 def test_ten_batch_sizes_make_one_graph(device):
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(ours, backend=counter, fullgraph=True, dynamic=True)
-    for batch in range(2, 12):
-        assert_trains_alike(compiled, pytorch, *model_args(device, batch))
-    assert counter.frame_count == 1
+    compiled = torch.compile(ours, backend="aot_eager", fullgraph=True, dynamic=True)
+    assert_trains_alike(compiled, pytorch, *model_args(device, 2))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for batch in range(3, 12):
+            assert_trains_alike(compiled, pytorch, *model_args(device, batch))
 
 
 def test_traced_graphs_keep_our_ops_whole():
-    from torch._dynamo.backends.common import aot_autograd
-    from torch._functorch.aot_autograd import make_boxed_func
-
     graphs = []
 
     def keep(module, _inputs):
