@@ -56,11 +56,12 @@ def test_example_is_right(example, monkeypatch):
 
 
 @linux_only
-def test_core_exports_the_header_and_nothing_else():
+def test_core_exports_only_the_header_and_private_hooks():
     header = Path(torch_kernels.include_dir(), "torch_kernels/c_api.h").read_text()
     symbols = run("nm", "-D", "--defined-only", torch_kernels.core_library_path())
     exported = {line.split()[-1] for line in symbols.splitlines()}
-    assert exported == set(re.findall(r"^TK_API .*?\b(tk_\w+)\(", header, re.MULTILINE))
+    public = {name for name in exported if not name.startswith("tk_private_")}
+    assert public == set(re.findall(r"^TK_API .*?\b(tk_\w+)\(", header, re.MULTILINE))
 
 
 @linux_only
