@@ -1,0 +1,20 @@
+// Predicts how long a configuration takes. It is a pure function of the problem and the device.
+#pragma once
+
+#include "kernels/common/device.h"
+#include "kernels/gemm/schedule.h"
+
+namespace tk::gemm {
+
+// All that the choice of a configuration depends on.
+struct Workload {
+  Extents extents;
+  bool a_k_major = true;
+  // The epilogue's passes over a tile beyond one aligned, half-precision store.
+  int extra_passes = 0;
+  bool may_use_scratch = true;
+};
+
+double predict_microseconds(const Workload& workload, const Config& config, const Device& device);
+
+}  // namespace tk::gemm

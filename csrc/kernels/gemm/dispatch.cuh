@@ -1,0 +1,33 @@
+#pragma once
+
+#include <utility>
+
+#include "kernels/gemm/tiles.h"
+
+namespace tk::gemm {
+
+// A row of kTiles as constants that device code can use.
+template <int kIndex>
+struct StaticTile {
+  static constexpr Kind kKind = kTiles[kIndex].kind;
+  static constexpr int kM = kTiles[kIndex].m;
+  static constexpr int kN = kTiles[kIndex].n;
+  static constexpr int kConsumers = kTiles[kIndex].consumers;
+  static constexpr int kStages = kTiles[kIndex].stages;
+  static constexpr int kStagingBuffers = kTiles[kIndex].staging_buffers;
+  static constexpr int kStageBytes = kTiles[kIndex].stage_bytes();
+  static constexpr int kWarpgroupsPerTile = kTiles[kIndex].warpgroups_per_tile();
+};
+
+// Calls `function` with the StaticTile of `index`, instantiating it for the tiles of one kind.
+template <Kind kKind, int kIndex = 0, class Function>
+void dispatch_tile(int index, Function&& function) {
+  if constexpr (kIndex < kTileCount) {
+    if constexpr (kTiles[kIndex].kind == kKind) {
+      if (index == kIndex) return function(StaticTile<kIndex>{});
+    }
+    dispatch_tile<kKind, kIndex + 1>(index, function);
+  }
+}
+
+}  // namespace tk::gemm

@@ -1,0 +1,8 @@
+#include "kernels/gemm/persistent.cuh"
+
+namespace tk::gemm {
+
+template void launch_persistent<DType::kFloat16, Kind::kPingPong>(const Queue&, int,
+                                                                  const PersistentParams&);
+
+}  // namespace tk::gemm

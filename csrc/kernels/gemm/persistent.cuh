@@ -1,0 +1,185 @@
+// The persistent, warp-specialised kernel: warpgroup 0 produces, and the others consume.
+#pragma once
+
+#include <cutlass/arch/reg_reconfig.h>
+
+#include "kernels/common/launch.cuh"
+#include "kernels/gemm/dispatch.cuh"
+#include "kernels/gemm/epilogue.cuh"
+#include "kernels/gemm/partials.cuh"
+
+namespace tk::gemm {
+
+template <class Element, class Tile>
+class PersistentKernel {
+ public:
+  static constexpr int kThreads = (1 + Tile::kConsumers) * kWarpgroupThreads;
+
+  struct Shared {
+    uint8_t stages[Tile::kStages * Tile::kStageBytes];
+    uint8_t staging[Tile::kConsumers * kWarpsPerWarpgroup][Tile::kStagingBuffers * kChunkBytes];
+    StageBarriers barriers[Tile::kStages];
+  };
+  static_assert(sizeof(Shared) <= kHopperSharedBytes);
+
+  TK_DEVICE PersistentKernel(const PersistentParams& params, Shared& shared)
+      : params_(params),
+        shared_(shared),
+        pipeline_(shared.barriers, Tile::kStages, cluster_size()) {}
+
+  TK_DEVICE void run() {
+    const int warp = warp_index();
+    let_next_kernel_start();
+    if (warp == 0) pipeline_.initialise(kWarpsPerTile);
+    if (warp == 1 && cute::elect_one_sync()) prefetch_first_blocks();
+    if (cluster_size() > 1) {
+      cute::cluster_sync();
+    } else {
+      __syncthreads();
+    }
+
+    if (warp < kWarpsPerWarpgroup) {
+      cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
+      if (warp == 0 && cute::elect_one_sync()) run_producer();
+    } else {
+      cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
+      run_consumer(warp - kWarpsPerWarpgroup);
+    }
+  }
+
+ private:
+  static constexpr bool kPingPong = Tile::kKind == Kind::kPingPong;
+  static constexpr int kWarpsPerTile = Tile::kWarpgroupsPerTile * kWarpsPerWarpgroup;
+  static constexpr int kRowsPerWarpgroup = Tile::kM / Tile::kWarpgroupsPerTile;
+  static constexpr int kProducerRegisters = 40;
+  static constexpr int kConsumerRegisters = Tile::kConsumers == 2 ? 232 : 152;
+
+  using Sums = Accumulator<kRowsPerWarpgroup / kWgmmaRows, Tile::kN>;
+
+  TK_DEVICE int cluster_size() const { return params_.cluster_m * params_.cluster_n; }
+  // A cluster's sides are 1 or 2, and its ranks run along M first.
+  TK_DEVICE int rank_m() const { return cute::block_rank_in_cluster() & (params_.cluster_m - 1); }
+  TK_DEVICE int rank_n() const { return cute::block_rank_in_cluster() >> (params_.cluster_m - 1); }
+
+  TK_DEVICE Work work(int step) const {
+    return params_.schedule.work(cute::cluster_id_in_grid().x, step);
+  }
+
+  TK_DEVICE WarpOrigin tile_origin(int tile) const {
+    const TilePosition position = params_.schedule.position(tile);
+    return {params_.batch_index(position.batch),
+            (position.row * params_.cluster_m + rank_m()) * Tile::kM,
+            (position.column * params_.cluster_n + rank_n()) * Tile::kN};
+  }
+
+  TK_DEVICE TileLoader<Tile::kM> a_loader(const WarpOrigin& origin) const {
+    const uint16_t same_rows = (1 | 1 << params_.cluster_m) << rank_m();
+    return {params_.a, {params_.cluster_n, rank_n(), same_rows}, origin.row, origin.batch};
+  }
+
+  TK_DEVICE TileLoader<Tile::kN> b_loader(const WarpOrigin& origin) const {
+    const uint16_t same_columns = 0b11 << 2 * rank_n();
+    return {params_.b, {params_.cluster_m, rank_m(), same_columns}, origin.column, origin.batch};
+  }
+
+  TK_DEVICE void prefetch_first_blocks() const {
+    cute::prefetch_tma_descriptor(&params_.a.map);
+    cute::prefetch_tma_descriptor(&params_.b.map);
+    if (params_.out.has_map) cute::prefetch_tma_descriptor(&params_.out.map);
+    const Work first = work(0);
+    const WarpOrigin origin = tile_origin(first.tile);
+#pragma unroll 1
+    for (int i = 0; i < min(first.block_count, params_.prefetch_blocks); ++i) {
+      a_loader(origin).prefetch(first.first_block + i);
+      b_loader(origin).prefetch(first.first_block + i);
+    }
+  }
+
+  TK_DEVICE void run_producer() {
+#pragma unroll 1
+    for (int step = 0;; ++step) {
+      const Work next = work(step);
+      if (next.tile < 0) break;
+      const WarpOrigin origin = tile_origin(next.tile);
+      if (step == 0) wait_for_previous_kernel();
+      produce(pipeline_, shared_.stages, a_loader(origin), b_loader(origin), next.first_block,
+              next.block_count);
+    }
+    pipeline_.drain();
+  }
+
+  // Ping-pong warpgroups use the tensor cores in turn. That also keeps each within one lap of the
+  // ring, which a barrier's single phase bit needs.
+  static TK_DEVICE void await_turn(int warpgroup) {
+    cutlass::arch::NamedBarrier::sync(2 * kWarpgroupThreads, warpgroup);
+  }
+  static TK_DEVICE void give_turn(int warpgroup) {
+    cutlass::arch::NamedBarrier::arrive(2 * kWarpgroupThreads, warpgroup);
+  }
+
+  TK_DEVICE void run_consumer(int warp) {
+    const int warpgroup = warp / kWarpsPerWarpgroup;
+    const int first_row = kPingPong ? 0 : warpgroup * kRowsPerWarpgroup;
+    const ConsumerView view{shared_.stages, first_row, params_.a.k_major, params_.b.k_major};
+    WarpEpilogue<Element, Sums, Tile::kStagingBuffers> epilogue(params_, shared_.staging[warp]);
+
+#pragma unroll 1
+    for (int step = kPingPong ? warpgroup : 0;; step += kPingPong ? 2 : 1) {
+      const Work next = work(step);
+      if (next.tile < 0) break;
+      WarpOrigin origin = tile_origin(next.tile);
+      origin.row += first_row + warp % kWarpsPerWarpgroup * kChunkRows;
+      wait_for_previous_kernel();
+      epilogue.prepare(origin);
+
+      const bool other_has_work = kPingPong && work(step + 1).tile >= 0;
+      if (kPingPong && step > 0) {
+        pipeline_.skip(work(step - 1).block_count);
+        await_turn(warpgroup);
+      }
+      Sums sums;
+      consume<Element, Tile::kM>(pipeline_, view, sums, next.block_count, [&] {
+        if (other_has_work) give_turn(1 - warpgroup);
+      });
+
+      const WarpPartials<Sums> partials(
+          params_.partials, cute::block_rank_in_cluster() * kWarpsPerTile + warp % kWarpsPerTile,
+          cluster_size() * kWarpsPerTile);
+      if (next.contributes) {
+        partials.contribute(sums, next.first_slot);
+      } else {
+        partials.collect(sums, next.first_slot, next.slot_count);
+        epilogue.run(sums, origin);
+      }
+    }
+    epilogue.finish();
+  }
+
+  const PersistentParams& params_;
+  Shared& shared_;
+  Pipeline pipeline_;
+};
+
+// The tile's size is repeated in the name for the sake of profiles.
+template <class Element, int kM, int kN, class Tile>
+__global__ void __launch_bounds__(PersistentKernel<Element, Tile>::kThreads, 1)
+    gemm_sm90_persistent(const __grid_constant__ PersistentParams params) {
+  using Kernel = PersistentKernel<Element, Tile>;
+  extern __shared__ __align__(kSwizzlePeriodBytes) uint8_t shared[];
+  Kernel(params, *reinterpret_cast<typename Kernel::Shared*>(shared)).run();
+}
+
+template <DType kDType, Kind kKind>
+void launch_persistent(const Queue& queue, int tile_index, const PersistentParams& params) {
+  using Element = std::conditional_t<kDType == DType::kFloat16, __half, __nv_bfloat16>;
+  dispatch_tile<kKind>(tile_index, [&](auto tile) {
+    using Tile = decltype(tile);
+    using Kernel = PersistentKernel<Element, Tile>;
+    const int cluster_size = params.cluster_m * params.cluster_n;
+    const Grid grid{params.schedule.workers * cluster_size, Kernel::kThreads,
+                    sizeof(typename Kernel::Shared), cluster_size};
+    launch<gemm_sm90_persistent<Element, Tile::kM, Tile::kN, Tile>>(queue, grid, params);
+  });
+}
+
+}  // namespace tk::gemm

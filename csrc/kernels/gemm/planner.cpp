@@ -1,0 +1,146 @@
+#include "kernels/gemm/planner.h"
+
+#include <array>
+#include <cstdio>
+#include <map>
+
+namespace tk::gemm {
+namespace {
+
+// The worker that finishes a tile adds the other pieces one after another.
+constexpr int kMaxSplits = 32;
+constexpr int kMaxHelped = 12;
+constexpr int64_t kMaxSkinnyRows = 512;
+
+// A band of this many rows makes the tiles in flight roughly square, which reads the least.
+constexpr int kBandRows = 2048;
+
+template <class Function>
+void for_each_skinny(const Workload& workload, Config config, Function&& function) {
+  const Extents& extents = workload.extents;
+  if (extents.m > kMaxSkinnyRows) return;
+  config.prefetch = config.tile().stages;
+  for (; config.splits <= std::min<int64_t>(kMaxClusterSize, ceil_div(extents.k, kBlockK));
+       ++config.splits) {
+    function(config);
+  }
+}
+
+template <class Function>
+void for_each_persistent(const Workload& workload, const Device& device, Config config,
+                         Function&& function) {
+  const int available = device.max_clusters[config.cluster_size()];
+  if (available == 0) return;
+  config.band = kBandRows / (config.tile().m * config.cluster_m);
+  config.prefetch = config.tile().stages;
+  function(config);
+  if (!workload.may_use_scratch) return;
+
+  for (int splits = 1; splits <= kMaxSplits; splits += 1 + splits / 8) {
+    config.splits = splits;
+    config.helped = 0;
+    if (TileSchedule(workload.extents, config, available).splits < splits) return;
+    if (splits > 1) function(config);
+    // The fewest remainders per helper that fit make the equal pieces shortest.
+    for (config.helped = 2; config.helped * splits <= kMaxHelped; ++config.helped) {
+      if (TileSchedule(workload.extents, config, available).helpers > 0) {
+        function(config);
+        break;
+      }
+    }
+  }
+}
+
+template <class Function>
+void for_each_candidate(const Workload& workload, const Device& device, Function&& function) {
+  const auto rate = [&](const Config& config) {
+    function(Candidate{config, predict_microseconds(workload, config, device)});
+  };
+  for (int index = 0; index < kTileCount; ++index) {
+    if (kTiles[index].kind == Kind::kSkinny) {
+      for_each_skinny(workload, {index}, rate);
+      continue;
+    }
+    for (const auto& [rows, columns] : {std::pair{1, 1}, {2, 1}, {1, 2}}) {
+      for_each_persistent(workload, device, {index, rows, columns}, rate);
+    }
+  }
+}
+
+Config choose(const Workload& workload, const Device& device) {
+  std::optional<Candidate> best;
+  for_each_candidate(workload, device, [&](const Candidate& candidate) {
+    if (!best || candidate.microseconds < best->microseconds) best = candidate;
+  });
+  return best->config;
+}
+
+Plan complete(const Config& config, const Workload& workload, const Device& device) {
+  Plan plan{config, {}, {}};
+  if (config.tile().kind != Kind::kSkinny) {
+    plan.schedule = {workload.extents, config, device.max_clusters[config.cluster_size()]};
+  }
+  std::snprintf(plan.name, sizeof(plan.name), "gemm_sm90 %s", to_string(config).c_str());
+  return plan;
+}
+
+// Searching costs more than a launch, so each thread remembers its recent choices.
+struct Planner {
+  static constexpr size_t kCapacity = 4096;
+  std::map<std::array<int64_t, 8>, Plan> plans;
+  std::optional<Config> forced;
+};
+
+thread_local Planner planner;
+
+}  // namespace
+
+Workload workload_of(const GemmProblem& problem, bool may_use_scratch) {
+  const Epilogue& epilogue = problem.epilogue;
+  const auto passes = [](const Matrix& matrix) {
+    if (!matrix) return 0;
+    const int bytes = size_of(matrix.dtype);
+    return bytes / kOperandBytes * (matrix.row_stride * bytes % kVectorBytes == 0 ? 1 : 3);
+  };
+  const bool is_transcendental =
+      epilogue.activation != TK_ACTIVATION_NONE && epilogue.activation != TK_ACTIVATION_RELU;
+  return {{problem.m, problem.n, problem.k, problem.batch_count()},
+          problem.a.row_stride != 1,
+          passes(epilogue.out) - 1 + passes(epilogue.preactivation) + passes(epilogue.addend) +
+              2 * is_transcendental,
+          may_use_scratch};
+}
+
+std::vector<Candidate> rank_candidates(const Workload& workload, const Device& device) {
+  std::vector<Candidate> candidates;
+  for_each_candidate(workload, device,
+                     [&](const Candidate& candidate) { candidates.push_back(candidate); });
+  std::stable_sort(candidates.begin(), candidates.end(), [](const auto& left, const auto& right) {
+    return left.microseconds < right.microseconds;
+  });
+  return candidates;
+}
+
+const Plan& plan(const Workload& workload, const Device& device) {
+  const Extents& extents = workload.extents;
+  const std::array<int64_t, 8> key = {extents.m,
+                                      extents.n,
+                                      extents.k,
+                                      extents.batch,
+                                      workload.a_k_major,
+                                      workload.extra_passes,
+                                      workload.may_use_scratch,
+                                      device.ordinal};
+  auto& [plans, forced] = planner;
+  if (const auto found = plans.find(key); found != plans.end()) return found->second;
+  if (plans.size() == Planner::kCapacity) plans.clear();
+  const Config config = forced ? *forced : choose(workload, device);
+  return plans.emplace(key, complete(config, workload, device)).first->second;
+}
+
+void force_config(const std::optional<Config>& config) {
+  planner.forced = config;
+  planner.plans.clear();
+}
+
+}  // namespace tk::gemm

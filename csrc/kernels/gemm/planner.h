@@ -1,0 +1,33 @@
+// Chooses the configuration of a Hopper GEMM. Nothing is timed or compiled.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "kernels/gemm/cost_model.h"
+
+namespace tk::gemm {
+
+Workload workload_of(const GemmProblem& problem, bool may_use_scratch);
+
+struct Candidate {
+  Config config;
+  double microseconds;
+};
+
+// The configurations worth considering, fastest first by the cost model.
+std::vector<Candidate> rank_candidates(const Workload& workload, const Device& device);
+
+struct Plan {
+  Config config;
+  TileSchedule schedule;  // all zero for a skinny tile
+  char name[128];
+};
+
+// The best candidate, or the forced configuration. Valid until this thread's next call.
+const Plan& plan(const Workload& workload, const Device& device);
+
+// For tests and tuning: overrides the choice for this thread's calls.
+void force_config(const std::optional<Config>& config);
+
+}  // namespace tk::gemm

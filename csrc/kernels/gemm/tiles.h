@@ -1,0 +1,57 @@
+// The tile shapes that are built. The kernels instantiate this table and the planner searches it.
+#pragma once
+
+#include <iterator>
+
+#include "kernels/common/integer.h"
+
+namespace tk::gemm {
+
+enum class Kind {
+  // Persistent. The consumer warpgroups split one tile by rows, and run its epilogue together.
+  kCooperative,
+  // Persistent. Two warpgroups take turns with whole tiles, so one's epilogue hides under the
+  // other's products.
+  kPingPong,
+  // For few rows. The operands are swapped, since wgmma can be narrow only in N, and the blocks of
+  // a cluster split K. `Tile::m` is then the narrow side.
+  kSkinny,
+};
+
+// One pipeline stage is 128 bytes deep: the width of the swizzle.
+constexpr int kBlockK = 64;
+constexpr int kOperandBytes = 2;
+constexpr int kWgmmaRows = 64;
+constexpr int kWarpgroupThreads = 128;
+
+// An epilogue moves data in chunks of a warp's 16 rows by 128 bytes.
+constexpr int kChunkRows = 16;
+constexpr int kChunkRowBytes = 128;
+constexpr int kChunkBytes = kChunkRows * kChunkRowBytes;
+
+struct Tile {
+  Kind kind;
+  int m, n;
+  int consumers;        // warpgroups
+  int stages;           // the most that fit, for kSkinny
+  int staging_buffers;  // chunks of shared memory per consumer warp
+
+  TK_HOST_DEVICE constexpr int stage_bytes() const { return (m + n) * kBlockK * kOperandBytes; }
+  TK_HOST_DEVICE constexpr int warpgroups_per_tile() const {
+    return kind == Kind::kPingPong ? 1 : consumers;
+  }
+};
+
+inline constexpr Tile kTiles[] = {
+    {Kind::kCooperative, 128, 256, 2, 4, 2}, {Kind::kCooperative, 256, 192, 2, 3, 2},
+    {Kind::kCooperative, 192, 192, 3, 4, 1}, {Kind::kCooperative, 128, 192, 2, 5, 1},
+    {Kind::kCooperative, 128, 128, 2, 6, 2}, {Kind::kCooperative, 128, 64, 2, 8, 1},
+    {Kind::kPingPong, 128, 192, 2, 5, 1},    {Kind::kPingPong, 128, 192, 2, 4, 2},
+    {Kind::kPingPong, 128, 128, 2, 6, 2},    {Kind::kPingPong, 64, 128, 2, 8, 2},
+    {Kind::kSkinny, 16, 64, 1, 10, 0},       {Kind::kSkinny, 32, 64, 1, 9, 0},
+    {Kind::kSkinny, 64, 64, 1, 7, 0},        {Kind::kSkinny, 64, 128, 2, 4, 0},
+    {Kind::kSkinny, 128, 128, 2, 3, 0},      {Kind::kSkinny, 128, 64, 1, 4, 0},
+};
+constexpr int kTileCount = std::size(kTiles);
+
+}  // namespace tk::gemm

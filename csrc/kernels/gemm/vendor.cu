@@ -1,0 +1,136 @@
+// The GEMM of callers that have no framework to fall back on: cuBLASLt, then an epilogue kernel.
+#include <utility>
+
+#include "kernels/common/launch.cuh"
+#include "kernels/gemm/cublaslt.h"
+#include "kernels/gemm/element_epilogue.cuh"
+#include "kernels/gemm/gemm.h"
+#include "kernels/gemm/pack.h"
+
+namespace tk::gemm {
+namespace {
+
+constexpr int kThreads = 256;
+
+struct FinishParams {
+  GemmProblem problem;
+  Matrix product;  // of the compute type; absent when k is 0
+  uint64_t elements;
+};
+
+template <class Element>
+__global__ void __launch_bounds__(kThreads)
+    finish_product(const __grid_constant__ FinishParams params) {
+  using Real = Compute<Element>;
+  const GemmProblem& problem = params.problem;
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  const uint64_t index = uint64_t{blockIdx.x} * kThreads + threadIdx.x;
+  if (index >= params.elements) return;
+  const uint64_t line = index / problem.n, matrix = line / problem.m;
+  const int row = line % problem.m, column = index % problem.n;
+  const BatchIndex batch{static_cast<int>(matrix % problem.batch[0]),
+                         static_cast<int>(matrix / problem.batch[0])};
+  const ElementEpilogue<Element, 1> epilogue(problem.epilogue, batch, row, column, problem.n);
+  Real value[] = {params.product ? *params.product.at<Real>(batch, row, column) : 0};
+  epilogue.run(value, 1, problem.epilogue.beta);
+}
+
+class VendorGemm {
+ public:
+  VendorGemm(const GemmProblem& problem, const GemmOptions& options)
+      : problem_(problem),
+        options_(options),
+        a_(problem.a, problem.m, problem, size_of(problem.a.dtype)),
+        b_(problem.b, problem.n, problem, size_of(problem.b.dtype)) {
+    const Epilogue& epilogue = problem.epilogue;
+    const Matrix& out = epilogue.out;
+    needs_finish_ = problem.k == 0 || epilogue.bias || epilogue.addend || epilogue.preactivation ||
+                    epilogue.activation != TK_ACTIVATION_NONE ||
+                    (problem.m > 1 && out.row_stride < problem.n);
+    // The product waits in `out` unless that would round it early or overwrite an input.
+    const DType compute = promote(problem.a.dtype, DType::kFloat32);
+    const bool out_can_hold_it = out.dtype == compute && out.data != epilogue.addend.data &&
+                                 out.data != epilogue.bias.data &&
+                                 (problem.m == 1 || out.row_stride >= problem.n);
+    product_ = out;
+    if (needs_finish_ && !out_can_hold_it && problem.k > 0) {
+      const int64_t per_matrix = problem.m * problem.n;
+      product_ = {nullptr, compute, problem.n, 1, {per_matrix, per_matrix * problem.batch[0]}};
+      product_bytes_ =
+          round_up(static_cast<size_t>(elements()) * size_of(compute), kScratchAlignment);
+    }
+  }
+
+  size_t scratch_bytes() const {
+    return a_.scratch_bytes() + b_.scratch_bytes() + product_bytes_ +
+           (options_.may_use_scratch ? kLtWorkspaceBytes : 0);
+  }
+
+  void run(const Queue& queue, char* scratch) const {
+    Matrix product;
+    if (problem_.k > 0) {
+      product = product_;
+      if (product_bytes_ > 0) product.data = std::exchange(scratch, scratch + product_bytes_);
+      multiply(queue, product, scratch);
+    }
+    if (!needs_finish_) return;
+    const FinishParams params{problem_, product, static_cast<uint64_t>(elements())};
+    dispatch_dtype(problem_.a.dtype, [&](auto tag) {
+      launch<finish_product<typename decltype(tag)::Type>>(
+          queue, {ceil_div(elements(), kThreads), kThreads}, params);
+    });
+  }
+
+ private:
+  int64_t elements() const { return problem_.batch_count() * problem_.m * problem_.n; }
+
+  void multiply(const Queue& queue, const Matrix& product, char* scratch) const {
+    const Matrix a = a_.prepare(queue, scratch), b = b_.prepare(queue, scratch);
+    // cuBLASLt has one batch dimension.
+    for (int64_t outer = 0; outer < problem_.batch[1]; ++outer) {
+      const auto start = [&](const Matrix& matrix) {
+        return static_cast<char*>(matrix.data) +
+               outer * matrix.batch_strides[1] * size_of(matrix.dtype);
+      };
+      const LtProduct call{problem_.m,
+                           problem_.n,
+                           problem_.k,
+                           problem_.batch[0],
+                           {start(a), a.row_stride, a.batch_strides[0], !a_.k_major()},
+                           {start(b), b.row_stride, b.batch_strides[0], b_.k_major()},
+                           start(product),
+                           problem_.m == 1 ? problem_.n : product.row_stride,
+                           product.batch_strides[0],
+                           a.dtype,
+                           product.dtype,
+                           problem_.epilogue.alpha,
+                           options_.allow_tf32};
+      cublaslt_product(call, options_.may_use_scratch ? scratch : nullptr, queue.device.ordinal,
+                       queue.stream);
+    }
+  }
+
+  const GemmProblem& problem_;
+  const GemmOptions& options_;
+  OperandSource a_, b_;
+  bool needs_finish_;
+  Matrix product_;
+  size_t product_bytes_ = 0;
+};
+
+size_t scratch_bytes(const Device&, const GemmProblem& problem, const GemmOptions& options) {
+  if (const char* reason = cublaslt_unavailable_reason()) throw Error(TK_UNSUPPORTED, reason);
+  return VendorGemm(problem, options).scratch_bytes();
+}
+
+const char* run(const Queue& queue, const GemmProblem& problem, const GemmOptions& options,
+                void* scratch) {
+  VendorGemm(problem, options).run(queue, static_cast<char*>(scratch));
+  return "cublaslt";
+}
+
+}  // namespace
+}  // namespace tk::gemm
+
+const tk::GemmBackend tk::kVendorGemm{gemm::scratch_bytes, gemm::run};

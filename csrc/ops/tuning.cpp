@@ -1,0 +1,78 @@
+// Private entry points for the tests and the tuning tools. They may change in any release.
+#include <string>
+
+#include "kernels/gemm/planner.h"
+#include "ops/status.h"
+
+namespace {
+
+// An H100 SXM, for callers that ask without a GPU.
+constexpr tk::Device kReferenceDevice{-1, 90, 132, {0, 132, 66, 39, 30, 22, 17, 15, 15}};
+
+const tk::Device& device_at(int32_t ordinal) {
+  if (ordinal < 0) return kReferenceDevice;
+  if constexpr (tk::kWithCuda) return tk::query_device(ordinal);
+  throw tk::Error(TK_UNSUPPORTED, tk_cuda_unavailable_reason());
+}
+
+// The text stays valid until this thread's next call.
+template <class Function>
+TkStatus answer(const char** result, Function&& write) {
+  return tk::guarded("tuning", [&] {
+    thread_local std::string text;
+    std::ostringstream lines;
+    write(lines);
+    text = lines.str();
+    *result = text.c_str();
+  });
+}
+
+}  // namespace
+
+extern "C" {
+
+// Makes this thread's Hopper GEMMs use `config`; NULL restores the planner's choice.
+TK_API TkStatus tk_private_force_gemm(const char* config) {
+  return tk::guarded("tuning", [&] {
+    tk::gemm::force_config(config ? std::optional(tk::gemm::parse_config(config)) : std::nullopt);
+  });
+}
+
+// One line per candidate, fastest first: predicted microseconds, then the configuration.
+// `extents` holds m, n, k and the batch size.
+TK_API TkStatus tk_private_rank_gemm(const int64_t* extents, int32_t extra_passes, int32_t ordinal,
+                                     const char** result) {
+  return answer(result, [&](std::ostream& lines) {
+    tk::gemm::Workload workload{{extents[0], extents[1], extents[2], extents[3]}};
+    workload.extra_passes = extra_passes;
+    for (const auto& candidate : tk::gemm::rank_candidates(workload, device_at(ordinal))) {
+      lines << candidate.microseconds << ' ' << to_string(candidate.config) << '\n';
+    }
+  });
+}
+
+// One line per piece of work of a persistent configuration on the reference device:
+// worker, batch, row, column, first block, block count, first slot, slot count, contributes.
+TK_API TkStatus tk_private_gemm_schedule(const int64_t* extents, const char* config_text,
+                                         const char** result) {
+  return answer(result, [&](std::ostream& lines) {
+    const tk::gemm::Config config = tk::gemm::parse_config(config_text);
+    const tk::gemm::TileSchedule schedule({extents[0], extents[1], extents[2], extents[3]}, config,
+                                          kReferenceDevice.max_clusters[config.cluster_size()]);
+    for (int worker = 0; worker < schedule.workers; ++worker) {
+      for (int step = 0; schedule.work(worker, step).tile >= 0; ++step) {
+        const tk::gemm::Work work = schedule.work(worker, step);
+        const tk::gemm::TilePosition at = schedule.position(work.tile);
+        for (const int value : {worker, at.batch, at.row, at.column, work.first_block,
+                                work.block_count, work.first_slot, work.slot_count}) {
+          lines << value << ' ';
+        }
+        lines << work.contributes << '\n';
+      }
+    }
+  });
+}
+
+TK_API int tk_private_clusters(int size) { return device_at(0).max_clusters[size]; }
+
+}  // extern "C"

@@ -1,0 +1,110 @@
+"""Every kernel configuration, forced, on every layout and epilogue."""
+
+import itertools
+
+import pytest
+import torch
+
+import c_api
+from accuracy import assert_accurate, to_float64
+from op_table import pytorch_gemm, pytorch_linear_forward
+from torch_kernels import _tuning
+
+pytestmark = pytest.mark.hopper
+
+TILES = sorted({candidate.config.split()[0] for candidate in _tuning.candidates(128, 4096, 4096)})
+PERSISTENT_SETTINGS = [
+    "",
+    "cluster=2x1 band=2 prefetch=3",
+    "cluster=1x2 band=3 splits=3",
+    "cluster=2x2 splits=2 helped=2",
+]
+SKINNY_SETTINGS = ["", "splits=3 prefetch=3", "splits=8"]
+CONFIGS = [
+    f"{tile} {settings}".strip()
+    for tile in TILES
+    for settings in (SKINNY_SETTINGS if tile.startswith("skinny") else PERSISTENT_SETTINGS)
+]
+
+
+def random(*shape, dtype=torch.bfloat16):
+    return torch.randn(*shape, device="cuda", dtype=dtype)
+
+
+def operand(rows, columns, transposed, dtype=torch.bfloat16):
+    matrix = (
+        random(columns, rows, dtype=dtype).T if transposed else random(rows, columns, dtype=dtype)
+    )
+    return matrix / 4
+
+
+def check(config, name, pytorch, *args):
+    """Runs through the C API, whose outputs and scratch memory lie among sentinels."""
+    with _tuning.forced(config):
+        outputs = c_api.run(name, *args)
+    assert config.split()[0] in c_api.last_kernel()
+    assert_accurate(outputs, pytorch(*args), pytorch(*map(to_float64, args)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("config", CONFIGS)
+def test_layouts(config, dtype):
+    m, n, k = 296, 456, 712
+    for a_transposed, b_transposed in itertools.product([False, True], repeat=2):
+        a, b = operand(m, k, a_transposed, dtype), operand(k, n, b_transposed, dtype)
+        check(config, "gemm", pytorch_gemm, a, b)
+
+
+@pytest.mark.parametrize("n", [328, 331], ids=["aligned", "unaligned"])
+@pytest.mark.parametrize("config", CONFIGS)
+def test_epilogues(config, n):
+    m, k = 203, 392
+    x, weight, bias = operand(m, k, False), operand(n, k, False), random(n)
+    for activation, residual in [
+        (1, random(m, n)),
+        (2, random(m, n, dtype=torch.float32)),
+        (3, random(n, m).T),
+        (4, None),
+    ]:
+        args = (x, weight, bias, residual, activation)
+        check(config, "_linear_forward", pytorch_linear_forward, *args)
+    check(config, "gemm", pytorch_gemm, x, weight.T, None, 0.5)
+    check(config, "gemm", pytorch_gemm, x, weight.T, random(m, 1), -2.0, 0.25)
+    check(config, "gemm", pytorch_gemm, x[:, :0], weight.T[:0], bias, 1.0, 3.0)
+
+
+@pytest.mark.parametrize("config", CONFIGS)
+def test_many_rounds_with_broadcast_batches(config):
+    a, b, c = random(5, 1, 264, 328) / 4, random(15, 328, 200) / 4, random(15, 1, 200)
+    check(config, "gemm", pytorch_gemm, a, b, c)
+
+
+@pytest.mark.parametrize("config", [config for config in CONFIGS if "splits" in config])
+def test_split_products_repeat_their_bits_in_a_graph(config):
+    a, b = operand(264, 2048, False), operand(2048, 392, True)
+    graph = torch.cuda.CUDAGraph()
+    with _tuning.forced(config):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            graph.capture_begin()
+            replayed = torch.ops.Kernels.gemm(a, b)
+            graph.capture_end()
+        for _ in range(3):
+            a.normal_()
+            graph.replay()
+            assert torch.equal(replayed, torch.ops.Kernels.gemm(a, b))
+
+
+@pytest.mark.parametrize("config", CONFIGS)
+def test_overlapping_launches_wait_for_their_inputs(config):
+    # Each product starts before the last one ends, and its output reuses an earlier one's memory.
+    size = 1024
+    shift = torch.eye(size, device="cuda", dtype=torch.bfloat16).roll(1, dims=1)
+    x = start = random(size, size)
+    graph = torch.cuda.CUDAGraph()
+    with _tuning.forced(config), torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        for _ in range(6):
+            x = torch.ops.Kernels.gemm(shift, torch.ops.Kernels.gemm(x, shift))
+        graph.capture_end()
+    graph.replay()
+    assert torch.equal(x, start.roll((-6, 6), dims=(0, 1)))

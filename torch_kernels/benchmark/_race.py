@@ -1,0 +1,110 @@
+"""Interleaved races.
+
+A GPU at its power limit favours whichever variant runs first, and short bursts. So the variants
+take turns in random order, and each one's time is the median of its turns.
+"""
+
+import functools
+import math
+import random
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+_CACHE_OVERFLOW = 4
+_MAX_INPUT_SETS = 64
+
+
+def input_set_count(input_bytes: int) -> int:
+    """How many copies of a call's inputs it takes for none to be found in the L2 cache."""
+    cache_bytes: int = torch.cuda.get_device_properties().L2_cache_size
+    return max(2, min(_MAX_INPUT_SETS, math.ceil(_CACHE_OVERFLOW * cache_bytes / input_bytes)))
+
+
+@functools.cache
+def _capture_stream(device: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+
+class Replay:
+    """A CUDA graph of `function(*inputs)` for each of `input_sets`.
+
+    Attributes:
+        outputs: What the timed calls return, one per input set. Check these.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        input_sets: Sequence[Sequence[Any]],
+        *,
+        share_memory_with: "Replay | None" = None,
+    ) -> None:
+        self._input_sets = input_sets
+        self._graph = torch.cuda.CUDAGraph()
+        stream = _capture_stream(torch.cuda.current_device())
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            function(*input_sets[0])
+            # Not torch.cuda.graph, which empties the allocator's cache for every capture.
+            self._graph.capture_begin(share_memory_with and share_memory_with._graph.pool())
+            try:
+                self.outputs = [function(*inputs) for inputs in input_sets]
+            finally:
+                self._graph.capture_end()
+        torch.cuda.current_stream().wait_stream(stream)
+        self._graph.replay()
+        self._estimate_us = self._time(replays=1)
+
+    def run_for(self, milliseconds: float) -> float:
+        """Replays for about that long, and returns the microseconds per call."""
+        replay_us = self._estimate_us * len(self._input_sets)
+        self._estimate_us = self._time(max(1, round(1000 * milliseconds / replay_us)))
+        return self._estimate_us
+
+    def _time(self, replays: int) -> float:
+        start, end = (torch.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        for _ in range(replays):
+            self._graph.replay()
+        end.record()
+        end.synchronize()
+        return 1000 * start.elapsed_time(end) / (replays * len(self._input_sets))
+
+
+def _medians(names: Iterable[str], turn: Callable[[str], float], rounds: int) -> dict[str, float]:
+    times: dict[str, list[float]] = {name: [] for name in names}
+    shuffler = random.Random(0)
+    for _ in range(rounds):
+        for name in shuffler.sample(list(times), len(times)):
+            times[name].append(turn(name))
+    return {name: statistics.median(turns) for name, turns in times.items()}
+
+
+def race(
+    variants: Mapping[str, Replay], *, rounds: int = 9, round_ms: float = 25
+) -> dict[str, float]:
+    """The GPU time of one call of each variant, in microseconds."""
+    return _medians(variants, lambda name: variants[name].run_for(round_ms), rounds)
+
+
+def race_on_host(
+    variants: Mapping[str, Callable[[], Any]], *, rounds: int = 15, calls: int = 500
+) -> dict[str, float]:
+    """The host time of one call of each variant, in microseconds.
+
+    The calls must be small enough that the GPU keeps up with them.
+    """
+
+    def turn(name: str) -> float:
+        function = variants[name]
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            function()
+        return 1e6 * (time.perf_counter() - start) / calls
+
+    return _medians(variants, turn, rounds)
