@@ -16,7 +16,8 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def example():
-    return SimpleNamespace(**runpy.run_path(Path(__file__).parents[1] / "examples" / "minilm.py"))
+    path = Path(__file__).parents[1] / "examples" / "minilm.py"
+    return SimpleNamespace(**runpy.run_path(str(path)))
 
 
 @pytest.fixture(scope="module")

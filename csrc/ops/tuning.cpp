@@ -62,7 +62,7 @@ TK_API TkStatus tk_private_gemm_schedule(const int64_t* extents, const char* con
     for (int worker = 0; worker < schedule.workers; ++worker) {
       for (int step = 0; schedule.work(worker, step).tile >= 0; ++step) {
         const tk::gemm::Work work = schedule.work(worker, step);
-        const tk::gemm::TilePosition at = schedule.position(work.tile);
+        const tk::gemm::TilePosition at = schedule.order.position(work.tile);
         for (const int value : {worker, at.batch, at.row, at.column, work.first_block,
                                 work.block_count, work.first_slot, work.slot_count}) {
           lines << value << ' ';

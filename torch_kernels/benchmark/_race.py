@@ -14,8 +14,9 @@ from typing import Any
 
 import torch
 
-_CACHE_OVERFLOW = 4
-_MAX_INPUT_SETS = 64
+# A cache hint can keep part of the inputs in L2 for good, so they overflow it many times.
+_CACHE_OVERFLOW = 16
+_MAX_INPUT_SETS = 128
 
 
 def input_set_count(input_bytes: int) -> int:
@@ -32,6 +33,10 @@ def _capture_stream(device: int) -> torch.cuda.Stream:
 class Replay:
     """A CUDA graph of `function(*inputs)` for each of `input_sets`.
 
+    The sets repeat until the graph has `min_calls` calls. Raise that for short kernels, so that
+    the gap between two replays does not count as their time. Graphs that never run at once may
+    share their memory, and then overwrite each other's outputs.
+
     Attributes:
         outputs: What the timed calls return, one per input set. Check these.
     """
@@ -41,9 +46,12 @@ class Replay:
         function: Callable[..., Any],
         input_sets: Sequence[Sequence[Any]],
         *,
+        min_calls: int = 1,
         share_memory_with: "Replay | None" = None,
     ) -> None:
         self._input_sets = input_sets
+        passes = math.ceil(min_calls / len(input_sets))
+        self._calls = passes * len(input_sets)
         self._graph = torch.cuda.CUDAGraph()
         stream = _capture_stream(torch.cuda.current_device())
         stream.wait_stream(torch.cuda.current_stream())
@@ -52,7 +60,8 @@ class Replay:
             # Not torch.cuda.graph, which empties the allocator's cache for every capture.
             self._graph.capture_begin(share_memory_with and share_memory_with._graph.pool())
             try:
-                self.outputs = [function(*inputs) for inputs in input_sets]
+                for _ in range(passes):
+                    self.outputs = [function(*inputs) for inputs in input_sets]
             finally:
                 self._graph.capture_end()
         torch.cuda.current_stream().wait_stream(stream)
@@ -61,7 +70,7 @@ class Replay:
 
     def run_for(self, milliseconds: float) -> float:
         """Replays for about that long, and returns the microseconds per call."""
-        replay_us = self._estimate_us * len(self._input_sets)
+        replay_us = self._estimate_us * self._calls
         self._estimate_us = self._time(max(1, round(1000 * milliseconds / replay_us)))
         return self._estimate_us
 
@@ -72,7 +81,7 @@ class Replay:
             self._graph.replay()
         end.record()
         end.synchronize()
-        return 1000 * start.elapsed_time(end) / (replays * len(self._input_sets))
+        return 1000 * start.elapsed_time(end) / (replays * self._calls)
 
 
 def _medians(names: Iterable[str], turn: Callable[[str], float], rounds: int) -> dict[str, float]:

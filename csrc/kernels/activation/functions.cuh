@@ -75,13 +75,13 @@ struct GeluTanh : Transcendentals<T> {
   static constexpr double kLinear = 2 * 0.7978845608028654;
   static constexpr double kCubic = kLinear * 0.044715;
 
-  static TK_DEVICE Real gate(Real x) {
-    return GeluTanh::sigmoid(x * (Real(kLinear) + Real(kCubic) * (x * x)));
-  }
-  static TK_DEVICE Real value(Real x) { return x * gate(x); }
+  static TK_DEVICE Real argument(Real x) { return x * (Real(kLinear) + Real(kCubic) * (x * x)); }
+  static TK_DEVICE Real value(Real x) { return x * GeluTanh::sigmoid(argument(x)); }
   static TK_DEVICE Real backward(Real grad, Real x) {
-    const Real s = gate(x);
-    return grad * (s + x * (s * (1 - s)) * (Real(kLinear) + Real(3 * kCubic) * (x * x)));
+    // Both factors of s * (1 - s) come from the small side, where nothing cancels.
+    const Real tail = GeluTanh::sigmoid(-fabs(argument(x)));
+    const Real slope = tail * (1 - tail) * (Real(kLinear) + Real(3 * kCubic) * (x * x));
+    return grad * ((x > 0 ? 1 - tail : tail) + x * slope);
   }
 };
 

@@ -22,19 +22,19 @@ double predict_microseconds(const Workload& workload, const Config& config, cons
   const double blocks = s.workers * config.cluster_size();
   const double l2_bytes = (tile.m / config.cluster_n + tile.n / config.cluster_m) * 128.0;
   const double block =
-      std::max({tile.m * tile.n / 32.0, tile.stage_bytes() / 55.0, blocks * l2_bytes / 3500});
+      std::max({tile.m * tile.n / 32.0, tile.stage_bytes() / 58.0, blocks * l2_bytes / 3500});
   const double epilogue = tile.m * tile.n / 14.0 * (1 + workload.extra_passes);
   const double rounds = ceil_div(s.whole_tiles, s.workers);
   double clocks = tile.kind == Kind::kPingPong
                       ? rounds * std::max(k_blocks * block, epilogue) + epilogue
                       : rounds * (k_blocks * block + epilogue);
   if (s.cut_tiles)
-    clocks += ceil_div(s.k_blocks - s.remainder_blocks, s.splits) * block + epilogue + 1500 +
+    clocks += ceil_div(s.k_blocks - s.remainder_blocks, s.splits.value()) * block + epilogue + 1500 +
               (1 + s.slots_per_tile()) * tile.m * tile.n / 10.0;
   const double latency = 2 + clocks / 1750;
-  const double energy = 2.0 * e.batch * e.m * e.n * e.k / 900e6 +
+  const double energy = 2.0 * e.batch * e.m * e.n * e.k / 9000e6 +
                         (s.whole_tiles + s.cut_tiles) * config.cluster_size() * k_blocks *
-                            (l2_bytes + tile.stage_bytes()) / 60e6;
+                            (l2_bytes + tile.stage_bytes()) / 600e6;
   return std::pow(std::pow(latency, 4) + std::pow(energy, 4) + std::pow(dram, 4), 0.25);
 }
 

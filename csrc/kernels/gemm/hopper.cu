@@ -8,6 +8,7 @@
 #include "kernels/gemm/params.cuh"
 #include "kernels/gemm/planner.h"
 
+static uint64_t* g_trace; extern "C" TK_API void tk_private_trace(uint64_t* p) { g_trace = p; } //TRACE
 namespace tk::gemm {
 namespace {
 
@@ -114,9 +115,10 @@ class HopperGemm {
                     : config_.hints & 16 ? 0x14F0000000000000
                                          : 0x1000000000000000;
     params.b.hint = config_.hints & 1 ? 0x12F0000000000000 : 0x1000000000000000;
-    params.m = problem_.m;
+    params.hints = config_.hints; params.trace = g_trace; if (g_trace) g_trace += 8192; //TRACE
+params.m = problem_.m;
     params.n = problem_.n;
-    params.inner_batch = problem_.batch[0];
+    params.inner_batch = Divisor(problem_.batch[0]);
     params.prefetch_blocks = config_.prefetch;
     params.alpha = problem_.epilogue.alpha;
     params.beta = problem_.epilogue.beta;
@@ -126,13 +128,12 @@ class HopperGemm {
   void run_skinny(const Queue& queue, char* scratch) const {
     SkinnyParams params{};
     describe(params, queue, scratch);
-    params.tiles_m = ceil_div(problem_.m, config_.tile().m);
-    params.tiles_n = ceil_div(problem_.n, config_.tile().n);
+    params.order = {{problem_.m, problem_.n, problem_.k, problem_.batch_count()}, config_};
     params.k_blocks = ceil_div(problem_.k, kBlockK);
-    params.splits = config_.splits;
+    params.splits = Divisor(config_.splits);
     params.stages = config_.stages ? config_.stages : config_.tile().stages;
     launch_skinny(queue, problem_.a.dtype, config_.tile_index,
-                  problem_.batch_count() * params.tiles_m * params.tiles_n, params);
+                  params);
   }
 
   void run_persistent(const Queue& queue, char* scratch) const {

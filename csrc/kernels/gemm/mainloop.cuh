@@ -20,6 +20,7 @@ namespace tk::gemm {
 
 constexpr int kRowBytes = kBlockK * kOperandBytes;
 constexpr int kBlockBytes = kWgmmaRows * kRowBytes;
+TK_DEVICE void trace(const KernelParams& p, int slot) { if (p.trace) { uint64_t t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)::"memory"); if (slot == 7) { uint32_t s; asm volatile("mov.u32 %0, %%smid;" : "=r"(s)); t = s + 1; } p.trace[blockIdx.x * 8 + slot] = t; } } //TRACE
 
 // The blocks of a cluster that need the same tile. Each loads a part and multicasts it.
 struct Sharing {
@@ -54,8 +55,7 @@ class TileLoader {
   // Safe while another kernel still writes the operand, because L2 is coherent.
   TK_DEVICE void prefetch(int k_block) const {
     for_each_box(k_block, [&](int, int inner, int outer) {
-      cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&operand_.map, inner, outer, batch_.inner,
-                                             batch_.outer);
+      asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;" :: "l"(&operand_.map), "r"(inner), "r"(outer), "r"(batch_.inner), "r"(batch_.outer), "l"(operand_.hint) : "memory");
     });
   }
 

@@ -35,13 +35,14 @@ struct Partials {
 struct KernelParams {
   Operand a, b;
   int m, n;
-  int inner_batch;
+  Divisor inner_batch;
   int prefetch_blocks;
   float alpha, beta;
+  uint64_t* trace; int hints; //TRACE
   Epilogue epilogue;
 
-  TK_HOST_DEVICE BatchIndex batch_index(unsigned batch) const {
-    return {static_cast<int>(batch % inner_batch), static_cast<int>(batch / inner_batch)};
+  TK_HOST_DEVICE BatchIndex batch_index(int batch) const {
+return {inner_batch.remainder(batch), inner_batch.quotient(batch)};
   }
 };
 
@@ -54,8 +55,9 @@ struct PersistentParams : KernelParams {
 };
 
 struct SkinnyParams : KernelParams {
-  int tiles_m, tiles_n;
-  int k_blocks, splits;
+  TileOrder order;
+int k_blocks;
+Divisor splits;
   int stages;
 };
 
@@ -63,7 +65,7 @@ struct SkinnyParams : KernelParams {
 template <DType kDType, Kind kKind>
 void launch_persistent(const Queue& queue, int tile_index, const PersistentParams& params);
 
-void launch_skinny(const Queue& queue, DType dtype, int tile_index, int64_t tiles,
+void launch_skinny(const Queue& queue, DType dtype, int tile_index,
                    const SkinnyParams& params);
 
 }  // namespace tk::gemm

@@ -29,9 +29,10 @@ class PersistentKernel {
 
   TK_DEVICE void run() {
     const int warp = warp_index();
-    let_next_kernel_start();
+    if (warp == 0) { trace(params_, 0); trace(params_, 7); } //TRACE
+let_next_kernel_start();
     if (warp == 0) pipeline_.initialise(kWarpsPerTile);
-    if (warp == 1 && cute::elect_one_sync()) prefetch_first_blocks();
+    if (warp == 1 && cute::elect_one_sync()) prefetch_descriptors();
     if (cluster_size() > 1) {
       cute::cluster_sync();
     } else {
@@ -66,7 +67,7 @@ class PersistentKernel {
   }
 
   TK_DEVICE WarpOrigin tile_origin(int tile) const {
-    const TilePosition position = params_.schedule.position(tile);
+    const TilePosition position = params_.schedule.order.position(tile);
     return {params_.batch_index(position.batch),
             (position.row * params_.cluster_m + rank_m()) * Tile::kM,
             (position.column * params_.cluster_n + rank_n()) * Tile::kN};
@@ -82,17 +83,10 @@ class PersistentKernel {
     return {params_.b, {params_.cluster_m, rank_m(), same_columns}, origin.column, origin.batch};
   }
 
-  TK_DEVICE void prefetch_first_blocks() const {
+  TK_DEVICE void prefetch_descriptors() const {
     cute::prefetch_tma_descriptor(&params_.a.map);
     cute::prefetch_tma_descriptor(&params_.b.map);
     if (params_.out.has_map) cute::prefetch_tma_descriptor(&params_.out.map);
-    const Work first = work(0);
-    const WarpOrigin origin = tile_origin(first.tile);
-#pragma unroll 1
-    for (int i = 0; i < min(first.block_count, params_.prefetch_blocks); ++i) {
-      a_loader(origin).prefetch(first.first_block + i);
-      b_loader(origin).prefetch(first.first_block + i);
-    }
   }
 
   TK_DEVICE void run_producer() {
@@ -101,7 +95,16 @@ class PersistentKernel {
       const Work next = work(step);
       if (next.tile < 0) break;
       const WarpOrigin origin = tile_origin(next.tile);
-      if (step == 0) wait_for_previous_kernel();
+      if (step == 0) trace(params_, 1); //TRACE
+if (step == 0) {
+#pragma unroll 1
+for (int i = 0; i < min(next.block_count, params_.prefetch_blocks); ++i) {
+a_loader(origin).prefetch(next.first_block + i);
+b_loader(origin).prefetch(next.first_block + i);
+}
+wait_for_previous_kernel();
+}
+if (step == 0) trace(params_, 2); //TRACE
       produce(pipeline_, shared_.stages, a_loader(origin), b_loader(origin), next.first_block,
               next.block_count);
     }
@@ -137,22 +140,28 @@ class PersistentKernel {
         pipeline_.skip(work(step - 1).block_count);
         await_turn(warpgroup);
       }
-      Sums sums;
+      const bool tr = !(params_.hints & 128) || step == 2; //TRACE
+if (params_.trace && (params_.hints & 128 ? step == 2 : step == 0)) { pipeline_.wait_until_full(); trace(params_, 3); } //TRACE
+Sums sums;
       consume<Element, Tile::kM>(pipeline_, view, sums, next.block_count, [&] {
         if (other_has_work) give_turn(1 - warpgroup);
       });
 
-      const WarpPartials<Sums> partials(
+      if (tr) trace(params_, 4); //TRACE
+const WarpPartials<Sums> partials(
           params_.partials, cute::block_rank_in_cluster() * kWarpsPerTile + warp % kWarpsPerTile,
           cluster_size() * kWarpsPerTile);
       if (next.contributes) {
         partials.contribute(sums, next.first_slot);
       } else {
         partials.collect(sums, next.first_slot, next.slot_count);
-        epilogue.run(sums, origin);
+        if (tr && !(params_.hints & 128)) trace(params_, 5); //TRACE
+epilogue.run(sums, origin);
+if (tr && (params_.hints & 128)) trace(params_, 5); //TRACE
       }
     }
     epilogue.finish();
+trace(params_, 6); //TRACE
   }
 
   const PersistentParams& params_;

@@ -19,8 +19,9 @@ template <class Function>
 void for_each_skinny(const Workload& workload, Config config, Function&& function) {
   const Extents& extents = workload.extents;
   if (extents.m > kMaxSkinnyRows) return;
-  config.prefetch = config.tile().stages;
-  for (; config.splits <= std::min<int64_t>(kMaxClusterSize, ceil_div(extents.k, kBlockK));
+  config.band = ceil_div(extents.m, config.tile().m);
+config.prefetch = 6;
+for (; config.splits <= std::min<int64_t>(kMaxClusterSize, ceil_div(extents.k, kBlockK));
        ++config.splits) {
     function(config);
   }
@@ -32,14 +33,14 @@ void for_each_persistent(const Workload& workload, const Device& device, Config 
   const int available = device.max_clusters[config.cluster_size()];
   if (available == 0) return;
   config.band = kBandRows / (config.tile().m * config.cluster_m);
-  config.prefetch = config.tile().stages;
-  function(config);
+  config.prefetch = 0;
+function(config);
   if (!workload.may_use_scratch) return;
 
   for (int splits = 1; splits <= kMaxSplits; splits += 1 + splits / 8) {
     config.splits = splits;
     config.helped = 0;
-    if (TileSchedule(workload.extents, config, available).splits < splits) return;
+    if (TileSchedule(workload.extents, config, available).splits.value() < splits) return;
     if (splits > 1) function(config);
     // The fewest remainders per helper that fit make the equal pieces shortest.
     for (config.helped = 2; config.helped * splits <= kMaxHelped; ++config.helped) {

@@ -32,78 +32,99 @@ struct TilePosition {
   int row, column, batch;  // in cluster tiles
 };
 
+// Tiles run down the columns of a band of rows, and every other band runs backwards, so that it
+// starts on the columns that are still in L2.
+class TileOrder {
+ public:
+  TileOrder() = default;
+  TileOrder(const Extents& extents, const Config& config)
+      : rows_(ceil_div(extents.m, config.tile().m * config.cluster_m)),
+        columns_(ceil_div(extents.n, config.tile().n * config.cluster_n)),
+        count_(extents.batch * rows_ * columns_),
+        band_(std::min(config.band, rows_)),
+        last_band_((rows_ - 1) % band_.value() + 1),
+        per_band_(band_.value() * columns_),
+        per_batch_(rows_ * columns_) {}
+
+  int count() const { return count_; }
+
+  TK_HOST_DEVICE TilePosition position(int tile) const {
+    const int in_batch = per_batch_.remainder(tile);
+    const int band_index = per_band_.quotient(in_batch), in_band = per_band_.remainder(in_batch);
+    const int first_row = band_index * band_.value();
+    const Divisor height = rows_ - first_row < band_.value() ? last_band_ : band_;
+    const int column = height.quotient(in_band);
+    return {first_row + height.remainder(in_band),
+            band_index % 2 == 0 ? column : columns_ - 1 - column, per_batch_.quotient(tile)};
+  }
+
+ private:
+  int rows_, columns_, count_;
+  Divisor band_, last_band_, per_band_, per_batch_;
+};
+
+// Where piece number `piece` starts when `blocks` are divided evenly.
+TK_HOST_DEVICE int piece_start(int blocks, const Divisor& pieces, int piece) {
+  return pieces.quotient(piece * blocks);  // below 64 * 2^25
+}
+
 struct TileSchedule {
-  int tiles_m, tiles_n, band;
+  TileOrder order;
   int k_blocks;
   int workers;
-  int whole_tiles, cut_tiles;
-  int splits;
+  int whole_tiles, whole_rounds, cut_tiles;
   int helpers, remainder_blocks;
+  Divisor splits, by_cut_tiles;
 
   TileSchedule() = default;
 
   // The configuration's cuts are reduced to what the problem and `available` workers allow.
   TileSchedule(const Extents& extents, const Config& config, int available)
-      : tiles_m(ceil_div(extents.m, config.tile().m * config.cluster_m)),
-        tiles_n(ceil_div(extents.n, config.tile().n * config.cluster_n)),
-        band(std::min(config.band, tiles_m)),
-        k_blocks(ceil_div(extents.k, kBlockK)) {
-    const int tiles = static_cast<int>(extents.batch * tiles_m * tiles_n);
-    const int last_round = tiles % available;
-    splits = last_round == 0 ? 1 : std::min({config.splits, available / last_round, k_blocks});
-    splits = std::max(splits, 1);
+      : order(extents, config), k_blocks(ceil_div(extents.k, kBlockK)) {
+    const int last_round = order.count() % available;
+    if (last_round > 0 && k_blocks > 0) {
+      splits = Divisor(std::min({config.splits, available / last_round, k_blocks}));
+    }
     helpers = config.helped > 0 ? ceil_div(last_round, config.helped) : 0;
-    remainder_blocks = k_blocks / (splits * config.helped + 1);
-    if (helpers == 0 || remainder_blocks == 0 || last_round * splits + helpers > available) {
+    remainder_blocks = k_blocks / (splits.value() * config.helped + 1);
+    if (helpers == 0 || remainder_blocks == 0 ||
+        last_round * splits.value() + helpers > available) {
       helpers = remainder_blocks = 0;
     }
     cut_tiles = slots_per_tile() > 0 ? last_round : 0;
-    whole_tiles = tiles - cut_tiles;
-    workers = std::max(std::min(whole_tiles, available), cut_tiles * splits + helpers);
+    by_cut_tiles = Divisor(std::max(cut_tiles, 1));
+    whole_tiles = order.count() - cut_tiles;
+    workers = std::max(std::min(whole_tiles, available), cut_tiles * splits.value() + helpers);
+    whole_rounds = ceil_div(whole_tiles, workers);
   }
 
-  TK_HOST_DEVICE int slots_per_tile() const { return splits - 1 + (helpers > 0); }
-  TK_HOST_DEVICE int slots() const { return cut_tiles * slots_per_tile(); }
+  TK_HOST_DEVICE int slots_per_tile() const { return splits.value() - 1 + (helpers > 0); }
+  int slots() const { return cut_tiles * slots_per_tile(); }
 
   // The worker's piece of work number `step`.
   TK_HOST_DEVICE Work work(int worker, int step) const {
-    const int64_t whole = worker + int64_t{step} * workers;
-    if (whole < whole_tiles) return {static_cast<int>(whole), 0, k_blocks, 0, 0, false};
+    const int whole = worker + step * workers;
+    if (whole < whole_tiles) return {whole, 0, k_blocks, 0, 0, false};
     constexpr Work kDone{-1, 0, 0, 0, 0, false};
     if (cut_tiles == 0) return kDone;
 
-    const int cut_step = step - whole_tiles / workers;
+    const int cut_step = step - whole_rounds;
     const int equal_blocks = k_blocks - remainder_blocks;
+    const int last_piece = splits.value() - 1;
     if (worker < helpers) {
       const int cut = worker + cut_step * helpers;
       if (cut >= cut_tiles) return kDone;
-      const int slot = cut * slots_per_tile() + splits - 1;
+      const int slot = cut * slots_per_tile() + last_piece;
       return {whole_tiles + cut, equal_blocks, remainder_blocks, slot, 1, true};
     }
-    const int piece = (worker - helpers) / cut_tiles, cut = (worker - helpers) % cut_tiles;
-    if (cut_step > 0 || piece >= splits) return kDone;
+    const int piece = by_cut_tiles.quotient(worker - helpers);
+    const int cut = by_cut_tiles.remainder(worker - helpers);
+    if (cut_step > 0 || piece > last_piece) return kDone;
     const int first = piece_start(equal_blocks, splits, piece);
     const int count = piece_start(equal_blocks, splits, piece + 1) - first;
     const int slot = cut * slots_per_tile();
-    if (piece < splits - 1) return {whole_tiles + cut, first, count, slot + piece, 1, true};
+    if (piece < last_piece) return {whole_tiles + cut, first, count, slot + piece, 1, true};
     return {whole_tiles + cut, first, count, slot, slots_per_tile(), false};
-  }
-
-  // Tiles run down the columns of a band, and every other band runs backwards, so that it starts
-  // on the columns that are still in L2.
-  TK_HOST_DEVICE TilePosition position(unsigned tile) const {
-    const unsigned per_batch = tiles_m * tiles_n, per_band = band * tiles_n;
-    const unsigned batch = tile / per_batch, in_batch = tile % per_batch;
-    const unsigned band_index = in_batch / per_band, in_band = in_batch % per_band;
-    const int first_row = band_index * band;
-    const unsigned rows = tiles_m - first_row < band ? tiles_m - first_row : band;
-    const int column = in_band / rows;
-    return {first_row + static_cast<int>(in_band % rows),
-            band_index % 2 == 0 ? column : tiles_n - 1 - column, static_cast<int>(batch)};
-  }
-
-  static TK_HOST_DEVICE int piece_start(unsigned blocks, unsigned pieces, unsigned piece) {
-    return piece * blocks / pieces;  // at most 64 * 2^25
   }
 };
 

@@ -4,7 +4,7 @@
 // The blocks of a cluster each take a part of K, and add their sums through distributed shared
 // memory in a fixed order. A block leaves room for a second on its SM, so that the next kernel can
 // start fetching its weights while this one finishes.
-#include <cooperative_groups.h>
+
 
 #include "kernels/common/launch.cuh"
 #include "kernels/gemm/dispatch.cuh"
@@ -17,8 +17,8 @@ namespace {
 template <class Element, class Tile>
 class SkinnyKernel {
  public:
-  static constexpr int kConsumerWarps = Tile::kConsumers * kWarpsPerWarpgroup;
-  static constexpr int kThreads = (kConsumerWarps + 1) * kWarpThreads;
+  // One consumer warpgroup and a producer warp.
+  static constexpr int kThreads = kWarpgroupThreads + kWarpThreads;
 
   // The sums replace the stages after the main loop. The padding spreads them over the banks.
   using SharedSums = float[Tile::kM][Tile::kN + 4];
@@ -28,104 +28,114 @@ class SkinnyKernel {
         stages_(shared),
         pipeline_(reinterpret_cast<StageBarriers*>(shared + params.stages * Tile::kStageBytes),
                   params.stages, 1) {
-    const unsigned tile = cute::cluster_id_in_grid().x;
-    const unsigned in_batch = tile % (params.tiles_m * params.tiles_n);
-    batch_ = params.batch_index(tile / (params.tiles_m * params.tiles_n));
-    first_row_ = in_batch % params.tiles_m * Tile::kM;
-    first_column_ = in_batch / params.tiles_m * Tile::kN;
-    const int rank = cute::block_rank_in_cluster();
-    first_block_ = TileSchedule::piece_start(params.k_blocks, params.splits, rank);
-    block_count_ =
-        TileSchedule::piece_start(params.k_blocks, params.splits, rank + 1) - first_block_;
+    const TilePosition position = params.order.position(cute::cluster_id_in_grid().x);
+    batch_ = params.batch_index(position.batch);
+    first_row_ = position.row * Tile::kM;
+    first_column_ = position.column * Tile::kN;
+    first_block_ = piece_start(params.k_blocks, params.splits, rank());
+    block_count_ = piece_start(params.k_blocks, params.splits, rank() + 1) - first_block_;
   }
 
   TK_DEVICE void run() {
     const int warp = warp_index();
-    let_next_kernel_start();
-    if (warp == 0) pipeline_.initialise(kConsumerWarps);
+    if (warp == 0) { trace(params_, 0); trace(params_, 7); } //TRACE
+    if (warp == 0) pipeline_.initialise(kWarpsPerWarpgroup);
     __syncthreads();
-    if (warp < kConsumerWarps) {
+    if (warp < kWarpsPerWarpgroup) {
       run_consumer(warp);
-    } else {
-      if (cute::elect_one_sync()) run_producer();
-      __syncwarp();
+    } else if (cute::elect_one_sync()) {
+      run_producer();
     }
-    cute::cluster_sync();
-    reduce_and_store();
-    // A block's shared memory must outlive its peers' reads.
-    cute::cluster_arrive_relaxed();
-    cute::cluster_wait();
   }
 
  private:
+  static_assert(Tile::kN == kWgmmaRows);
+  // In the epilogue a thread has this many adjacent columns.
   static constexpr int kWidth = 4;
+  static constexpr int kThreadsPerRow = Tile::kN / kWidth;
+  using Sums = Accumulator<1, Tile::kM>;
+  using Values = Vector<float, kWidth>;
 
+  static TK_DEVICE int rank() { return cute::block_rank_in_cluster(); }
   TK_DEVICE SharedSums& shared_sums() const { return *reinterpret_cast<SharedSums*>(stages_); }
 
   TK_DEVICE void run_producer() {
     const TileLoader<Tile::kN> left(params_.b, {}, first_column_, batch_);
     const TileLoader<Tile::kM> right(params_.a, {}, first_row_, batch_);
     cute::prefetch_tma_descriptor(&params_.a.map);
-    cute::prefetch_tma_descriptor(&params_.b.map);
 #pragma unroll 1
     for (int i = 0; i < min(block_count_, params_.prefetch_blocks); ++i) {
       left.prefetch(first_block_ + i);
     }
+    trace(params_, 1); //TRACE
     wait_for_previous_kernel();
+    trace(params_, 2); //TRACE
+    if (params_.hints & 32) let_next_kernel_start();
     produce(pipeline_, stages_, left, right, first_block_, block_count_);
-  }
-
-  TK_DEVICE void prefetch_bias() const {
-    const Matrix& bias = params_.epilogue.bias;
-    const int column = first_column_ + threadIdx.x;
-    if (!bias || threadIdx.x >= Tile::kN || column >= params_.n) return;
-    const void* address = bias.dtype == DType::kFloat32
-                              ? static_cast<void*>(bias.at<float>(batch_, 0, column))
-                              : bias.at<Element>(batch_, 0, column);
-    prefetch_to_l2(address);
+    // Any earlier, the next kernel's blocks would be placed unevenly and compete for bandwidth.
+    let_next_kernel_start();
   }
 
   TK_DEVICE void run_consumer(int warp) {
-    prefetch_bias();
-    const ConsumerView view{stages_, warp / kWarpsPerWarpgroup * kWgmmaRows, params_.b.k_major,
-                            params_.a.k_major};
-    Accumulator<1, Tile::kM> sums;
-    consume<Element, Tile::kN>(pipeline_, view, sums, block_count_, [] {});
-    cutlass::arch::NamedBarrier::sync(kConsumerWarps * kWarpThreads, 0);
-#pragma unroll
-    for (int i = 0; i < Tile::kM / 2; ++i) {
-      const int row = i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
-      const int column = warp * kChunkRows + i % 4 / 2 * 8 + lane_index() / 4;
-      shared_sums()[row][column] = sums.values[0][i];
+    const int column = threadIdx.x % kThreadsPerRow * kWidth;
+    wait_for_previous_kernel();
+    const ElementEpilogue<Element, kWidth> epilogue(params_.epilogue, batch_, first_column_ + column,
+                                                    params_.n, params_.alpha, params_.beta);
+    if (params_.trace) { pipeline_.wait_until_full(); trace(params_, 3); } //TRACE
+    Sums sums;
+    consume<Element, Tile::kN>(pipeline_, {stages_, 0, params_.b.k_major, params_.a.k_major}, sums,
+                               block_count_, [] {});
+    trace(params_, 4); //TRACE
+    publish(sums, warp);
+    trace(params_, 5); //TRACE
+
+    // The blocks take rows in turn.
+    const int rows = min(params_.m - first_row_, Tile::kM), splits = params_.splits.value();
+#pragma unroll 1
+    for (int row = threadIdx.x / kThreadsPerRow * splits + rank(); row < rows;
+         row += kWarpgroupThreads / kThreadsPerRow * splits) {
+      Values total = add_parts(row, column);
+      epilogue.run(first_row_ + row, total.values);
     }
+    // A block's shared memory must outlive its peers' reads.
+    __syncwarp();
+    cute::cluster_arrive_relaxed();
+    cute::cluster_wait();
+    trace(params_, 6); //TRACE
   }
 
-  TK_DEVICE void reduce_and_store() const {
-    constexpr int kPerRow = Tile::kN / kWidth;
-    const int items = min(params_.m - first_row_, Tile::kM) * kPerRow;
-    const int share = ceil_div(items, params_.splits);
-    const int first = cute::block_rank_in_cluster() * share;
-    wait_for_previous_kernel();
-#pragma unroll 1
-    for (int item = first + threadIdx.x; item < min(first + share, items); item += kThreads) {
-      const int row = item / kPerRow, column = item % kPerRow * kWidth;
-      const ElementEpilogue<Element, kWidth> epilogue(params_.epilogue, batch_, first_row_ + row,
-                                                      first_column_ + column, params_.n);
-      auto* local = reinterpret_cast<Vector<float, kWidth>*>(&shared_sums()[row][column]);
-      Vector<float, kWidth> parts[kMaxClusterSize] = {};
+  // Makes this block's sums readable by the whole cluster.
+  TK_DEVICE void publish(const Sums& sums, int warp) const {
+    cutlass::arch::NamedBarrier::sync(kWarpgroupThreads, 0);
+    const int lane = lane_index();
 #pragma unroll
-      for (int rank = 0; rank < kMaxClusterSize; ++rank) {
-        if (rank < params_.splits) {
-          parts[rank] = *cooperative_groups::cluster_group::map_shared_rank(local, rank);
-        }
-      }
-#pragma unroll
-      for (int rank = 1; rank < kMaxClusterSize; ++rank) {
-#pragma unroll
-        for (int i = 0; i < kWidth; ++i) parts[0].values[i] += parts[rank].values[i];
-      }
-      epilogue.run(parts[0].values, params_.alpha, params_.beta);
+    for (int i = 0; i < Sums::kValuesPerBlock; ++i) {
+      const int row = i / 4 * 8 + lane % 4 * 2 + i % 2;
+      const int column = warp * kChunkRows + i % 4 / 2 * 8 + lane / 4;
+      shared_sums()[row][column] = sums.values[0][i];
     }
+    // The producer warp has exited or soon will, which counts as its arrival.
+    cute::cluster_sync();
+  }
+
+  TK_DEVICE Values add_parts(int row, int column) const {
+    const uint32_t address = cute::cast_smem_ptr_to_uint(&shared_sums()[row][column]);
+    Values parts[kMaxClusterSize] = {};
+#pragma unroll
+    for (int peer = 0; peer < kMaxClusterSize; ++peer) {
+      float* part = parts[peer].values;
+      if (peer >= params_.splits.value()) continue;
+      asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+                   : "=f"(part[0]), "=f"(part[1]), "=f"(part[2]), "=f"(part[3])
+                   : "r"(cute::set_block_rank(address, peer))
+                   : "memory");
+    }
+#pragma unroll
+    for (int peer = 1; peer < kMaxClusterSize; ++peer) {
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) parts[0].values[i] += parts[peer].values[i];
+    }
+    return parts[0];
   }
 
   const SkinnyParams& params_;
@@ -144,25 +154,26 @@ __global__ void __launch_bounds__(SkinnyKernel<Element, Tile>::kThreads, 2)
 }
 
 template <class Element>
-void launch_as(const Queue& queue, int tile_index, int64_t tiles, const SkinnyParams& params) {
+void launch_as(const Queue& queue, int tile_index, const SkinnyParams& params) {
   dispatch_tile<Kind::kSkinny>(tile_index, [&](auto tile) {
     using Tile = decltype(tile);
     using Kernel = SkinnyKernel<Element, Tile>;
     static_assert(sizeof(typename Kernel::SharedSums) <= Tile::kStages * Tile::kStageBytes);
     const int shared_bytes = params.stages * (Tile::kStageBytes + sizeof(StageBarriers));
-    const Grid grid{tiles * params.splits, Kernel::kThreads, shared_bytes, params.splits};
+    const int splits = params.splits.value();
+const Grid grid{int64_t{params.order.count()} * splits, Kernel::kThreads, shared_bytes, splits};
     launch<gemm_sm90_skinny<Element, Tile::kM, Tile::kN, Tile>>(queue, grid, params);
   });
 }
 
 }  // namespace
 
-void launch_skinny(const Queue& queue, DType dtype, int tile_index, int64_t tiles,
+void launch_skinny(const Queue& queue, DType dtype, int tile_index,
                    const SkinnyParams& params) {
   if (dtype == DType::kFloat16) {
-    launch_as<__half>(queue, tile_index, tiles, params);
+    launch_as<__half>(queue, tile_index, params);
   } else {
-    launch_as<__nv_bfloat16>(queue, tile_index, tiles, params);
+    launch_as<__nv_bfloat16>(queue, tile_index, params);
   }
 }
 

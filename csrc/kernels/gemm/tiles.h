@@ -43,14 +43,13 @@ struct Tile {
 };
 
 inline constexpr Tile kTiles[] = {
-    {Kind::kCooperative, 128, 256, 2, 4, 2}, {Kind::kCooperative, 256, 192, 2, 3, 2},
+    {Kind::kCooperative, 128, 256, 2, 4, 2},
     {Kind::kCooperative, 192, 192, 3, 4, 1}, {Kind::kCooperative, 128, 192, 2, 5, 1},
     {Kind::kCooperative, 128, 128, 2, 6, 2}, {Kind::kCooperative, 128, 64, 2, 8, 1},
-    {Kind::kPingPong, 128, 192, 2, 5, 1},    {Kind::kPingPong, 128, 192, 2, 4, 2},
+    {Kind::kPingPong, 128, 192, 2, 5, 1},    {Kind::kPingPong, 128, 192, 2, 4, 4},
     {Kind::kPingPong, 128, 128, 2, 6, 2},    {Kind::kPingPong, 64, 128, 2, 8, 2},
     {Kind::kSkinny, 16, 64, 1, 10, 0},       {Kind::kSkinny, 32, 64, 1, 9, 0},
-    {Kind::kSkinny, 64, 64, 1, 7, 0},        {Kind::kSkinny, 64, 128, 2, 4, 0},
-    {Kind::kSkinny, 128, 128, 2, 3, 0},      {Kind::kSkinny, 128, 64, 1, 4, 0},
+    {Kind::kSkinny, 64, 64, 1, 7, 0},
 };
 constexpr int kTileCount = std::size(kTiles);
 

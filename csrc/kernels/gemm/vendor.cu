@@ -31,9 +31,9 @@ __global__ void __launch_bounds__(kThreads)
   const int row = line % problem.m, column = index % problem.n;
   const BatchIndex batch{static_cast<int>(matrix % problem.batch[0]),
                          static_cast<int>(matrix / problem.batch[0])};
-  const ElementEpilogue<Element, 1> epilogue(problem.epilogue, batch, row, column, problem.n);
+  const ElementEpilogue<Element, 1> epilogue(problem.epilogue, batch, column, problem.n, 1, problem.epilogue.beta);
   Real value[] = {params.product ? *params.product.at<Real>(batch, row, column) : 0};
-  epilogue.run(value, 1, problem.epilogue.beta);
+  epilogue.run(row, value);
 }
 
 class VendorGemm {

@@ -1,0 +1,1 @@
+"""Run `python -m benchmarks` from the top of the source tree."""
