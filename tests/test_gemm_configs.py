@@ -15,8 +15,8 @@ pytestmark = pytest.mark.hopper
 TILES = sorted({candidate.config.split()[0] for candidate in _tuning.candidates(128, 4096, 4096)})
 PERSISTENT_SETTINGS = [
     "",
-    "cluster=2x1 band=2 prefetch=3",
-    "cluster=1x2 band=3 splits=3",
+    "cluster=2x1 band=2 prefetch=3 realign_b=1",
+    "cluster=1x2 band=3 splits=3 realign_a=1",
     "cluster=2x2 splits=2 helped=2",
 ]
 SKINNY_SETTINGS = ["", "splits=3 prefetch=3", "splits=8"]
@@ -77,6 +77,20 @@ def test_epilogues(config, n):
 def test_many_rounds_with_broadcast_batches(config):
     a, b, c = random(5, 1, 264, 328) / 4, random(15, 328, 200) / 4, random(15, 1, 200)
     check(config, "gemm", pytorch_gemm, a, b, c)
+
+
+@pytest.mark.parametrize("rows", [16, 128, 768])
+def test_aligned_operands_need_no_allocator(rows):
+    a, b = operand(rows, 4104, True), operand(4104, 768, True)
+    out = c_api.run("gemm", a, b, with_allocator=False)
+    assert_accurate(out, a @ b, a.double() @ b.double())
+
+
+@pytest.mark.parametrize("shape", [(128, 4096, 4096), (512, 1024, 4096), (64, 3072, 11008)])
+def test_saving_the_preactivation_keeps_the_bits(shape):
+    m, n, k = shape
+    args = (operand(m, k, False), operand(n, k, False), random(n), None, 1)
+    assert torch.equal(torch.ops.Kernels.linear(*args), torch.ops.Kernels._linear_forward(*args)[0])
 
 
 @pytest.mark.parametrize("config", [config for config in CONFIGS if "splits" in config])

@@ -2,8 +2,12 @@
 
 import contextlib
 import ctypes
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from torch_kernels._native import _core
 
@@ -15,6 +19,17 @@ class Candidate(NamedTuple):
 
     config: str
     microseconds: float
+
+
+class Case(NamedTuple):
+    """A product, its operands' leading dimensions, and a configuration to run it with."""
+
+    m: int
+    n: int
+    k: int
+    a_pitch: int
+    b_pitch: int
+    config: str
 
 
 class Work(NamedTuple):
@@ -44,9 +59,14 @@ def _ask(name: str, extents: tuple[int, int, int, int], *args: object) -> list[s
     return (text.value or b"").decode().splitlines()
 
 
+def _alignment(pitch: int) -> int:
+    """Of half-precision rows as TMA reads them; those that it cannot read are copied first."""
+    return math.gcd(2 * pitch, 128) if pitch % 8 == 0 and pitch > 64 else 128
+
+
 @contextlib.contextmanager
 def forced(config: str) -> Iterator[None]:
-    """Makes this thread's Hopper GEMMs use `config`, such as "pingpong_128x192 cluster=2x1"."""
+    """Makes this thread's Hopper GEMMs use `config`, such as "pingpong_128x192_5 cluster=2x1"."""
     _call("tk_private_force_gemm", config.encode())
     try:
         yield
@@ -55,10 +75,21 @@ def forced(config: str) -> Iterator[None]:
 
 
 def candidates(
-    m: int, n: int, k: int, *, batch: int = 1, extra_passes: int = 0, gpu: int = _REFERENCE_H100
+    m: int,
+    n: int,
+    k: int,
+    *,
+    batch: int = 1,
+    pitches: tuple[int, int] | None = None,
+    extra_passes: int = 0,
+    gpu: int = _REFERENCE_H100,
 ) -> list[Candidate]:
-    """What the planner considers, fastest first. The default device needs no GPU."""
-    lines = _ask("tk_private_rank_gemm", (m, n, k, batch), extra_passes, gpu)
+    """What the planner considers, fastest first. The default device needs no GPU.
+
+    `pitches` are the operands' leading dimensions in elements, by default `k`.
+    """
+    alignments = map(_alignment, pitches or (k, k))
+    lines = _ask("tk_private_rank_gemm", (m, n, k, batch), *alignments, extra_passes, gpu)
     return [Candidate(config, float(time)) for time, config in (s.split(" ", 1) for s in lines)]
 
 
@@ -66,3 +97,22 @@ def schedule(m: int, n: int, k: int, config: str, *, batch: int = 1) -> list[Wor
     """The work of a persistent configuration on an H100, in each worker's order."""
     lines = _ask("tk_private_gemm_schedule", (m, n, k, batch), config.encode())
     return [Work(*map(int, line.split())) for line in lines]
+
+
+def costs() -> NDArray[np.float64]:
+    """The cost model's constants, in the order of their declaration."""
+    values = np.empty(_core().tk_private_gemm_costs(None))
+    _core().tk_private_gemm_costs(values.ctypes)
+    return values
+
+
+def predict(cases: Sequence[Case], cost_sets: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Microseconds on an H100: a row per case, and a column per row of `cost_sets`."""
+    lines = (
+        f"{m} {n} {k} {_alignment(a_pitch)} {_alignment(b_pitch)} {config}\n"
+        for m, n, k, a_pitch, b_pitch, config in cases
+    )
+    sets = np.ascontiguousarray(cost_sets)
+    times = np.empty((len(cases), len(sets)))
+    _call("tk_private_predict_gemm", "".join(lines).encode(), sets.ctypes, len(sets), times.ctypes)
+    return times

@@ -2,6 +2,7 @@
 
 #include <cstring>
 #include <iterator>
+#include <string>
 
 #include "ops/log.h"
 #include "ops/op.h"
@@ -10,7 +11,7 @@
 namespace tk {
 namespace {
 
-thread_local const char* last_kernel = "";
+thread_local std::string last_kernel;
 
 const Op& row_of(const TkOp* op) {
   for (const Op* row : kOpTable) {
@@ -52,11 +53,7 @@ Tensor view_output(const DLTensor& given, const TkOutput& wanted, const Argument
   if (!(out.shape == shape)) reject("out has shape ", out.shape, ", but needs ", shape);
   const DType dtype = from_dlpack(wanted.dtype, "out");
   if (out.dtype != dtype) reject("out has dtype ", out.dtype, ", but needs ", dtype);
-  for (int dim = 0; dim < out.rank() && !shape.is_empty(); ++dim) {
-    if (out.strides[dim] == 0 && out.shape[dim] > 1) {
-      reject("out has stride 0 in dimension ", dim, ", but its elements cannot overlap");
-    }
-  }
+  require_distinct_elements(out);
   return out;
 }
 
@@ -84,7 +81,7 @@ void run(const Op& op, const TkValue* values, const DLTensor* given, const TkCon
     last_kernel =
         op.launch({arguments, outputs, support.route, {device, context->stream}, *context});
   }
-  if (log_enabled()) log_call(op, arguments, last_kernel, support.reason);
+  if (log_enabled()) log_call(op, arguments, last_kernel.c_str(), support.reason);
 }
 
 }  // namespace
@@ -145,7 +142,7 @@ TkStatus tk_gelu(const TkContext* context, const DLTensor* x, int32_t approximat
   return tk_run(&tk::kGeluOp, values, out, context);
 }
 
-const char* tk_last_kernel(void) { return tk::last_kernel; }
+const char* tk_last_kernel(void) { return tk::last_kernel.c_str(); }
 
 TkStatus tk_log_fallback(const TkOp* op, const TkValue* values, const TkPlan* plan) {
   if (!tk::log_enabled()) return TK_OK;

@@ -182,6 +182,23 @@ void require_same_dtype(const Tensor& tensor, const Tensor& model) {
   }
 }
 
+// Each dimension must step past all those with smaller strides.
+void require_distinct_elements(const Tensor& tensor) {
+  if (tensor.shape.is_empty()) return;
+  for (int dim = 0; dim < tensor.rank(); ++dim) {
+    int64_t inner_span = 0;
+    for (int other = 0; other < tensor.rank(); ++other) {
+      if (other != dim && tensor.strides[other] <= tensor.strides[dim]) {
+        inner_span += tensor.strides[other] * (tensor.shape[other] - 1);
+      }
+    }
+    if (tensor.shape[dim] > 1 && tensor.strides[dim] <= inner_span) {
+      reject(tensor.name, " has stride ", tensor.strides[dim], " in dimension ", dim,
+             ", but needs more than ", inner_span, " for its elements not to overlap");
+    }
+  }
+}
+
 void require_broadcast(const Tensor& tensor, const Shape& output) {
   if (!tensor.shape.broadcasts_to(output)) {
     reject(tensor.name, " has shape ", tensor.shape,

@@ -52,6 +52,7 @@ TkOutput elementwise_output(std::initializer_list<const Tensor*> inputs);
 
 void require_same_device(const Tensor& tensor, const Tensor& model);
 void require_same_dtype(const Tensor& tensor, const Tensor& model);
+void require_distinct_elements(const Tensor& tensor);
 void require_broadcast(const Tensor& tensor, const Shape& output);
 
 std::ostream& operator<<(std::ostream& text, DType dtype);

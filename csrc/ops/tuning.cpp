@@ -1,4 +1,5 @@
 // Private entry points for the tests and the tuning tools. They may change in any release.
+#include <cstring>
 #include <string>
 
 #include "kernels/gemm/planner.h"
@@ -40,13 +41,41 @@ TK_API TkStatus tk_private_force_gemm(const char* config) {
 
 // One line per candidate, fastest first: predicted microseconds, then the configuration.
 // `extents` holds m, n, k and the batch size.
-TK_API TkStatus tk_private_rank_gemm(const int64_t* extents, int32_t extra_passes, int32_t ordinal,
+TK_API TkStatus tk_private_rank_gemm(const int64_t* extents, int32_t a_alignment,
+                                     int32_t b_alignment, int32_t extra_passes, int32_t ordinal,
                                      const char** result) {
   return answer(result, [&](std::ostream& lines) {
-    tk::gemm::Workload workload{{extents[0], extents[1], extents[2], extents[3]}};
-    workload.extra_passes = extra_passes;
+    const tk::gemm::Workload workload{
+        {extents[0], extents[1], extents[2], extents[3]}, a_alignment, b_alignment, extra_passes};
     for (const auto& candidate : tk::gemm::rank_candidates(workload, device_at(ordinal))) {
       lines << candidate.microseconds << ' ' << to_string(candidate.config) << '\n';
+    }
+  });
+}
+
+// Copies the cost model's constants to `values`, if that is not NULL, and returns their number.
+TK_API int32_t tk_private_gemm_costs(double* values) {
+  const tk::gemm::Costs costs;
+  if (values != nullptr) std::memcpy(values, &costs, sizeof(costs));
+  return sizeof(costs) / sizeof(double);
+}
+
+// Predicts each line of `cases` (m, n, k, both alignments and a configuration) on the reference
+// device, under each of `count` sets of constants.
+TK_API TkStatus tk_private_predict_gemm(const char* cases, const tk::gemm::Costs* costs,
+                                        int32_t count, double* microseconds) {
+  return tk::guarded("tuning", [&] {
+    std::istringstream lines(cases);
+    tk::gemm::Workload workload{{0, 0, 0, 1}};
+    auto& extents = workload.extents;
+    std::string text;
+    while (lines >> extents.m >> extents.n >> extents.k >> workload.a_alignment >>
+               workload.b_alignment &&
+           std::getline(lines, text)) {
+      const tk::gemm::Config config = tk::gemm::parse_config(text);
+      for (int i = 0; i < count; ++i) {
+        *microseconds++ = predict_microseconds(workload, config, kReferenceDevice, costs[i]);
+      }
     }
   });
 }
@@ -72,7 +101,5 @@ TK_API TkStatus tk_private_gemm_schedule(const int64_t* extents, const char* con
     }
   });
 }
-
-TK_API int tk_private_clusters(int size) { return device_at(0).max_clusters[size]; }
 
 }  // extern "C"

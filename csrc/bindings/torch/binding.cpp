@@ -52,8 +52,12 @@ struct Scratch {
 void call_reference(const TkOp& op, BoxedArguments& arguments, Value* stack) {
   const std::string name = std::string(kNamespace) + "::" + companion_name(op, "_reference");
   arguments.release();
-  check(cpu().torch_call_dispatcher(name.c_str(), "", stack, torch_abi::kTargetVersion),
-        name.c_str());
+  if (cpu().torch_call_dispatcher(name.c_str(), "", stack, torch_abi::kTargetVersion) != 0) {
+    // The stable ABI drops the exception, but the arguments have passed our checks.
+    throw std::runtime_error(std::string(op.name) +
+                             ": PyTorch's implementation failed, most likely with CUDA out of "
+                             "memory. It printed the cause above");
+  }
 }
 
 void run(const TkOp& op, Value* stack) {

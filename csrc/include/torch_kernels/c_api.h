@@ -49,7 +49,8 @@ typedef struct {
   /* Returns 256-byte-aligned device memory, or NULL. It is called at most once per call, before
    * anything is launched, and the memory must stay valid until the queued work has run.
    * Without an allocator, calls use the best kernel that needs no scratch memory; matrix operands
-   * whose rows are not 16-byte aligned always need some. */
+   * whose rows are not 16-byte aligned always need some. So does TK_ROUTE_VENDOR when `out` is also
+   * an input, or is of a half type with anything added or applied to the product. */
   void* (*allocate)(void* allocator_state, size_t bytes);
   void* allocator_state;
   /* Non-zero lets float32 matrix products round their operands to TF32. */

@@ -12,6 +12,10 @@ namespace tk {
 constexpr bool kWithCuda = TK_WITH_CUDA;
 constexpr int kMaxClusterSize = 8;
 
+// A Hopper SM's shared memory, of which each resident block loses 1 KB.
+constexpr int hopper_shared_bytes(int blocks_per_sm) { return 228 * 1024 / blocks_per_sm - 1024; }
+constexpr int kHopperSharedBytes = hopper_shared_bytes(1);
+
 struct Device {
   int ordinal;
   int arch;  // 90 for sm_90; TORCH_KERNELS_ARCH may lower it

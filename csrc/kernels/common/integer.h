@@ -45,8 +45,9 @@ class Divisor {
 
 // The widest access of one thread, and the alignment that TMA asks for.
 constexpr int kVectorBytes = 16;
+constexpr int kCacheLineBytes = 128;
 
-inline bool is_vector_aligned(const void* address) {
+TK_HOST_DEVICE bool is_vector_aligned(const void* address) {
   return reinterpret_cast<uintptr_t>(address) % kVectorBytes == 0;
 }
 

@@ -32,7 +32,6 @@ struct Grid {
 };
 
 constexpr int64_t kMaxBlocks = INT32_MAX;
-constexpr int kHopperSharedBytes = 227 * 1024;
 
 template <auto kKernel>
 void allow_all_shared_memory(const Device& device) {

@@ -15,14 +15,14 @@ struct Field {
 };
 
 constexpr Field kFields[] = {
-    {"band", &Config::band, 1, 1024},   {"splits", &Config::splits, 1, 64},
-    {"helped", &Config::helped, 0, 64}, {"prefetch", &Config::prefetch, 0, 256},
-    {"hints", &Config::hints, 0, 256},  {"stages", &Config::stages, 0, 24}};
+    {"band", &Config::band, 1, 1024},        {"splits", &Config::splits, 1, 64},
+    {"helped", &Config::helped, 0, 64},      {"prefetch", &Config::prefetch, 0, 256},
+    {"realign_a", &Config::realign_a, 0, 1}, {"realign_b", &Config::realign_b, 0, 1}};
 
 std::string tile_name(const Tile& tile) {
   constexpr const char* kKindNames[] = {"cooperative", "pingpong", "skinny"};
-  return concat(kKindNames[static_cast<int>(tile.kind)], '_', tile.m, 'x', tile.n,
-                tile.kind == Kind::kPingPong && tile.stages == 4 ? "s4" : "");
+  return concat(kKindNames[static_cast<int>(tile.kind)], '_', tile.m, 'x', tile.n, '_',
+                tile.stages);
 }
 
 int find_tile(const std::string& name) {
@@ -62,7 +62,10 @@ void set_field(Config& config, const std::string& word) {
 std::string to_string(const Config& config) {
   std::string text =
       concat(tile_name(config.tile()), " cluster=", config.cluster_m, 'x', config.cluster_n);
-  for (const Field& field : kFields) text += concat(' ', field.name, '=', config.*field.member);
+  for (const Field& field : kFields) {
+    if (config.*field.member != field.lowest)
+      text += concat(' ', field.name, '=', config.*field.member);
+  }
   return text;
 }
 

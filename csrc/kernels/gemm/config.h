@@ -19,17 +19,18 @@ struct Config {
   int helped = 0;
   // How many K blocks are fetched into L2 while the previous kernel finishes.
   int prefetch = 0;
-  int hints = 0;
-  int stages = 0;
+  // Whether an operand is first copied to rows that start on cache lines, which TMA reads faster.
+  int realign_a = 0, realign_b = 0;
 
   const Tile& tile() const { return kTiles[tile_index]; }
   int cluster_size() const { return cluster_m * cluster_n; }
 };
 
-// For example "pingpong_128x192 cluster=2x1 band=8 splits=1 helped=0 prefetch=4".
+// The tile is its kind, size and stage count. For example "pingpong_128x192_5 cluster=2x1 band=8
+// splits=2".
 std::string to_string(const Config& config);
 
-// Reads that form; fields after the tile may be left out.
+// Reads that form; fields that are left out keep their defaults.
 Config parse_config(std::string_view text);
 
 }  // namespace tk::gemm

@@ -3,39 +3,144 @@
 #include <cmath>
 
 namespace tk::gemm {
+namespace {
 
-double predict_microseconds(const Workload& workload, const Config& config, const Device& device) {
-  const Extents& e = workload.extents;
-  const Tile& tile = config.tile();
-  const double dram = 2.0 * e.batch * (e.m * e.k + e.n * e.k + e.m * e.n) / 2.9e6;
-  const double k_blocks = ceil_div(e.k, kBlockK);
-  if (tile.kind == Kind::kSkinny) {
-    const double blocks =
-        1.0 * e.batch * ceil_div(e.m, tile.m) * ceil_div(e.n, tile.n) * config.splits;
-    const double per_sm = std::ceil(blocks / (device.max_clusters[config.splits] * config.splits));
-    const double block = std::max(tile.m * tile.n / 28.0, tile.stage_bytes() / 45.0);
-    const double time = per_sm * std::ceil(k_blocks / config.splits) * block / 1750 + 2.2 +
-                        per_sm * tile.m * tile.n / 8000.0 + 0.05 * config.splits;
-    return std::pow(std::pow(time, 4) + std::pow(dram, 4), 0.25);
+// The clock varies with the power drawn, but alike for all configurations of one problem.
+constexpr double kCyclesPerMicrosecond = 1600;
+constexpr double kProductsPerCycle = 2048;
+
+// The time of two things that run side by side. The lower `sharpness`, the more they interfere.
+double overlapped(double first, double second, double sharpness) {
+  const auto [shorter, longer] = std::minmax(first, second);
+  return longer * std::pow(1 + std::pow(shorter / longer, sharpness), 1 / sharpness);
+}
+
+// One operand, as a block loads it.
+struct Side {
+  int64_t extent;
+  int tile_rows, cluster_tiles;
+  int sharers;
+  int alignment;
+
+  double tiles() const { return round_up(ceil_div(extent, tile_rows), cluster_tiles); }
+  double rows_read() const { return extent / tiles() / sharers; }
+
+  // TMA takes longer over a row that straddles cache lines, or lies past the edge. The blocks at
+  // the edge set the pace when there is only one round.
+  double issue_cycles(const Costs& costs, double rounds) const {
+    const double per_row = alignment == 16               ? costs.row_at_16_bytes
+                           : alignment < kCacheLineBytes ? costs.row_at_32_bytes
+                                                         : 1;
+    const double missing = tiles() * tile_rows - extent;
+    const double worst = std::min<double>(missing, tile_rows), average = missing / tiles();
+    const double outside = average + (worst - average) / rounds;
+    return ((tile_rows - outside) * per_row + outside * costs.row_out_of_bounds) / sharers;
   }
-  const TileSchedule s(e, config, device.max_clusters[config.cluster_size()]);
-  const double blocks = s.workers * config.cluster_size();
-  const double l2_bytes = (tile.m / config.cluster_n + tile.n / config.cluster_m) * 128.0;
-  const double block =
-      std::max({tile.m * tile.n / 32.0, tile.stage_bytes() / 58.0, blocks * l2_bytes / 3500});
-  const double epilogue = tile.m * tile.n / 14.0 * (1 + workload.extra_passes);
-  const double rounds = ceil_div(s.whole_tiles, s.workers);
-  double clocks = tile.kind == Kind::kPingPong
-                      ? rounds * std::max(k_blocks * block, epilogue) + epilogue
-                      : rounds * (k_blocks * block + epilogue);
-  if (s.cut_tiles)
-    clocks += ceil_div(s.k_blocks - s.remainder_blocks, s.splits.value()) * block + epilogue + 1500 +
-              (1 + s.slots_per_tile()) * tile.m * tile.n / 10.0;
-  const double latency = 2 + clocks / 1750;
-  const double energy = 2.0 * e.batch * e.m * e.n * e.k / 9000e6 +
-                        (s.whole_tiles + s.cut_tiles) * config.cluster_size() * k_blocks *
-                            (l2_bytes + tile.stage_bytes()) / 600e6;
-  return std::pow(std::pow(latency, 4) + std::pow(energy, 4) + std::pow(dram, 4), 0.25);
+};
+
+class Model {
+ public:
+  Model(const Workload& workload, const Config& config, const Device& device, const Costs& costs)
+      : extents_(workload.extents),
+        config_(config),
+        tile_(config.tile()),
+        device_(device),
+        costs_(costs),
+        passes_(1 + workload.extra_passes),
+        a_{extents_.m, tile_.m, config.cluster_m, config.cluster_n,
+           config.realign_a ? kCacheLineBytes : workload.a_alignment},
+        b_{extents_.n, tile_.n, config.cluster_n, config.cluster_m,
+           config.realign_b ? kCacheLineBytes : workload.b_alignment} {}
+
+  double cycles() const {
+    return config_.realign_a * copy(extents_.m) + config_.realign_b * copy(extents_.n) +
+           (tile_.kind == Kind::kSkinny ? skinny() : persistent());
+  }
+
+ private:
+  double bytes(int64_t rows, int64_t columns) const {
+    return 1.0 * kOperandBytes * extents_.batch * rows * columns;
+  }
+
+  double copy(int64_t rows) const {
+    return costs_.copy_launch + 2 * bytes(rows, extents_.k) / costs_.copy_bandwidth;
+  }
+
+  double dram() const {
+    return (bytes(extents_.m + extents_.n, extents_.k) + bytes(extents_.m, extents_.n)) /
+           costs_.dram_bandwidth;
+  }
+
+  // One pipeline stage takes as long as the slowest resource on its way.
+  double stage(double running_blocks, double blocks_per_sm, double rounds) const {
+    const double products = 1.0 * tile_.m * tile_.n * kBlockK / kProductsPerCycle;
+    const double arrival = tile_.stage_bytes() / costs_.sm_bandwidth;
+    const double issue = a_.issue_cycles(costs_, rounds) + b_.issue_cycles(costs_, rounds);
+    const double l2 = running_blocks * (a_.rows_read() + b_.rows_read()) * kBlockK * kOperandBytes /
+                      costs_.l2_bandwidth;
+    const double latency = costs_.load_latency / (tile_.stages - 1);
+    return costs_.block_overhead +
+           std::max({blocks_per_sm * std::max({products, arrival, issue}), l2, latency});
+  }
+
+  double skinny() const {
+    const double blocks = extents_.batch * a_.tiles() * b_.tiles() * config_.splits;
+    const double per_sm =
+        std::ceil(blocks / (device_.max_clusters[config_.splits] * config_.splits));
+    const double depth = ceil_div(ceil_div(extents_.k, kBlockK), config_.splits);
+    const double main_loop = depth * stage(blocks, per_sm, 1);
+    const double rows = passes_ * a_.rows_read() / config_.splits;
+    return costs_.skinny_launch + costs_.skinny_split * config_.splits +
+           costs_.skinny_crowding * (per_sm - 1) +
+           costs_.skinny_row * rows * std::ceil(per_sm / 2) +
+           overlapped(main_loop, dram(), costs_.skinny_overlap);
+  }
+
+  double persistent() const {
+    const TileSchedule schedule(extents_, config_, device_.max_clusters[config_.cluster_size()]);
+    const int steps = schedule.whole_rounds + (schedule.cut_tiles > 0);
+    const double per_stage = stage(schedule.workers * config_.cluster_size(), 1, steps);
+    const double main_loop = schedule.k_blocks * per_stage;
+
+    // With one staging buffer, a warp waits for each chunk of the extra passes to leave.
+    const double passes = 1 + (passes_ - 1) * (tile_.staging_buffers > 1 ? 0.75 : 1);
+    const double epilogue = passes * tile_.m * tile_.n * kOperandBytes / costs_.store_bandwidth;
+    // Ping-pong hides an epilogue under the next main loop, though its extra passes slow that down.
+    const double between_tiles =
+        tile_.kind == Kind::kPingPong
+            ? std::max(epilogue - main_loop, 0.0) / 2 + 0.15 * epilogue * (passes - 1) / passes
+            : epilogue;
+    double busy = schedule.whole_rounds * main_loop + (steps - 1) * between_tiles;
+
+    double last_tile = epilogue;
+    if (schedule.cut_tiles > 0) {
+      const double partial = tile_.m * tile_.n * sizeof(float) / costs_.partial_bandwidth;
+      const int piece =
+          ceil_div(schedule.k_blocks - schedule.remainder_blocks, schedule.splits.value());
+      const int remainders = schedule.helpers ? ceil_div(schedule.cut_tiles, schedule.helpers) : 0;
+      const double helper = remainders * schedule.remainder_blocks * per_stage +
+                            (tile_.kind == Kind::kPingPong ? 0 : (remainders - 1) * partial);
+      busy += std::max(piece * per_stage, helper);
+      last_tile += costs_.partial_latency + (1 + schedule.slots_per_tile()) * partial;
+    }
+    return costs_.launch + (config_.cluster_size() > 1) * costs_.cluster_launch + last_tile +
+           overlapped(busy, dram(), costs_.overlap);
+  }
+
+  const Extents& extents_;
+  const Config& config_;
+  const Tile& tile_;
+  const Device& device_;
+  const Costs& costs_;
+  double passes_;
+  Side a_, b_;
+};
+
+}  // namespace
+
+double predict_microseconds(const Workload& workload, const Config& config, const Device& device,
+                            const Costs& costs) {
+  return Model(workload, config, device, costs).cycles() / kCyclesPerMicrosecond;
 }
 
 }  // namespace tk::gemm

@@ -21,6 +21,7 @@ class WarpEpilogue {
     if (epilogue.bias) {
       with_type(epilogue.bias, [&](auto tag) { load_bias<sizeof(tag.value)>(origin); });
     }
+
     if (params_.addend_is_aligned) {
       with_type(epilogue.addend, [&](auto tag) { prefetch_addend<decltype(tag.value)>(origin); });
     }
@@ -35,7 +36,9 @@ class WarpEpilogue {
       sums.for_each([&](float& value) { value *= params_.alpha; });
     }
     if (epilogue.preactivation) {
-      staging_.template store<Element>(sums, epilogue.preactivation, params_.preactivation, origin);
+      staging_.template store<Element>(
+          sums, epilogue.preactivation,
+          params_.preactivation_is_aligned ? &params_.preactivation_map : nullptr, origin);
     }
     dispatch_activation<Element>(epilogue.activation, [&](auto function) {
       sums.for_each([&](float& value) { value = function.value(value); });
@@ -47,7 +50,8 @@ class WarpEpilogue {
       });
     }
     with_type(epilogue.out, [&](auto tag) {
-      staging_.template store<decltype(tag.value)>(sums, epilogue.out, params_.out, origin);
+      staging_.template store<decltype(tag.value)>(
+          sums, epilogue.out, params_.out_is_aligned ? &params_.out_map : nullptr, origin);
     });
   }
 

@@ -8,11 +8,9 @@
 #include "kernels/gemm/params.cuh"
 #include "kernels/gemm/planner.h"
 
-static uint64_t* g_trace; extern "C" TK_API void tk_private_trace(uint64_t* p) { g_trace = p; } //TRACE
 namespace tk::gemm {
 namespace {
 
-CUtensorMapL2promotion g_promotion;
 // Describes `matrix`, whose columns are adjacent, for boxes of `box_rows` by 128 bytes.
 void encode(CUtensorMap& map, const Matrix& matrix, int64_t rows, int64_t columns,
             const GemmProblem& problem, int box_rows) {
@@ -31,7 +29,8 @@ void encode(CUtensorMap& map, const Matrix& matrix, int64_t rows, int64_t column
             &map,
             element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32, 4,
             matrix.data, sizes, byte_strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-            CU_TENSOR_MAP_SWIZZLE_128B, g_promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+            CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "describing a tensor for TMA");
 }
 
@@ -58,16 +57,15 @@ class HopperGemm {
         plan_(plan(workload_of(problem, options.may_use_scratch), device)),
         config_(plan_.config),
         // Tiles narrower than a wgmma block exist only K-major; so few rows are cheap to copy.
-        a_(problem.a, problem.m, problem, kVectorBytes, config_.tile().m < kWgmmaRows),
-        b_(problem.b, problem.n, problem, kVectorBytes) {}
+        a_(problem.a, problem.m, problem, config_.realign_a ? kCacheLineBytes : kVectorBytes,
+           config_.tile().m < kWgmmaRows),
+        b_(problem.b, problem.n, problem, config_.realign_b ? kCacheLineBytes : kVectorBytes) {}
 
   size_t scratch_bytes() const {
     return a_.scratch_bytes() + b_.scratch_bytes() + partial_sum_bytes() + flag_bytes();
   }
 
   const char* run(const Queue& queue, char* scratch) const {
-    g_promotion =
-        config_.hints & 8 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
     if (config_.tile().kind == Kind::kSkinny) {
       run_skinny(queue, scratch);
     } else {
@@ -87,36 +85,31 @@ class HopperGemm {
   }
 
   // `sharers` blocks load a tile of `tile_rows` together.
-  void describe(Operand& operand, const OperandSource& source, int tile_rows, int sharers,
-                const Queue& queue, char*& scratch) const {
+  OperandLayout describe_operand(CUtensorMap& map, const OperandSource& source, int tile_rows,
+                                 int sharers, const Queue& queue, char*& scratch) const {
     const Matrix matrix = source.prepare(queue, scratch);
-    operand.k_major = source.k_major();
-    for (int dim = 0; dim < kBatchRank; ++dim) {
-      operand.batch_steps[dim] = matrix.batch_strides[dim] != 0;
+    if (problem_.k > 0) {
+      encode(map, matrix, source.outer_extent(), source.inner_extent(), problem_,
+             (source.k_major() ? tile_rows : kBlockK) / sharers);
     }
-    if (problem_.k == 0) return;
-    encode(operand.map, matrix, source.outer_extent(), source.inner_extent(), problem_,
-           (source.k_major() ? tile_rows : kBlockK) / sharers);
+    return {source.k_major(), {matrix.batch_strides[0] != 0, matrix.batch_strides[1] != 0}};
   }
 
-  void describe(Destination& destination, const Matrix& matrix) const {
-    destination.hint = config_.hints & 4 ? 0x12F0000000000000 : 0x1000000000000000;
-    destination.has_map =
-        has_aligned_rows(matrix) && problem_.n * size_of(matrix.dtype) % kVectorBytes == 0;
-    if (destination.has_map) {
-      encode(destination.map, matrix, problem_.m, problem_.n, problem_, kChunkRows);
+  // Returns whether TMA can write the matrix.
+  bool describe_output(CUtensorMap& map, const Matrix& matrix) const {
+    if (!has_aligned_rows(matrix) || problem_.n * size_of(matrix.dtype) % kVectorBytes != 0) {
+      return false;
     }
+    encode(map, matrix, problem_.m, problem_.n, problem_, kChunkRows);
+    return true;
   }
 
-  void describe(KernelParams& params, const Queue& queue, char*& scratch) const {
-    describe(params.a, a_, config_.tile().m, config_.cluster_n, queue, scratch);
-    describe(params.b, b_, config_.tile().n, config_.cluster_m, queue, scratch);
-    params.a.hint = config_.hints & 2    ? 0x12F0000000000000
-                    : config_.hints & 16 ? 0x14F0000000000000
-                                         : 0x1000000000000000;
-    params.b.hint = config_.hints & 1 ? 0x12F0000000000000 : 0x1000000000000000;
-    params.hints = config_.hints; params.trace = g_trace; if (g_trace) g_trace += 8192; //TRACE
-params.m = problem_.m;
+  template <class Params>
+  void describe(Params& params, const Queue& queue, char*& scratch) const {
+    const Tile& tile = config_.tile();
+    params.a = describe_operand(params.a_map, a_, tile.m, config_.cluster_n, queue, scratch);
+    params.b = describe_operand(params.b_map, b_, tile.n, config_.cluster_m, queue, scratch);
+    params.m = problem_.m;
     params.n = problem_.n;
     params.inner_batch = Divisor(problem_.batch[0]);
     params.prefetch_blocks = config_.prefetch;
@@ -131,16 +124,16 @@ params.m = problem_.m;
     params.order = {{problem_.m, problem_.n, problem_.k, problem_.batch_count()}, config_};
     params.k_blocks = ceil_div(problem_.k, kBlockK);
     params.splits = Divisor(config_.splits);
-    params.stages = config_.stages ? config_.stages : config_.tile().stages;
-    launch_skinny(queue, problem_.a.dtype, config_.tile_index,
-                  params);
+
+    launch_skinny(queue, problem_.a.dtype, config_.tile_index, params);
   }
 
   void run_persistent(const Queue& queue, char* scratch) const {
     PersistentParams params{};
     describe(params, queue, scratch);
-    describe(params.out, problem_.epilogue.out);
-    describe(params.preactivation, problem_.epilogue.preactivation);
+    params.out_is_aligned = describe_output(params.out_map, problem_.epilogue.out);
+    params.preactivation_is_aligned =
+        describe_output(params.preactivation_map, problem_.epilogue.preactivation);
     params.addend_is_aligned = has_aligned_rows(problem_.epilogue.addend);
     params.cluster_m = config_.cluster_m;
     params.cluster_n = config_.cluster_n;

@@ -20,7 +20,6 @@ namespace tk::gemm {
 
 constexpr int kRowBytes = kBlockK * kOperandBytes;
 constexpr int kBlockBytes = kWgmmaRows * kRowBytes;
-TK_DEVICE void trace(const KernelParams& p, int slot) { if (p.trace) { uint64_t t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)::"memory"); if (slot == 7) { uint32_t s; asm volatile("mov.u32 %0, %%smid;" : "=r"(s)); t = s + 1; } p.trace[blockIdx.x * 8 + slot] = t; } } //TRACE
 
 // The blocks of a cluster that need the same tile. Each loads a part and multicasts it.
 struct Sharing {
@@ -33,21 +32,23 @@ struct Sharing {
 template <int kRows>
 class TileLoader {
  public:
-  TK_DEVICE TileLoader(const Operand& operand, Sharing sharing, int first_row, BatchIndex batch)
-      : operand_(operand),
+  TK_DEVICE TileLoader(const CUtensorMap& map, OperandLayout layout, Sharing sharing, int first_row,
+                       BatchIndex batch)
+      : map_(map),
+        k_major_(layout.k_major),
         sharing_(sharing),
         first_row_(first_row),
-        batch_{batch.inner * operand.batch_steps[0], batch.outer * operand.batch_steps[1]} {}
+        batch_{batch.inner * layout.batch_steps[0], batch.outer * layout.batch_steps[1]} {}
 
   TK_DEVICE void load(int k_block, uint8_t* tile, uint64_t* barrier) const {
+    constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
     for_each_box(k_block, [&](int offset, int inner, int outer) {
       if (sharing_.count > 1) {
-        cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&operand_.map, barrier, sharing_.mask, operand_.hint,
-                                               tile + offset, inner, outer, batch_.inner,
-                                               batch_.outer);
+        cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&map_, barrier, sharing_.mask, kHint, tile + offset,
+                                               inner, outer, batch_.inner, batch_.outer);
       } else {
-        cute::SM90_TMA_LOAD_4D::copy(&operand_.map, barrier, operand_.hint, tile + offset, inner,
-                                     outer, batch_.inner, batch_.outer);
+        cute::SM90_TMA_LOAD_4D::copy(&map_, barrier, kHint, tile + offset, inner, outer,
+                                     batch_.inner, batch_.outer);
       }
     });
   }
@@ -55,7 +56,7 @@ class TileLoader {
   // Safe while another kernel still writes the operand, because L2 is coherent.
   TK_DEVICE void prefetch(int k_block) const {
     for_each_box(k_block, [&](int, int inner, int outer) {
-      asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;" :: "l"(&operand_.map), "r"(inner), "r"(outer), "r"(batch_.inner), "r"(batch_.outer), "l"(operand_.hint) : "memory");
+      cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map_, inner, outer, batch_.inner, batch_.outer);
     });
   }
 
@@ -63,7 +64,7 @@ class TileLoader {
   template <class Function>
   TK_DEVICE void for_each_box(int k_block, Function&& function) const {
     // Sharers split the box's outer dimension; there are at most two.
-    if (operand_.k_major) {
+    if (k_major_) {
       const int row = sharing_.index * (kRows / 2);
       function(row * kRowBytes, k_block * kBlockK, first_row_ + row);
     } else {
@@ -76,7 +77,8 @@ class TileLoader {
     }
   }
 
-  const Operand& operand_;
+  const CUtensorMap& map_;
+  bool k_major_;
   Sharing sharing_;
   int first_row_;
   BatchIndex batch_;

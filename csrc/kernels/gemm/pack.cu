@@ -11,9 +11,6 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// Rows longer than this are padded to it, so that each row of a TMA box is one cache line.
-constexpr int kLineBytes = 128;
-
 struct Params {
   Matrix source;
   void* packed;
@@ -37,9 +34,14 @@ __global__ void __launch_bounds__(kThreads) pack_operand(const __grid_constant__
       line - matrix * params.rows, column);
   wait_for_previous_kernel();
   Vector<Bits, kWidth> vector = {};
+  if (params.source.column_stride == 1 && column + kWidth <= params.columns &&
+      is_vector_aligned(source)) {
+    vector = *reinterpret_cast<const Vector<Bits, kWidth>*>(source);
+  } else {
 #pragma unroll
-  for (int i = 0; i < kWidth; ++i) {
-    if (column + i < params.columns) vector.values[i] = source[i * params.source.column_stride];
+    for (int i = 0; i < kWidth; ++i) {
+      if (column + i < params.columns) vector.values[i] = source[i * params.source.column_stride];
+    }
   }
   static_cast<Vector<Bits, kWidth>*>(params.packed)[index] = vector;
 }
@@ -67,11 +69,13 @@ OperandSource::OperandSource(const Matrix& matrix, int64_t rows, const GemmProbl
   }
   if (in_place || problem.k == 0) return;
 
+  // Long rows start on cache lines, so that each row of a TMA box is one line.
   const int64_t row_bytes = inner_extent_ * element_bytes;
   packed_.dtype = matrix.dtype;
   packed_.column_stride = 1;
   packed_.row_stride =
-      round_up(row_bytes, row_bytes > kLineBytes ? kLineBytes : kVectorBytes) / element_bytes;
+      round_up(row_bytes, row_bytes > kCacheLineBytes ? kCacheLineBytes : kVectorBytes) /
+      element_bytes;
   int64_t elements = packed_.row_stride * outer_extent_;
   for (int dim = 0; dim < kBatchRank; ++dim) {
     packed_.batch_strides[dim] = batch_[dim] == 1 ? 0 : elements;

@@ -8,18 +8,10 @@
 
 namespace tk::gemm {
 
-// A tensor map over (inner, outer, inner batch, outer batch), with the 128-byte swizzle.
-struct Operand {
-  CUtensorMap map;
+// Tensor maps are over (inner, outer, inner batch, outer batch), with the 128-byte swizzle.
+struct OperandLayout {
   bool k_major;
-  int batch_steps[kBatchRank];  // 0 along a broadcast dimension, else 1
-  uint64_t hint;
-};
-
-struct Destination {
-  CUtensorMap map;
-  bool has_map;  // false when the rows are not aligned for TMA
-  uint64_t hint;
+  uint8_t batch_steps[kBatchRank];  // 0 along a broadcast dimension, else 1
 };
 
 // Where the pieces of cut tiles meet. A flag reads `token` once its piece is written.
@@ -33,39 +25,41 @@ struct Partials {
 };
 
 struct KernelParams {
-  Operand a, b;
+  OperandLayout a, b;
   int m, n;
   Divisor inner_batch;
   int prefetch_blocks;
   float alpha, beta;
-  uint64_t* trace; int hints; //TRACE
+
   Epilogue epilogue;
 
   TK_HOST_DEVICE BatchIndex batch_index(int batch) const {
-return {inner_batch.remainder(batch), inner_batch.quotient(batch)};
+    return {inner_batch.remainder(batch), inner_batch.quotient(batch)};
   }
 };
 
+// The maps come last, so that what threads read shares few lines of the constant cache.
 struct PersistentParams : KernelParams {
-  Destination out, preactivation;
-  bool addend_is_aligned;
+  // Whether rows are aligned for vector copies, and for the outputs, whether they have a map.
+  bool addend_is_aligned, preactivation_is_aligned, out_is_aligned;
   int cluster_m, cluster_n;
   TileSchedule schedule;
   Partials partials;
+  CUtensorMap a_map, b_map, preactivation_map, out_map;
 };
 
 struct SkinnyParams : KernelParams {
   TileOrder order;
-int k_blocks;
-Divisor splits;
-  int stages;
+  int k_blocks;
+  Divisor splits;
+
+  CUtensorMap a_map, b_map;
 };
 
 // Each is instantiated in a file of its own, so that they compile in parallel.
 template <DType kDType, Kind kKind>
 void launch_persistent(const Queue& queue, int tile_index, const PersistentParams& params);
 
-void launch_skinny(const Queue& queue, DType dtype, int tile_index,
-                   const SkinnyParams& params);
+void launch_skinny(const Queue& queue, DType dtype, int tile_index, const SkinnyParams& params);
 
 }  // namespace tk::gemm

@@ -29,20 +29,19 @@ class PersistentKernel {
 
   TK_DEVICE void run() {
     const int warp = warp_index();
-    if (warp == 0) { trace(params_, 0); trace(params_, 7); } //TRACE
-let_next_kernel_start();
-    if (warp == 0) pipeline_.initialise(kWarpsPerTile);
-    if (warp == 1 && cute::elect_one_sync()) prefetch_descriptors();
-    if (cluster_size() > 1) {
-      cute::cluster_sync();
-    } else {
-      __syncthreads();
-    }
 
+    if (warp == 1 && cute::elect_one_sync()) pipeline_.initialise(kWarpsPerTile);
+    if (warp == 2 && cute::elect_one_sync()) prefetch_descriptors();
+    let_next_kernel_start();
     if (warp < kWarpsPerWarpgroup) {
+      // Found while the barriers are set up: the first load waits for both.
+      const Work first = work(0);
+      const WarpOrigin origin = tile_origin(first.tile);
+      wait_for_barriers();
       cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
-      if (warp == 0 && cute::elect_one_sync()) run_producer();
+      if (warp == 0 && cute::elect_one_sync()) run_producer(first, origin);
     } else {
+      wait_for_barriers();
       cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
       run_consumer(warp - kWarpsPerWarpgroup);
     }
@@ -52,6 +51,9 @@ let_next_kernel_start();
   static constexpr bool kPingPong = Tile::kKind == Kind::kPingPong;
   static constexpr int kWarpsPerTile = Tile::kWarpgroupsPerTile * kWarpsPerWarpgroup;
   static constexpr int kRowsPerWarpgroup = Tile::kM / Tile::kWarpgroupsPerTile;
+  // Named barriers 0 and 1 give the ping-pong warpgroups their turns.
+  static constexpr int kSetUpBarrier = 2;
+
   static constexpr int kProducerRegisters = 40;
   static constexpr int kConsumerRegisters = Tile::kConsumers == 2 ? 232 : 152;
 
@@ -75,38 +77,50 @@ let_next_kernel_start();
 
   TK_DEVICE TileLoader<Tile::kM> a_loader(const WarpOrigin& origin) const {
     const uint16_t same_rows = (1 | 1 << params_.cluster_m) << rank_m();
-    return {params_.a, {params_.cluster_n, rank_n(), same_rows}, origin.row, origin.batch};
+    return {params_.a_map,
+            params_.a,
+            {params_.cluster_n, rank_n(), same_rows},
+            origin.row,
+            origin.batch};
   }
 
   TK_DEVICE TileLoader<Tile::kN> b_loader(const WarpOrigin& origin) const {
     const uint16_t same_columns = 0b11 << 2 * rank_n();
-    return {params_.b, {params_.cluster_m, rank_m(), same_columns}, origin.column, origin.batch};
+    return {params_.b_map,
+            params_.b,
+            {params_.cluster_m, rank_m(), same_columns},
+            origin.column,
+            origin.batch};
   }
 
   TK_DEVICE void prefetch_descriptors() const {
-    cute::prefetch_tma_descriptor(&params_.a.map);
-    cute::prefetch_tma_descriptor(&params_.b.map);
-    if (params_.out.has_map) cute::prefetch_tma_descriptor(&params_.out.map);
+    cute::prefetch_tma_descriptor(&params_.a_map);
+    cute::prefetch_tma_descriptor(&params_.b_map);
   }
 
-  TK_DEVICE void run_producer() {
+  TK_DEVICE void wait_for_barriers() const {
+    cutlass::arch::NamedBarrier::sync(kThreads, kSetUpBarrier);
+    if (cluster_size() > 1) {
+      // Relaxed, since `initialise` has its own, much cheaper fence.
+      cute::cluster_arrive_relaxed();
+      cute::cluster_wait();
+    }
+  }
+
+  TK_DEVICE void run_producer(Work next, WarpOrigin origin) {
 #pragma unroll 1
-    for (int step = 0;; ++step) {
-      const Work next = work(step);
-      if (next.tile < 0) break;
-      const WarpOrigin origin = tile_origin(next.tile);
-      if (step == 0) trace(params_, 1); //TRACE
-if (step == 0) {
+    for (int i = 0; i < min(next.block_count, params_.prefetch_blocks); ++i) {
+      a_loader(origin).prefetch(next.first_block + i);
+      b_loader(origin).prefetch(next.first_block + i);
+    }
+    wait_for_previous_kernel();
 #pragma unroll 1
-for (int i = 0; i < min(next.block_count, params_.prefetch_blocks); ++i) {
-a_loader(origin).prefetch(next.first_block + i);
-b_loader(origin).prefetch(next.first_block + i);
-}
-wait_for_previous_kernel();
-}
-if (step == 0) trace(params_, 2); //TRACE
+    for (int step = 1;; ++step) {
       produce(pipeline_, shared_.stages, a_loader(origin), b_loader(origin), next.first_block,
               next.block_count);
+      next = work(step);
+      if (next.tile < 0) break;
+      origin = tile_origin(next.tile);
     }
     pipeline_.drain();
   }
@@ -125,6 +139,9 @@ if (step == 0) trace(params_, 2); //TRACE
     const int first_row = kPingPong ? 0 : warpgroup * kRowsPerWarpgroup;
     const ConsumerView view{shared_.stages, first_row, params_.a.k_major, params_.b.k_major};
     WarpEpilogue<Element, Sums, Tile::kStagingBuffers> epilogue(params_, shared_.staging[warp]);
+    if (warp == 0 && params_.out_is_aligned && cute::elect_one_sync()) {
+      cute::prefetch_tma_descriptor(&params_.out_map);
+    }
 
 #pragma unroll 1
     for (int step = kPingPong ? warpgroup : 0;; step += kPingPong ? 2 : 1) {
@@ -132,6 +149,7 @@ if (step == 0) trace(params_, 2); //TRACE
       if (next.tile < 0) break;
       WarpOrigin origin = tile_origin(next.tile);
       origin.row += first_row + warp % kWarpsPerWarpgroup * kChunkRows;
+
       wait_for_previous_kernel();
       epilogue.prepare(origin);
 
@@ -140,28 +158,23 @@ if (step == 0) trace(params_, 2); //TRACE
         pipeline_.skip(work(step - 1).block_count);
         await_turn(warpgroup);
       }
-      const bool tr = !(params_.hints & 128) || step == 2; //TRACE
-if (params_.trace && (params_.hints & 128 ? step == 2 : step == 0)) { pipeline_.wait_until_full(); trace(params_, 3); } //TRACE
-Sums sums;
+
+      Sums sums;
       consume<Element, Tile::kM>(pipeline_, view, sums, next.block_count, [&] {
         if (other_has_work) give_turn(1 - warpgroup);
       });
 
-      if (tr) trace(params_, 4); //TRACE
-const WarpPartials<Sums> partials(
+      const WarpPartials<Sums> partials(
           params_.partials, cute::block_rank_in_cluster() * kWarpsPerTile + warp % kWarpsPerTile,
           cluster_size() * kWarpsPerTile);
       if (next.contributes) {
         partials.contribute(sums, next.first_slot);
       } else {
         partials.collect(sums, next.first_slot, next.slot_count);
-        if (tr && !(params_.hints & 128)) trace(params_, 5); //TRACE
-epilogue.run(sums, origin);
-if (tr && (params_.hints & 128)) trace(params_, 5); //TRACE
+        epilogue.run(sums, origin);
       }
     }
     epilogue.finish();
-trace(params_, 6); //TRACE
   }
 
   const PersistentParams& params_;

@@ -44,11 +44,11 @@ class Pipeline {
   TK_DEVICE Pipeline(StageBarriers* barriers, int stages, int peers)
       : barriers_(barriers), stages_(stages), peers_(peers) {}
 
-  // For one warp. The peers must synchronise before the first use.
+  // For one thread. The peers must synchronise before the first use.
   TK_DEVICE void initialise(int reading_warps) const {
-    if (lane_index() < stages_) {
-      barriers_[lane_index()].full.init(1);
-      barriers_[lane_index()].empty.init(reading_warps * peers_);
+    for (int i = 0; i < stages_; ++i) {
+      barriers_[i].full.init(1);
+      barriers_[i].empty.init(reading_warps * peers_);
     }
     cutlass::arch::fence_barrier_init();
   }

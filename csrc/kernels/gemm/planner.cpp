@@ -12,16 +12,18 @@ constexpr int kMaxSplits = 32;
 constexpr int kMaxHelped = 12;
 constexpr int64_t kMaxSkinnyRows = 512;
 
-// A band of this many rows makes the tiles in flight roughly square, which reads the least.
-constexpr int kBandRows = 2048;
+// A band of this many rows of `a` stays in L2 while `b` streams past, up to a K of about 8192.
+constexpr int kBandRows = 1024;
 
 template <class Function>
 void for_each_skinny(const Workload& workload, Config config, Function&& function) {
   const Extents& extents = workload.extents;
   if (extents.m > kMaxSkinnyRows) return;
+  // Tiles narrower than a wgmma block read a K-major copy of any other `a`.
+  if (config.tile().m < kWgmmaRows && !workload.a_k_major && !workload.may_use_scratch) return;
   config.band = ceil_div(extents.m, config.tile().m);
-config.prefetch = 6;
-for (; config.splits <= std::min<int64_t>(kMaxClusterSize, ceil_div(extents.k, kBlockK));
+  config.prefetch = 6;
+  for (; config.splits <= std::min<int64_t>(kMaxClusterSize, ceil_div(extents.k, kBlockK));
        ++config.splits) {
     function(config);
   }
@@ -33,8 +35,9 @@ void for_each_persistent(const Workload& workload, const Device& device, Config 
   const int available = device.max_clusters[config.cluster_size()];
   if (available == 0) return;
   config.band = kBandRows / (config.tile().m * config.cluster_m);
-  config.prefetch = 0;
-function(config);
+  // With a small tile, a prefetch delays the first loads by more than it gains.
+  config.prefetch = config.tile().n >= 192 ? 2 : 0;
+  function(config);
   if (!workload.may_use_scratch) return;
 
   for (int splits = 1; splits <= kMaxSplits; splits += 1 + splits / 8) {
@@ -57,13 +60,24 @@ void for_each_candidate(const Workload& workload, const Device& device, Function
   const auto rate = [&](const Config& config) {
     function(Candidate{config, predict_microseconds(workload, config, device)});
   };
+  const auto rate_with_copies = [&](Config config) {
+    const auto choices = [&](int alignment) {
+      return workload.may_use_scratch && alignment < kCacheLineBytes ? 2 : 1;
+    };
+    for (config.realign_a = 0; config.realign_a < choices(workload.a_alignment);
+         ++config.realign_a) {
+      for (config.realign_b = 0; config.realign_b < choices(workload.b_alignment);
+           ++config.realign_b)
+        rate(config);
+    }
+  };
   for (int index = 0; index < kTileCount; ++index) {
     if (kTiles[index].kind == Kind::kSkinny) {
       for_each_skinny(workload, {index}, rate);
       continue;
     }
-    for (const auto& [rows, columns] : {std::pair{1, 1}, {2, 1}, {1, 2}}) {
-      for_each_persistent(workload, device, {index, rows, columns}, rate);
+    for (const auto& [rows, columns] : {std::pair{1, 1}, {2, 1}, {1, 2}, {2, 2}}) {
+      for_each_persistent(workload, device, {index, rows, columns}, rate_with_copies);
     }
   }
 }
@@ -88,11 +102,22 @@ Plan complete(const Config& config, const Workload& workload, const Device& devi
 // Searching costs more than a launch, so each thread remembers its recent choices.
 struct Planner {
   static constexpr size_t kCapacity = 4096;
-  std::map<std::array<int64_t, 8>, Plan> plans;
+  using Key = std::array<int64_t, 10>;
+  std::map<Key, Plan> plans;
   std::optional<Config> forced;
 };
 
 thread_local Planner planner;
+
+// An operand that TMA cannot read is copied anyway, and the copy is aligned.
+int row_alignment(const Matrix& matrix) {
+  const int64_t pitch = std::max(matrix.row_stride, matrix.column_stride);
+  const int64_t strides = pitch | matrix.batch_strides[0] | matrix.batch_strides[1];
+  const int bits =
+      (strides * kOperandBytes | reinterpret_cast<intptr_t>(matrix.data)) % kCacheLineBytes;
+  const bool has_long_rows = pitch * kOperandBytes > kCacheLineBytes;
+  return has_long_rows && bits % kVectorBytes == 0 && bits != 0 ? bits & -bits : kCacheLineBytes;
+}
 
 }  // namespace
 
@@ -103,13 +128,16 @@ Workload workload_of(const GemmProblem& problem, bool may_use_scratch) {
     const int bytes = size_of(matrix.dtype);
     return bytes / kOperandBytes * (matrix.row_stride * bytes % kVectorBytes == 0 ? 1 : 3);
   };
+  // The pre-activation does not count: a forward pass gives the same bits whether it saves it or
+  // not.
   const bool is_transcendental =
       epilogue.activation != TK_ACTIVATION_NONE && epilogue.activation != TK_ACTIVATION_RELU;
   return {{problem.m, problem.n, problem.k, problem.batch_count()},
-          problem.a.row_stride != 1,
-          passes(epilogue.out) - 1 + passes(epilogue.preactivation) + passes(epilogue.addend) +
-              2 * is_transcendental,
-          may_use_scratch};
+          row_alignment(problem.a),
+          row_alignment(problem.b),
+          passes(epilogue.out) - 1 + passes(epilogue.addend) + 3 * is_transcendental,
+          may_use_scratch,
+          problem.a.row_stride != 1 || problem.a.column_stride == 1};
 }
 
 std::vector<Candidate> rank_candidates(const Workload& workload, const Device& device) {
@@ -124,14 +152,16 @@ std::vector<Candidate> rank_candidates(const Workload& workload, const Device& d
 
 const Plan& plan(const Workload& workload, const Device& device) {
   const Extents& extents = workload.extents;
-  const std::array<int64_t, 8> key = {extents.m,
-                                      extents.n,
-                                      extents.k,
-                                      extents.batch,
-                                      workload.a_k_major,
-                                      workload.extra_passes,
-                                      workload.may_use_scratch,
-                                      device.ordinal};
+  const Planner::Key key = {extents.m,
+                            extents.n,
+                            extents.k,
+                            extents.batch,
+                            workload.a_alignment,
+                            workload.b_alignment,
+                            workload.extra_passes,
+                            workload.may_use_scratch,
+                            workload.a_k_major,
+                            device.ordinal};
   auto& [plans, forced] = planner;
   if (const auto found = plans.find(key); found != plans.end()) return found->second;
   if (plans.size() == Planner::kCapacity) plans.clear();

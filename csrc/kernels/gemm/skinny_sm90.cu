@@ -5,7 +5,6 @@
 // memory in a fixed order. A block leaves room for a second on its SM, so that the next kernel can
 // start fetching its weights while this one finishes.
 
-
 #include "kernels/common/launch.cuh"
 #include "kernels/gemm/dispatch.cuh"
 #include "kernels/gemm/element_epilogue.cuh"
@@ -26,8 +25,8 @@ class SkinnyKernel {
   TK_DEVICE SkinnyKernel(const SkinnyParams& params, uint8_t* shared)
       : params_(params),
         stages_(shared),
-        pipeline_(reinterpret_cast<StageBarriers*>(shared + params.stages * Tile::kStageBytes),
-                  params.stages, 1) {
+        pipeline_(reinterpret_cast<StageBarriers*>(shared + Tile::kStages * Tile::kStageBytes),
+                  Tile::kStages, 1) {
     const TilePosition position = params.order.position(cute::cluster_id_in_grid().x);
     batch_ = params.batch_index(position.batch);
     first_row_ = position.row * Tile::kM;
@@ -38,8 +37,9 @@ class SkinnyKernel {
 
   TK_DEVICE void run() {
     const int warp = warp_index();
-    if (warp == 0) { trace(params_, 0); trace(params_, 7); } //TRACE
-    if (warp == 0) pipeline_.initialise(kWarpsPerWarpgroup);
+
+    if (warp == 0 && cute::elect_one_sync()) pipeline_.initialise(kWarpsPerWarpgroup);
+
     __syncthreads();
     if (warp < kWarpsPerWarpgroup) {
       run_consumer(warp);
@@ -60,17 +60,15 @@ class SkinnyKernel {
   TK_DEVICE SharedSums& shared_sums() const { return *reinterpret_cast<SharedSums*>(stages_); }
 
   TK_DEVICE void run_producer() {
-    const TileLoader<Tile::kN> left(params_.b, {}, first_column_, batch_);
-    const TileLoader<Tile::kM> right(params_.a, {}, first_row_, batch_);
-    cute::prefetch_tma_descriptor(&params_.a.map);
+    const TileLoader<Tile::kN> left(params_.b_map, params_.b, {}, first_column_, batch_);
+    const TileLoader<Tile::kM> right(params_.a_map, params_.a, {}, first_row_, batch_);
+    cute::prefetch_tma_descriptor(&params_.a_map);
 #pragma unroll 1
     for (int i = 0; i < min(block_count_, params_.prefetch_blocks); ++i) {
       left.prefetch(first_block_ + i);
     }
-    trace(params_, 1); //TRACE
     wait_for_previous_kernel();
-    trace(params_, 2); //TRACE
-    if (params_.hints & 32) let_next_kernel_start();
+
     produce(pipeline_, stages_, left, right, first_block_, block_count_);
     // Any earlier, the next kernel's blocks would be placed unevenly and compete for bandwidth.
     let_next_kernel_start();
@@ -79,15 +77,13 @@ class SkinnyKernel {
   TK_DEVICE void run_consumer(int warp) {
     const int column = threadIdx.x % kThreadsPerRow * kWidth;
     wait_for_previous_kernel();
-    const ElementEpilogue<Element, kWidth> epilogue(params_.epilogue, batch_, first_column_ + column,
-                                                    params_.n, params_.alpha, params_.beta);
-    if (params_.trace) { pipeline_.wait_until_full(); trace(params_, 3); } //TRACE
+    const ElementEpilogue<Element, kWidth> epilogue(
+        params_.epilogue, batch_, first_column_ + column, params_.n, params_.alpha, params_.beta);
+
     Sums sums;
     consume<Element, Tile::kN>(pipeline_, {stages_, 0, params_.b.k_major, params_.a.k_major}, sums,
                                block_count_, [] {});
-    trace(params_, 4); //TRACE
     publish(sums, warp);
-    trace(params_, 5); //TRACE
 
     // The blocks take rows in turn.
     const int rows = min(params_.m - first_row_, Tile::kM), splits = params_.splits.value();
@@ -101,7 +97,6 @@ class SkinnyKernel {
     __syncwarp();
     cute::cluster_arrive_relaxed();
     cute::cluster_wait();
-    trace(params_, 6); //TRACE
   }
 
   // Makes this block's sums readable by the whole cluster.
@@ -115,7 +110,14 @@ class SkinnyKernel {
       shared_sums()[row][column] = sums.values[0][i];
     }
     // The producer warp has exited or soon will, which counts as its arrival.
+#if CUDART_VERSION >= 12080
+    // Fences for shared memory alone are half a microsecond quicker than the barrier's own.
+    asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+    cute::cluster_arrive_relaxed();
+    cute::cluster_wait();
+#else
     cute::cluster_sync();
+#endif
   }
 
   TK_DEVICE Values add_parts(int row, int column) const {
@@ -159,17 +161,17 @@ void launch_as(const Queue& queue, int tile_index, const SkinnyParams& params) {
     using Tile = decltype(tile);
     using Kernel = SkinnyKernel<Element, Tile>;
     static_assert(sizeof(typename Kernel::SharedSums) <= Tile::kStages * Tile::kStageBytes);
-    const int shared_bytes = params.stages * (Tile::kStageBytes + sizeof(StageBarriers));
+    constexpr int kSharedBytes = Tile::kStages * (Tile::kStageBytes + sizeof(StageBarriers));
+    static_assert(kSharedBytes <= hopper_shared_bytes(2));
     const int splits = params.splits.value();
-const Grid grid{int64_t{params.order.count()} * splits, Kernel::kThreads, shared_bytes, splits};
+    const Grid grid{int64_t{params.order.count()} * splits, Kernel::kThreads, kSharedBytes, splits};
     launch<gemm_sm90_skinny<Element, Tile::kM, Tile::kN, Tile>>(queue, grid, params);
   });
 }
 
 }  // namespace
 
-void launch_skinny(const Queue& queue, DType dtype, int tile_index,
-                   const SkinnyParams& params) {
+void launch_skinny(const Queue& queue, DType dtype, int tile_index, const SkinnyParams& params) {
   if (dtype == DType::kFloat16) {
     launch_as<__half>(queue, tile_index, params);
   } else {

@@ -22,7 +22,7 @@ struct Chunk {
   static constexpr int kVectorColumns = kVectorBytes / sizeof(T);
 
   uint8_t* buffer;
-  int lane = lane_index();
+  int lane;
 
   TK_DEVICE T* at(int row, int column) const {
     const int offset = row * kChunkRowBytes + (column * int{sizeof(T)} ^ (row & 7) * kVectorBytes);
@@ -129,34 +129,41 @@ class Staging {
  public:
   TK_DEVICE Staging(uint8_t* buffers, int m, int n) : buffers_(buffers), m_(m), n_(n) {}
 
-  // Stores `sums` as T. With a tensor map the last chunks are still in flight on return.
+  // Stores `sums` as T, through `map` unless that is null. With a map, the last chunks are still in
+  // flight on return.
   template <class T>
-  TK_DEVICE void store(Sums& sums, const Matrix& matrix, const Destination& destination,
+  TK_DEVICE void store(Sums& sums, const Matrix& matrix, const CUtensorMap* map,
                        const WarpOrigin& origin) {
-    if (kBuffers > 1 && !destination.has_map) wait_for_stores<0>();
+    static_assert(kChunkCount<T> % kBatch == 0);
+    if (kBuffers > 1 && map == nullptr) wait_for_stores<0>();
+    const int lane = lane_index();
 #pragma unroll 1
-    for (int index = 0; index < kChunkCount<T>; ++index) {
-      const Chunk<T> chunk{buffer(next_buffer_++)};
-      const WarpOrigin corner = corner_of<T>(index, origin);
-      wait_for_stores<kBuffers - 1>();
-      with_values<T>(sums, index, [&](float* values) { chunk.write(values); });
-      if (destination.has_map) {
+    for (int first = 0; first < kChunkCount<T>; first += kBatch) {
+      uint8_t* buffers = buffer(next_buffer_);
+      next_buffer_ += kBatch;
+      const auto chunk = [&](int i) { return Chunk<T>{buffers + i * kChunkBytes, lane}; };
+      wait_for_stores<kBuffers / kBatch - 1>();
+      with_values<T, kBatch>(sums, first, [&](int i, float* values) { chunk(i).write(values); });
+      if (map != nullptr) {
         cute::tma_store_fence();
         __syncwarp();
         if (cute::elect_one_sync()) {
-          asm volatile(
-              "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%2, %3, "
-              "%4, %5}], [%1], %6;"
-              :
-              : "l"(&destination.map), "r"(cute::cast_smem_ptr_to_uint(chunk.buffer)),
-                "r"(corner.column), "r"(corner.row), "r"(corner.batch.inner),
-                "r"(corner.batch.outer), "l"(destination.hint)
-              : "memory");
+#pragma unroll
+          for (int i = 0; i < kBatch; ++i) {
+            const WarpOrigin corner = corner_of<T>(first + i, origin);
+            cute::SM90_TMA_STORE_4D::copy(map, chunk(i).buffer, corner.column, corner.row,
+                                          corner.batch.inner, corner.batch.outer);
+          }
           cute::tma_store_arrive();
         }
       } else {
         __syncwarp();
-        chunk.template copy_unaligned</*kToGlobal=*/true>(matrix, corner, m_, n_);
+#pragma unroll 1
+        for (int i = 0; i < kBatch; ++i) {
+          const Chunk<T> staged{buffers + i * kChunkBytes, lane_index()};
+          staged.template copy_unaligned</*kToGlobal=*/true>(
+              matrix, corner_of<T>(first + i, origin), m_, n_);
+        }
       }
     }
   }
@@ -169,7 +176,7 @@ class Staging {
 #pragma unroll 1
     for (int ahead = 0; ahead < kChunkCount<T> + kBuffers - 1; ++ahead) {
       if (ahead < kChunkCount<T>) {
-        const Chunk<T> chunk{buffer(ahead)};
+        const Chunk<T> chunk{buffer(ahead), lane_index()};
         const WarpOrigin corner = corner_of<T>(ahead, origin);
         if (is_aligned) {
           chunk.load_async(matrix, corner, m_, n_);
@@ -181,13 +188,13 @@ class Staging {
       asm volatile("cp.async.wait_group %0;" ::"n"(kBuffers - 1) : "memory");
       __syncwarp();
       const int index = ahead - (kBuffers - 1);
-      const Chunk<T> chunk{buffer(index)};
-      with_values<T>(sums, index, [&](float* values) { chunk.add_to(values, scale); });
+      const Chunk<T> chunk{buffer(index), lane_index()};
+      with_values<T, 1>(sums, index, [&](int, float* values) { chunk.add_to(values, scale); });
       __syncwarp();
     }
   }
 
-  // Waits until TMA has read all but the last kPending chunks. A block must do so before it exits.
+  // Waits until TMA has read all but the last kPending batches. A block must do so before it exits.
   template <int kPending>
   TK_DEVICE void wait_for_stores() const {
     cute::tma_store_wait<kPending>();
@@ -195,6 +202,9 @@ class Staging {
   }
 
  private:
+  // The fence before a TMA store is slow, so several chunks share one where the buffers allow.
+  static constexpr int kBatch = kBuffers >= 4 ? kBuffers / 2 : 1;
+
   template <class T>
   static constexpr int kChunksPerBlock = Sums::kColumns / Chunk<T>::kColumns;
   template <class T>
@@ -208,22 +218,22 @@ class Staging {
             origin.column + (index - block * kChunksPerBlock<T>)*Chunk<T>::kColumns};
   }
 
-  // Calls `function` with the values of chunk `index`, if there is one. Registers cannot be
-  // indexed at run time, so each chunk has a branch.
-  template <class T, class Function>
-  static TK_DEVICE void with_values(Sums& sums, int index, Function&& function) {
+  // Calls function(i, values of chunk first + i) for kCount chunks, if there are such. Registers
+  // cannot be indexed at run time, so each value of `first` has a branch.
+  template <class T, int kCount, class Function>
+  static TK_DEVICE void with_values(Sums& sums, int first, Function&& function) {
 #pragma unroll
-    for (int i = 0; i < kChunkCount<T>; ++i) {
-      if (i != index) continue;
+    for (int index = 0; index < kChunkCount<T>; ++index) {
+      if (index / kCount * kCount != first) continue;
       float* values =
-          &sums.values[i / kChunksPerBlock<T>][i % kChunksPerBlock<T> * Chunk<T>::kValues];
+          &sums.values[index / kChunksPerBlock<T>][index % kChunksPerBlock<T> * Chunk<T>::kValues];
       // The fences keep the work inside its branch; merged with the others, it would spill.
       const auto fence = [&] {
 #pragma unroll
-        for (int j = 0; j < Chunk<T>::kValues; ++j) cute::warpgroup_fence_operand(values[j]);
+        for (int i = 0; i < Chunk<T>::kValues; ++i) cute::warpgroup_fence_operand(values[i]);
       };
       fence();
-      function(values);
+      function(index % kCount, values);
       fence();
     }
   }

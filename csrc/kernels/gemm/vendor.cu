@@ -31,7 +31,8 @@ __global__ void __launch_bounds__(kThreads)
   const int row = line % problem.m, column = index % problem.n;
   const BatchIndex batch{static_cast<int>(matrix % problem.batch[0]),
                          static_cast<int>(matrix / problem.batch[0])};
-  const ElementEpilogue<Element, 1> epilogue(problem.epilogue, batch, column, problem.n, 1, problem.epilogue.beta);
+  const ElementEpilogue<Element, 1> epilogue(problem.epilogue, batch, column, problem.n, 1,
+                                             problem.epilogue.beta);
   Real value[] = {params.product ? *params.product.at<Real>(batch, row, column) : 0};
   epilogue.run(row, value);
 }
@@ -46,13 +47,11 @@ class VendorGemm {
     const Epilogue& epilogue = problem.epilogue;
     const Matrix& out = epilogue.out;
     needs_finish_ = problem.k == 0 || epilogue.bias || epilogue.addend || epilogue.preactivation ||
-                    epilogue.activation != TK_ACTIVATION_NONE ||
-                    (problem.m > 1 && out.row_stride < problem.n);
+                    epilogue.activation != TK_ACTIVATION_NONE;
     // The product waits in `out` unless that would round it early or overwrite an input.
     const DType compute = promote(problem.a.dtype, DType::kFloat32);
-    const bool out_can_hold_it = out.dtype == compute && out.data != epilogue.addend.data &&
-                                 out.data != epilogue.bias.data &&
-                                 (problem.m == 1 || out.row_stride >= problem.n);
+    const bool out_can_hold_it =
+        out.dtype == compute && out.data != epilogue.addend.data && out.data != epilogue.bias.data;
     product_ = out;
     if (needs_finish_ && !out_can_hold_it && problem.k > 0) {
       const int64_t per_matrix = problem.m * problem.n;
