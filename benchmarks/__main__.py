@@ -20,7 +20,7 @@ def _parse_arguments() -> argparse.Namespace:
         "--output",
         type=Path,
         help="the results file; by default a full run on an H100 rewrites "
-        "benchmarks/results/h100.json and the tables in docs/performance.md",
+        "benchmarks/results/h100.json and the tables in the docs",
     )
     arguments = parser.parse_args()
     if reason := _native.cuda_unavailable_reason():

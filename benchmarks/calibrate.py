@@ -1,7 +1,7 @@
 """Fits the constants of the GEMM cost model to timings of many configurations.
 
 `measure FILE` needs a Hopper GPU. `fit FILE` needs SciPy, and prints the values for `Costs` in
-csrc/kernels/gemm/cost_model.h.
+csrc/kernels/gemm/costs.h.
 """
 
 import argparse
@@ -23,9 +23,9 @@ from torch_kernels.benchmark import Replay, race
 
 Floats = NDArray[np.float64]
 
-_CONFIGS_PER_SHAPE = 28
+_CONFIGS_PER_SHAPE = 24
 _CONFIGS_PER_TILE = 5
-_WORTH_TIMING = 1.4  # times the best prediction
+_WORTH_TIMING = 1.3  # times the best prediction
 
 
 def _training_set() -> Iterator[workloads.Workload]:

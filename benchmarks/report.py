@@ -1,4 +1,4 @@
-"""The results file, and the tables in docs/performance.md that are made from it."""
+"""The results file, and the tables in the docs that are made from it."""
 
 import json
 import re
@@ -10,7 +10,7 @@ Results = dict[str, Any]
 
 FORMAT_VERSION = 1
 RESULTS_PATH = Path(__file__).parent / "results" / "h100.json"
-DOCS_PATH = Path(__file__).parents[1] / "docs" / "performance.md"
+_ROOT = Path(__file__).parents[1]
 
 # Group: (title, peer).
 GROUPS = {
@@ -94,15 +94,32 @@ def _details(results: Results, group: str) -> str:
     return f"### {GROUPS[group][0]}\n\n{_table(header, lines)}"
 
 
-def with_tables(page: str, results: Results) -> str:
-    """`page` with its generated part rewritten."""
+def _headlines(results: Results) -> str:
+    lines = []
+    for group in ("forward", "backward", "odd", "decode", "random", "linear_gelu"):
+        ratio = statistics.geometric_mean(map(speedup, _rows(results, group, "bfloat16")))
+        lines.append([*GROUPS[group], f"{ratio:.2f}x"])
+    return _table(["Work", "Peer", "Speed-up"], lines)
+
+
+def _all_tables(results: Results) -> str:
     machine = ", ".join(f"{name} {value}" for name, value in results["environment"].items())
-    parts = [f"{machine}.\n", summary(results), *(_details(results, group) for group in GROUPS)]
-    return _GENERATED.sub(lambda _: "\n".join(parts), page)
+    details = (_details(results, group) for group in GROUPS)
+    return "\n".join([f"{machine}.\n", summary(results), *details])
+
+
+def pages(results: Results) -> dict[Path, str]:
+    """The text of each page that shows results, with its generated part rewritten."""
+    texts = {}
+    for name, tables in [("README.md", _headlines), ("docs/performance.md", _all_tables)]:
+        before, after = _GENERATED.split((_ROOT / name).read_text(encoding="utf-8"))
+        texts[_ROOT / name] = before + tables(results) + after
+    return texts
 
 
 def update_docs() -> None:
-    _replace(DOCS_PATH, with_tables(DOCS_PATH.read_text(encoding="utf-8"), load(RESULTS_PATH)))
+    for path, text in pages(load(RESULTS_PATH)).items():
+        _replace(path, text)
 
 
 if __name__ == "__main__":

@@ -260,3 +260,17 @@ def run(name, *args, output_offset=0, with_allocator=True):
     for index, region in enumerate(regions):
         region.assert_intact(f"output {index}")
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def run_into(out, name, *args):
+    """tk_run into `out`, which may be one of the arguments."""
+    scratch = []
+
+    def allocate(_state, size):
+        scratch.append(torch.empty(size, dtype=torch.uint8, device=out.device))
+        return scratch[-1].data_ptr()
+
+    stream = torch.cuda.current_stream().cuda_stream if out.is_cuda else None
+    context = TkContext(stream=stream, allocate=Allocate(allocate))
+    op, values = _convert(name, args)
+    _check(core.tk_run(op, values, byref(_describe(out)), byref(context)))

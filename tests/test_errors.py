@@ -1,5 +1,6 @@
 """Bad arguments raise an error that names the op and the argument."""
 
+import c_api
 import pytest
 import torch
 from op_table import GELU, Maker
@@ -63,3 +64,11 @@ def test_unknown_names_list_the_choices():
         torch_kernels.nn.Linear(4, 4, activation="swish")
     with pytest.raises(ValueError, match="approximate is 'erf'"):
         torch_kernels.nn.GELU("erf")
+
+
+def test_an_output_with_overlapping_rows_is_refused():
+    x = torch.zeros(16, 16)
+    with pytest.raises(
+        RuntimeError, match=r"gemm: out has stride 8 in dimension 0, but needs more"
+    ):
+        c_api.run_into(torch.zeros(256).as_strided((16, 16), (8, 1)), "gemm", x, x)

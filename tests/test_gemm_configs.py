@@ -2,12 +2,12 @@
 
 import itertools
 
+import c_api
 import pytest
 import torch
-
-import c_api
 from accuracy import assert_accurate, to_float64
 from op_table import pytorch_gemm, pytorch_linear_forward
+
 from torch_kernels import _tuning
 
 pytestmark = pytest.mark.hopper
@@ -77,6 +77,16 @@ def test_epilogues(config, n):
 def test_many_rounds_with_broadcast_batches(config):
     a, b, c = random(5, 1, 264, 328) / 4, random(15, 328, 200) / 4, random(15, 1, 200)
     check(config, "gemm", pytorch_gemm, a, b, c)
+
+
+@pytest.mark.parametrize("config", CONFIGS)
+def test_accumulating_in_place(config):
+    # Edge tiles overlap their neighbours, and must not add `c` to the shared part again.
+    a, b, c = operand(280, 136, False), operand(136, 328, True), random(280, 328)
+    expected, exact = torch.addmm(c, a, b), torch.addmm(c.double(), a.double(), b.double())
+    with _tuning.forced(config):
+        c_api.run_into(c, "gemm", a, b, c)
+    assert_accurate(c, expected, exact)
 
 
 @pytest.mark.parametrize("rows", [16, 128, 768])

@@ -2,6 +2,7 @@
 #include <cstring>
 #include <string>
 
+#include "kernels/gemm/costs.h"
 #include "kernels/gemm/planner.h"
 #include "ops/status.h"
 

@@ -27,7 +27,7 @@ def input_set_count(input_bytes: int) -> int:
 
 @functools.cache
 def _capture_stream(device: int) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(device)
 
 
 class Replay:
@@ -53,12 +53,13 @@ class Replay:
         passes = math.ceil(min_calls / len(input_sets))
         self._calls = passes * len(input_sets)
         self._graph = torch.cuda.CUDAGraph()
+        pool = share_memory_with._graph.pool() if share_memory_with else None
         stream = _capture_stream(torch.cuda.current_device())
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             function(*input_sets[0])
             # Not torch.cuda.graph, which empties the allocator's cache for every capture.
-            self._graph.capture_begin(share_memory_with and share_memory_with._graph.pool())
+            self._graph.capture_begin(pool)
             try:
                 for _ in range(passes):
                     self.outputs = [function(*inputs) for inputs in input_sets]

@@ -62,17 +62,17 @@ TK_DEVICE void process(const ActivationProblem& problem, int64_t first, int64_t 
   dispatch_activation<T>(problem.activation, [&](auto function) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      Vector<T, kWidth> out;
+      Compute<T> out[kWidth];
 #pragma unroll
       for (int j = 0; j < kWidth; ++j) {
         const auto input = static_cast<Compute<T>>(x[i].values[j]);
         if constexpr (kBackward) {
-          out.values[j] = T(function.backward(static_cast<Compute<T>>(grad[i].values[j]), input));
+          out[j] = function.backward(static_cast<Compute<T>>(grad[i].values[j]), input);
         } else {
-          out.values[j] = T(function.value(input));
+          out[j] = function.value(input);
         }
       }
-      if (first + i * kThreads < end) at<T, kWidth>(problem.out, out_offset[i]) = out;
+      if (first + i * kThreads < end) at<T, kWidth>(problem.out, out_offset[i]) = round_to<T>(out);
     }
   });
 }

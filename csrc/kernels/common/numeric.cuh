@@ -4,6 +4,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <cstring>
 #include <type_traits>
 
 #include "kernels/common/dtype.h"
@@ -49,6 +50,23 @@ TK_DEVICE uint32_t pack_pair(float low, float high) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
   }
   return bits;
+}
+
+// Half types are rounded in pairs: the instruction for one value runs at a quarter of the rate.
+template <class T, int kCount>
+TK_DEVICE Vector<T, kCount> round_to(const Compute<T> (&values)[kCount]) {
+  Vector<T, kCount> rounded;
+  if constexpr (sizeof(T) == 2 && kCount % 2 == 0) {
+    Vector<uint32_t, kCount / 2> pairs;
+#pragma unroll
+    for (int i = 0; i < kCount; i += 2)
+      pairs.values[i / 2] = pack_pair<T>(values[i], values[i + 1]);
+    memcpy(&rounded, &pairs, sizeof(rounded));
+  } else {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) rounded.values[i] = static_cast<T>(values[i]);
+  }
+  return rounded;
 }
 
 template <class Half>

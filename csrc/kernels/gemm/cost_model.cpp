@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "kernels/gemm/costs.h"
+
 namespace tk::gemm {
 namespace {
 
@@ -21,19 +23,21 @@ struct Side {
   int tile_rows, cluster_tiles;
   int sharers;
   int alignment;
+  int pull_step;  // see pull_inside
 
   double tiles() const { return round_up(ceil_div(extent, tile_rows), cluster_tiles); }
-  double rows_read() const { return extent / tiles() / sharers; }
+  double rows_read() const { return std::min<double>(extent, tile_rows) / sharers; }
 
   // TMA takes longer over a row that straddles cache lines, or lies past the edge. The blocks at
-  // the edge set the pace when there is only one round.
+  // the edge set the pace unless the rounds spread them among many others.
   double issue_cycles(const Costs& costs, double rounds) const {
     const double per_row = alignment == 16               ? costs.row_at_16_bytes
                            : alignment < kCacheLineBytes ? costs.row_at_32_bytes
                                                          : 1;
-    const double missing = tiles() * tile_rows - extent;
-    const double worst = std::min<double>(missing, tile_rows), average = missing / tiles();
-    const double outside = average + (worst - average) / rounds;
+    const int last =
+        pull_inside((extent - 1) / tile_rows * tile_rows, tile_rows, extent, pull_step);
+    const double outside =
+        (last + tile_rows - extent) / (tiles() <= 8 ? 1 : std::min(rounds, tiles()));
     return ((tile_rows - outside) * per_row + outside * costs.row_out_of_bounds) / sharers;
   }
 };
@@ -47,10 +51,18 @@ class Model {
         device_(device),
         costs_(costs),
         passes_(1 + workload.extra_passes),
-        a_{extents_.m, tile_.m, config.cluster_m, config.cluster_n,
-           config.realign_a ? kCacheLineBytes : workload.a_alignment},
-        b_{extents_.n, tile_.n, config.cluster_n, config.cluster_m,
-           config.realign_b ? kCacheLineBytes : workload.b_alignment} {}
+        a_{extents_.m,
+           tile_.m,
+           config.cluster_m,
+           config.cluster_n,
+           config.realign_a ? kCacheLineBytes : workload.a_alignment,
+           tile_.kind == Kind::kSkinny ? tile_.m : kChunkRows},
+        b_{extents_.n,
+           tile_.n,
+           config.cluster_n,
+           config.cluster_m,
+           config.realign_b ? kCacheLineBytes : workload.b_alignment,
+           kChunkColumns} {}
 
   double cycles() const {
     return config_.realign_a * copy(extents_.m) + config_.realign_b * copy(extents_.n) +
@@ -79,7 +91,8 @@ class Model {
     const double l2 = running_blocks * (a_.rows_read() + b_.rows_read()) * kBlockK * kOperandBytes /
                       costs_.l2_bandwidth;
     const double latency = costs_.load_latency / (tile_.stages - 1);
-    return costs_.block_overhead +
+    // Traffic through L2 costs a little even when there is bandwidth to spare.
+    return costs_.l2_interference * l2 +
            std::max({blocks_per_sm * std::max({products, arrival, issue}), l2, latency});
   }
 
@@ -88,7 +101,8 @@ class Model {
     const double per_sm =
         std::ceil(blocks / (device_.max_clusters[config_.splits] * config_.splits));
     const double depth = ceil_div(ceil_div(extents_.k, kBlockK), config_.splits);
-    const double main_loop = depth * stage(blocks, per_sm, 1);
+    const double main_loop =
+        depth * (stage(blocks, per_sm, 1) + costs_.skinny_load * a_.rows_read() * per_sm);
     const double rows = passes_ * a_.rows_read() / config_.splits;
     return costs_.skinny_launch + costs_.skinny_split * config_.splits +
            costs_.skinny_crowding * (per_sm - 1) +
@@ -112,14 +126,20 @@ class Model {
             : epilogue;
     double busy = schedule.whole_rounds * main_loop + (steps - 1) * between_tiles;
 
-    double last_tile = epilogue;
+    // When all blocks store at once, they share L2's write bandwidth.
+    const double finishing = schedule.cut_tiles > 0
+                                 ? schedule.cut_tiles
+                                 : (schedule.whole_tiles - 1) % schedule.workers + 1;
+    double last_tile = epilogue * (1 + costs_.store_crowding * finishing * config_.cluster_size() /
+                                           device_.sm_count);
     if (schedule.cut_tiles > 0) {
       const double partial = tile_.m * tile_.n * sizeof(float) / costs_.partial_bandwidth;
       const int piece =
           ceil_div(schedule.k_blocks - schedule.remainder_blocks, schedule.splits.value());
       const int remainders = schedule.helpers ? ceil_div(schedule.cut_tiles, schedule.helpers) : 0;
-      const double helper = remainders * schedule.remainder_blocks * per_stage +
-                            (tile_.kind == Kind::kPingPong ? 0 : (remainders - 1) * partial);
+      const double helper =
+          remainders * (schedule.remainder_blocks * per_stage + costs_.remainder) +
+          (tile_.kind == Kind::kPingPong ? 0 : (remainders - 1) * partial);
       busy += std::max(piece * per_stage, helper);
       last_tile += costs_.partial_latency + (1 + schedule.slots_per_tile()) * partial;
     }

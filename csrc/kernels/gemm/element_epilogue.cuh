@@ -42,9 +42,7 @@ class Columns {
   TK_DEVICE void store(int row, const Real (&values)[kCount]) const {
     with_row(row, [&](auto* first) {
       using T = std::remove_pointer_t<decltype(first)>;
-      Vector<T, kCount> rounded;
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) rounded.values[i] = static_cast<T>(values[i]);
+      Vector<T, kCount> rounded = round_to<T>(values);
       if (is_vector_) {
         *reinterpret_cast<decltype(rounded)*>(first) = rounded;
       } else {

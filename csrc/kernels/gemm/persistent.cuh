@@ -70,9 +70,10 @@ class PersistentKernel {
 
   TK_DEVICE WarpOrigin tile_origin(int tile) const {
     const TilePosition position = params_.schedule.order.position(tile);
-    return {params_.batch_index(position.batch),
-            (position.row * params_.cluster_m + rank_m()) * Tile::kM,
-            (position.column * params_.cluster_n + rank_n()) * Tile::kN};
+    const int row = (position.row * params_.cluster_m + rank_m()) * Tile::kM;
+    const int column = (position.column * params_.cluster_n + rank_n()) * Tile::kN;
+    return {params_.batch_index(position.batch), pull_inside(row, Tile::kM, params_.m, kChunkRows),
+            pull_inside(column, Tile::kN, params_.n, kChunkColumns), row, column};
   }
 
   TK_DEVICE TileLoader<Tile::kM> a_loader(const WarpOrigin& origin) const {

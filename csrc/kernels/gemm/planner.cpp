@@ -4,6 +4,8 @@
 #include <cstdio>
 #include <map>
 
+#include "kernels/gemm/costs.h"
+
 namespace tk::gemm {
 namespace {
 
@@ -58,7 +60,7 @@ void for_each_persistent(const Workload& workload, const Device& device, Config 
 template <class Function>
 void for_each_candidate(const Workload& workload, const Device& device, Function&& function) {
   const auto rate = [&](const Config& config) {
-    function(Candidate{config, predict_microseconds(workload, config, device)});
+    function(Candidate{config, predict_microseconds(workload, config, device, Costs{})});
   };
   const auto rate_with_copies = [&](Config config) {
     const auto choices = [&](int alignment) {

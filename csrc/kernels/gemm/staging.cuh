@@ -12,6 +12,10 @@ namespace tk::gemm {
 struct WarpOrigin {
   BatchIndex batch;
   int row, column;
+  // Before these, a tile that was pulled inside the matrix repeats its neighbour's work.
+  int first_own_row, first_own_column;
+
+  TK_DEVICE bool is_own() const { return row >= first_own_row && column >= first_own_column; }
 };
 
 // 16 rows of 128 bytes in TMA's swizzle. A thread's part of it is kValues consecutive accumulators.
@@ -151,6 +155,7 @@ class Staging {
 #pragma unroll
           for (int i = 0; i < kBatch; ++i) {
             const WarpOrigin corner = corner_of<T>(first + i, origin);
+            if (!corner.is_own()) continue;
             cute::SM90_TMA_STORE_4D::copy(map, chunk(i).buffer, corner.column, corner.row,
                                           corner.batch.inner, corner.batch.outer);
           }
@@ -160,9 +165,10 @@ class Staging {
         __syncwarp();
 #pragma unroll 1
         for (int i = 0; i < kBatch; ++i) {
+          const WarpOrigin corner = corner_of<T>(first + i, origin);
+          if (!corner.is_own()) continue;
           const Chunk<T> staged{buffers + i * kChunkBytes, lane_index()};
-          staged.template copy_unaligned</*kToGlobal=*/true>(
-              matrix, corner_of<T>(first + i, origin), m_, n_);
+          staged.template copy_unaligned</*kToGlobal=*/true>(matrix, corner, m_, n_);
         }
       }
     }
@@ -215,7 +221,8 @@ class Staging {
     static_assert(Sums::kBlocks <= 2);
     const int block = Sums::kBlocks > 1 && index >= kChunksPerBlock<T>;
     return {origin.batch, origin.row + block * kWgmmaRows,
-            origin.column + (index - block * kChunksPerBlock<T>)*Chunk<T>::kColumns};
+            origin.column + (index - block * kChunksPerBlock<T>)*Chunk<T>::kColumns,
+            origin.first_own_row, origin.first_own_column};
   }
 
   // Calls function(i, values of chunk first + i) for kCount chunks, if there are such. Registers

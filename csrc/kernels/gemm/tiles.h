@@ -28,6 +28,15 @@ constexpr int kWarpgroupThreads = 128;
 constexpr int kChunkRows = 16;
 constexpr int kChunkRowBytes = 128;
 constexpr int kChunkBytes = kChunkRows * kChunkRowBytes;
+constexpr int kChunkColumns = kChunkRowBytes / kOperandBytes;
+
+// TMA is slow to fill in rows that lie past the edge. So a tile that overhangs is pulled back, by
+// whole chunks of `step`, and stores only its own part. Returns where it then starts.
+TK_HOST_DEVICE int pull_inside(int start, int size, int extent, unsigned step) {
+  const int overhang = start + size - extent;
+  if (overhang <= 0) return start;
+  return overhang >= start ? 0 : start - overhang / step * step;
+}
 
 struct Tile {
   Kind kind;
