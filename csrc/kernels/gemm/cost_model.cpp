@@ -10,6 +10,10 @@ namespace {
 // The clock varies with the power drawn, but alike for all configurations of one problem.
 constexpr double kCyclesPerMicrosecond = 1600;
 constexpr double kProductsPerCycle = 2048;
+// Of an epilogue's extra passes: what they cost with several staging buffers rather than one, and
+// how much of that they take from a main loop that runs beside them.
+constexpr double kBufferedPassCost = 0.75;
+constexpr double kPassInterference = 0.25;
 
 // The time of two things that run side by side. The lower `sharpness`, the more they interfere.
 double overlapped(double first, double second, double sharpness) {
@@ -116,14 +120,13 @@ class Model {
     const double per_stage = stage(schedule.workers * config_.cluster_size(), 1, steps);
     const double main_loop = schedule.k_blocks * per_stage;
 
-    // With one staging buffer, a warp waits for each chunk of the extra passes to leave.
-    const double passes = 1 + (passes_ - 1) * (tile_.staging_buffers > 1 ? 0.75 : 1);
+    const double passes = 1 + (passes_ - 1) * (tile_.staging_buffers > 1 ? kBufferedPassCost : 1);
     const double epilogue = passes * tile_.m * tile_.n * kOperandBytes / costs_.store_bandwidth;
-    // Ping-pong hides an epilogue under the next main loop, though its extra passes slow that down.
-    const double between_tiles =
-        tile_.kind == Kind::kPingPong
-            ? std::max(epilogue - main_loop, 0.0) / 2 + 0.15 * epilogue * (passes - 1) / passes
-            : epilogue;
+    // Ping-pong hides an epilogue under the next main loop.
+    const double between_tiles = tile_.kind == Kind::kPingPong
+                                     ? std::max(epilogue - main_loop, 0.0) / 2 +
+                                           kPassInterference * epilogue * (passes - 1) / passes
+                                     : epilogue + costs_.pipeline_restart;
     double busy = schedule.whole_rounds * main_loop + (steps - 1) * between_tiles;
 
     // When all blocks store at once, they share L2's write bandwidth.

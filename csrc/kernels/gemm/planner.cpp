@@ -69,8 +69,9 @@ void for_each_candidate(const Workload& workload, const Device& device, Function
     for (config.realign_a = 0; config.realign_a < choices(workload.a_alignment);
          ++config.realign_a) {
       for (config.realign_b = 0; config.realign_b < choices(workload.b_alignment);
-           ++config.realign_b)
+           ++config.realign_b) {
         rate(config);
+      }
     }
   };
   for (int index = 0; index < kTileCount; ++index) {
@@ -111,12 +112,12 @@ struct Planner {
 
 thread_local Planner planner;
 
-// An operand that TMA cannot read is copied anyway, and the copy is aligned.
+// An operand that TMA cannot read is copied anyway, and the copy is aligned. The address does not
+// count, or the bits of a result would depend on the allocator.
 int row_alignment(const Matrix& matrix) {
   const int64_t pitch = std::max(matrix.row_stride, matrix.column_stride);
   const int64_t strides = pitch | matrix.batch_strides[0] | matrix.batch_strides[1];
-  const int bits =
-      (strides * kOperandBytes | reinterpret_cast<intptr_t>(matrix.data)) % kCacheLineBytes;
+  const int bits = strides * kOperandBytes % kCacheLineBytes;
   const bool has_long_rows = pitch * kOperandBytes > kCacheLineBytes;
   return has_long_rows && bits % kVectorBytes == 0 && bits != 0 ? bits & -bits : kCacheLineBytes;
 }
@@ -130,8 +131,7 @@ Workload workload_of(const GemmProblem& problem, bool may_use_scratch) {
     const int bytes = size_of(matrix.dtype);
     return bytes / kOperandBytes * (matrix.row_stride * bytes % kVectorBytes == 0 ? 1 : 3);
   };
-  // The pre-activation does not count: a forward pass gives the same bits whether it saves it or
-  // not.
+  // The pre-activation does not count: saving it must not change the bits of the output.
   const bool is_transcendental =
       epilogue.activation != TK_ACTIVATION_NONE && epilogue.activation != TK_ACTIVATION_RELU;
   return {{problem.m, problem.n, problem.k, problem.batch_count()},

@@ -51,15 +51,24 @@ struct Tile {
   }
 };
 
+// clang-format off
 inline constexpr Tile kTiles[] = {
-    {Kind::kCooperative, 128, 256, 2, 4, 2}, {Kind::kCooperative, 192, 192, 3, 4, 1},
-    {Kind::kCooperative, 128, 192, 2, 5, 1}, {Kind::kCooperative, 128, 128, 2, 6, 2},
-    {Kind::kCooperative, 128, 64, 2, 8, 1},  {Kind::kPingPong, 128, 192, 2, 5, 1},
-    {Kind::kPingPong, 128, 192, 2, 4, 4},    {Kind::kPingPong, 128, 128, 2, 6, 2},
-    {Kind::kPingPong, 64, 128, 2, 8, 2},     {Kind::kPingPong, 64, 64, 2, 13, 1},
-    {Kind::kSkinny, 16, 64, 1, 10, 0},       {Kind::kSkinny, 32, 64, 1, 9, 0},
-    {Kind::kSkinny, 64, 64, 1, 7, 0},
+    // kind              m    n    consumers  stages  staging buffers
+    {Kind::kCooperative, 128, 256, 2,         4,      2},
+    {Kind::kCooperative, 192, 192, 3,         4,      1},
+    {Kind::kCooperative, 128, 192, 2,         5,      1},
+    {Kind::kCooperative, 128, 128, 2,         6,      2},
+    {Kind::kCooperative, 128, 64,  2,         8,      1},
+    {Kind::kPingPong,    128, 192, 2,         5,      1},
+    {Kind::kPingPong,    128, 192, 2,         4,      4},  // for long epilogues
+    {Kind::kPingPong,    128, 128, 2,         6,      2},
+    {Kind::kPingPong,    64,  128, 2,         8,      2},
+    {Kind::kPingPong,    64,  64,  2,         13,     1},
+    {Kind::kSkinny,      16,  64,  1,         10,     0},
+    {Kind::kSkinny,      32,  64,  1,         9,      0},
+    {Kind::kSkinny,      64,  64,  1,         7,      0},
 };
+// clang-format on
 constexpr int kTileCount = std::size(kTiles);
 
 }  // namespace tk::gemm
