@@ -130,8 +130,7 @@ def test_forward_mode_inside_a_compiled_function_is_right_or_an_error():
     with pytest.raises(RuntimeError, match=r"Kernels::linear cannot follow .* torch\.func\.jvp"):
         torch.compile(with_dual_level, backend="aot_eager", fullgraph=True)()
     # A compiled graph that raises does not close its dual level.
-    if forward_ad._current_level >= 0:
-        forward_ad.exit_dual_level()
+    torch._C._exit_dual_level(level=0)
 
 
 @typical_cases

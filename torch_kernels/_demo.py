@@ -114,7 +114,7 @@ def _choose_setup() -> _Setup:
         print(f"Our ops run PyTorch's kernels: {reason}")
     has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
     dtype = torch.bfloat16 if has_bfloat16 else torch.float32
-    return _Setup("cuda", dtype, rows=16384, width=768, tolerance=2e-2)
+    return _Setup("cuda", dtype, rows=32768, width=1024, tolerance=2e-2)
 
 
 def _choose_backend() -> str:

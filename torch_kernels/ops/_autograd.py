@@ -31,10 +31,14 @@ class Derivative(NamedTuple):
     to the last tensor. Autograd sums them over broadcast dimensions and casts them. Grad mode is
     on only under `create_graph=True`. A saved intermediate has no history and would then give a
     silently wrong second order, so a formula that reads one uses `differentiate_reference`.
+
+    `has_own_kernel(*args)` tells whether `backward` launches one of our kernels even where the op
+    itself has none. Eager calls then use it too, and keep the gradients of a compiled graph.
     """
 
     forward: Callable[..., Any]
     backward: Callable[..., Gradients]
+    has_own_kernel: Callable[..., bool] | None = None
 
 
 def differentiate_reference(
@@ -112,6 +116,7 @@ def make_autograd_kernel(row: Row, derivative: Derivative | None) -> Callable[..
     reference, redispatch, check = row.reference, row.redispatch, row.check
     is_grad_enabled = torch.is_grad_enabled
     with_gradients = _with_gradients(row, derivative)
+    has_own_kernel = derivative.has_own_kernel if derivative else None
     # A compiled graph opens its dual levels behind forward_ad's back. A Function still notices.
     refusing_tangents = _make_apply(row, forward=lambda ctx, *args: redispatch(*args))
 
@@ -136,7 +141,8 @@ def make_autograd_kernel(row: Row, derivative: Derivative | None) -> Callable[..
                 return run(keyset & _BELOW_AUTOGRAD, *args)
             if not check(*args):
                 routes.setdefault(kind, None)
-                return reference(*args)
+                if not (needs_gradients and has_own_kernel and has_own_kernel(*args)):
+                    return reference(*args)
             below = keyset & _BELOW_AUTOGRAD
             routes.setdefault(kind, below)
         return with_gradients(below, *args) if needs_gradients else redispatch(below, *args)

@@ -142,6 +142,13 @@ def _backward(ctx: Any, needs: Sequence[bool], grad: Tensor) -> Gradients:
     return grad_x, grad_weight, grad if needs_bias else None, grad_residual
 
 
+def _backward_has_own_kernel(
+    x: Tensor, weight: Tensor, bias: Any = None, residual: Any = None, activation: int = NONE
+) -> bool:
+    # In wider types our derivatives agree with PyTorch's to far below any rounding that follows.
+    return x.is_cuda and x.element_size() == 2 and activation not in (NONE, RELU)
+
+
 def _autocast(
     cast: Cast, x: Tensor, weight: Tensor, bias: Tensor | None = None, *rest: Any
 ) -> tuple[Any, ...]:
@@ -184,7 +191,7 @@ def _register_layer(row: Row, epilogue: Any, derivative: Derivative | None = Non
 
 
 _linear = Row("linear", _reference)
-_register_layer(_linear, _epilogue, Derivative(_forward, _backward))
+_register_layer(_linear, _epilogue, Derivative(_forward, _backward, _backward_has_own_kernel))
 
 _linear_forward = Row("_linear_forward", _forward_reference)
 _register_layer(_linear_forward, _with_epilogue)

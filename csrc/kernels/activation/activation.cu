@@ -41,38 +41,40 @@ TK_DEVICE Offsets locate(const ActivationProblem& problem, uint64_t access) {
   return offsets;
 }
 
-template <class T, int kWidth>
-TK_DEVICE Vector<T, kWidth>& at(const ActivationProblem::Operand& operand, int64_t offset) {
-  return *reinterpret_cast<Vector<T, kWidth>*>(static_cast<T*>(operand.data) + offset);
+template <class Access, class T>
+TK_DEVICE Access& at(const ActivationProblem::Operand& operand, int64_t offset) {
+  return *reinterpret_cast<Access*>(static_cast<T*>(operand.data) + offset);
 }
 
 // Processes the accesses first, first + kThreads, ... that lie below `end`.
 template <class T, bool kBackward, int kWidth, int kCount>
 TK_DEVICE void process(const ActivationProblem& problem, int64_t first, int64_t end) {
-  Vector<T, kWidth> x[kCount] = {}, grad[kCount] = {};
+  using Values = Vector<T, kWidth>;
+  // Held as words until all loads are issued: splitting them into halves would wait for each.
+  using Loaded = std::conditional_t<kWidth == 1, T, uint4>;
+  Loaded x_bits[kCount], grad_bits[kCount] = {};
   int64_t out_offset[kCount];
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    if (first + i * kThreads >= end) continue;
-    const Offsets offsets = locate<kWidth>(problem, first + i * kThreads);
+    const Offsets offsets = locate<kWidth>(problem, min(first + i * kThreads, end - 1));
     out_offset[i] = offsets.out;
-    x[i] = at<T, kWidth>(problem.x, offsets.x);
-    if constexpr (kBackward) grad[i] = at<T, kWidth>(problem.grad, offsets.grad);
+    x_bits[i] = at<Loaded, T>(problem.x, offsets.x);
+    if constexpr (kBackward) grad_bits[i] = at<Loaded, T>(problem.grad, offsets.grad);
   }
   dispatch_activation<T>(problem.activation, [&](auto function) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
+      Values x, grad;
+      memcpy(&x, &x_bits[i], sizeof(x));
+      memcpy(&grad, &grad_bits[i], sizeof(grad));
       Compute<T> out[kWidth];
 #pragma unroll
       for (int j = 0; j < kWidth; ++j) {
-        const auto input = static_cast<Compute<T>>(x[i].values[j]);
-        if constexpr (kBackward) {
-          out[j] = function.backward(static_cast<Compute<T>>(grad[i].values[j]), input);
-        } else {
-          out[j] = function.value(input);
-        }
+        const auto input = static_cast<Compute<T>>(x.values[j]);
+        out[j] = kBackward ? function.backward(static_cast<Compute<T>>(grad.values[j]), input)
+                           : function.value(input);
       }
-      if (first + i * kThreads < end) at<T, kWidth>(problem.out, out_offset[i]) = round_to<T>(out);
+      if (first + i * kThreads < end) at<Values, T>(problem.out, out_offset[i]) = round_to<T>(out);
     }
   });
 }

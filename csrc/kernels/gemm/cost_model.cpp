@@ -10,6 +10,11 @@ namespace {
 // The clock varies with the power drawn, but alike for all configurations of one problem.
 constexpr double kCyclesPerMicrosecond = 1600;
 constexpr double kProductsPerCycle = 2048;
+// These come from traces of single tiles, since whole timings cannot tell them from other costs:
+// the bytes per cycle that an SM stores, and the cycles from a cooperative tile's stores to the
+// next one's first wgmma.
+constexpr double kStoreBandwidth = 32;
+constexpr double kPipelineRestart = 2000;
 // Of an epilogue's extra passes: what they cost with several staging buffers rather than one, and
 // how much of that they take from a main loop that runs beside them.
 constexpr double kBufferedPassCost = 0.75;
@@ -95,9 +100,12 @@ class Model {
     const double l2 = running_blocks * (a_.rows_read() + b_.rows_read()) * kBlockK * kOperandBytes /
                       costs_.l2_bandwidth;
     const double latency = costs_.load_latency / (tile_.stages - 1);
+    const double loading =
+        overlapped(blocks_per_sm * overlapped(arrival, issue, costs_.load_overlap), latency,
+                   costs_.load_overlap);
     // Traffic through L2 costs a little even when there is bandwidth to spare.
     return costs_.l2_interference * l2 +
-           std::max({blocks_per_sm * std::max({products, arrival, issue}), l2, latency});
+           overlapped(blocks_per_sm * products, std::max(loading, l2), costs_.stage_overlap);
   }
 
   double skinny() const {
@@ -110,6 +118,7 @@ class Model {
     const double rows = passes_ * a_.rows_read() / config_.splits;
     return costs_.skinny_launch + costs_.skinny_split * config_.splits +
            costs_.skinny_crowding * (per_sm - 1) +
+           costs_.skinny_wave * (std::ceil(per_sm / 2) - 1) +
            costs_.skinny_row * rows * std::ceil(per_sm / 2) +
            overlapped(main_loop, dram(), costs_.skinny_overlap);
   }
@@ -121,12 +130,13 @@ class Model {
     const double main_loop = schedule.k_blocks * per_stage;
 
     const double passes = 1 + (passes_ - 1) * (tile_.staging_buffers > 1 ? kBufferedPassCost : 1);
-    const double epilogue = passes * tile_.m * tile_.n * kOperandBytes / costs_.store_bandwidth;
+
+    const double epilogue = passes * tile_.m * tile_.n * kOperandBytes / kStoreBandwidth;
     // Ping-pong hides an epilogue under the next main loop.
     const double between_tiles = tile_.kind == Kind::kPingPong
                                      ? std::max(epilogue - main_loop, 0.0) / 2 +
                                            kPassInterference * epilogue * (passes - 1) / passes
-                                     : epilogue + costs_.pipeline_restart;
+                                     : epilogue + kPipelineRestart;
     double busy = schedule.whole_rounds * main_loop + (steps - 1) * between_tiles;
 
     // When all blocks store at once, they share L2's write bandwidth.

@@ -38,11 +38,11 @@ class PersistentKernel {
       const Work first = work(0);
       const WarpOrigin origin = tile_origin(first.tile);
       wait_for_barriers();
-      cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
+      if constexpr (kNeedsMoreRegisters) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
       if (warp == 0 && cute::elect_one_sync()) run_producer(first, origin);
     } else {
       wait_for_barriers();
-      cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
+      if constexpr (kNeedsMoreRegisters) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
       run_consumer(warp - kWarpsPerWarpgroup);
     }
   }
@@ -58,6 +58,9 @@ class PersistentKernel {
   static constexpr int kConsumerRegisters = Tile::kConsumers == 2 ? 232 : 152;
 
   using Sums = Accumulator<kRowsPerWarpgroup / kWgmmaRows, Tile::kN>;
+
+  // Small tiles fit an even share of the registers, and start sooner without the exchange.
+  static constexpr bool kNeedsMoreRegisters = Sums::kBlocks * Sums::kValuesPerBlock > 64;
 
   TK_DEVICE int cluster_size() const { return params_.cluster_m * params_.cluster_n; }
   // A cluster's sides are 1 or 2, and its ranks run along M first.
