@@ -1,5 +1,6 @@
 """`python -m torch_kernels demo`: trains one small model on our ops and on PyTorch's."""
 
+import os
 import statistics
 import time
 from collections import Counter
@@ -149,6 +150,9 @@ def _race(*trainers: _Trainer) -> list[_Run]:
 
 def _print_kernels(trainer: _Trainer) -> None:
     on_gpu = trainer.x.is_cuda
+    if not on_gpu:
+        # The profiler would report the missing GPU as an error.
+        os.environ.setdefault("KINETO_LOG_LEVEL", "5")
     activity = torch.profiler.ProfilerActivity
     activities = [activity.CUDA if on_gpu else activity.CPU]
     with torch.profiler.profile(activities=activities, acc_events=True) as profile:
