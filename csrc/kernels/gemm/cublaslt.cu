@@ -215,10 +215,12 @@ void cublaslt_product(const LtProduct& product, void* workspace, int device, voi
   const LtMatrix out_matrix{product.out, product.out_leading, product.out_batch_stride, false};
   const size_t workspace_bytes = workspace ? kLtWorkspaceBytes : 0;
 
-  const float alpha_float = static_cast<float>(product.alpha);
-  const void* alpha = &alpha_float;
-  if (product.dtype == DType::kFloat64) alpha = &product.alpha;
-  const double beta = 0;  // all bits clear, so it is a float zero too
+  const float alpha_float = product.alpha, beta_float = product.beta;
+  const void *alpha = &alpha_float, *beta = &beta_float;
+  if (product.dtype == DType::kFloat64) {
+    alpha = &product.alpha;
+    beta = &product.beta;
+  }
 
   for (int64_t first = 0; first < product.batch; first += kMaxBatchPerLaunch) {
     const int64_t count = std::min(product.batch - first, kMaxBatchPerLaunch);
@@ -227,7 +229,7 @@ void cublaslt_product(const LtProduct& product, void* workspace, int device, voi
     const Operand out(out_matrix, product.m, product.n, product.out_dtype, first, count);
     const lt::Algorithm algorithm = choose_algorithm(handle, matmul, a, b, out, workspace_bytes);
     check(library().Matmul(handle, matmul.get(), alpha, b.data, b.layout.get(), a.data,
-                           a.layout.get(), &beta, out.data, out.layout.get(),
+                           a.layout.get(), beta, out.data, out.layout.get(),
                            const_cast<void*>(out.data), out.layout.get(), &algorithm, workspace,
                            workspace_bytes, static_cast<lt::Stream*>(stream)),
           "run the product");

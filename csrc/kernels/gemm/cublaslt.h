@@ -24,15 +24,15 @@ struct LtProduct {
   int64_t out_leading, out_batch_stride;
   DType dtype;
   DType out_dtype;  // `dtype`, or float32 for half operands
-  double alpha;
+  double alpha, beta;
   bool allow_tf32;
 };
 
 // What NVIDIA recommends for Hopper.
 constexpr size_t kLtWorkspaceBytes = size_t{32} << 20;
 
-// Queues out = alpha * a @ b. `workspace` holds kLtWorkspaceBytes or is null, and `device` is
-// the current device.
+// Queues out = alpha * a @ b + beta * out, which does not read `out` when beta is 0. `workspace`
+// holds kLtWorkspaceBytes or is null, and `device` is the current device.
 void cublaslt_product(const LtProduct& product, void* workspace, int device, void* stream);
 
 // Null when the library loads; otherwise the cause and its fix.

@@ -1,4 +1,5 @@
 // The GEMM of callers that have no framework to fall back on: cuBLASLt, then an epilogue kernel.
+#include <algorithm>
 #include <utility>
 
 #include "kernels/common/launch.cuh"
@@ -37,6 +38,20 @@ __global__ void __launch_bounds__(kThreads)
   epilogue.run(row, value);
 }
 
+bool is_same(const Matrix& left, const Matrix& right) {
+  return left.data == right.data && left.dtype == right.dtype &&
+         left.row_stride == right.row_stride && left.column_stride == right.column_stride &&
+         std::equal(left.batch_strides, left.batch_strides + kBatchRank, right.batch_strides);
+}
+
+// Whether the epilogue is BLAS's, out = alpha * product + beta * out, which cuBLASLt does itself.
+bool only_accumulates(const Epilogue& epilogue) {
+  if (epilogue.preactivation || epilogue.activation != TK_ACTIVATION_NONE) return false;
+  // A `c` of one row arrives as the bias.
+  if (epilogue.bias) return !epilogue.addend && is_same(epilogue.bias, epilogue.out);
+  return is_same(epilogue.addend, epilogue.out);
+}
+
 class VendorGemm {
  public:
   VendorGemm(const GemmProblem& problem, const GemmOptions& options)
@@ -46,8 +61,10 @@ class VendorGemm {
         b_(problem.b, problem.n, problem, size_of(problem.b.dtype)) {
     const Epilogue& epilogue = problem.epilogue;
     const Matrix& out = epilogue.out;
-    needs_finish_ = problem.k == 0 || epilogue.bias || epilogue.addend || epilogue.preactivation ||
-                    epilogue.activation != TK_ACTIVATION_NONE;
+    const bool has_epilogue = epilogue.bias || epilogue.addend || epilogue.preactivation ||
+                              epilogue.activation != TK_ACTIVATION_NONE;
+    accumulates_ = only_accumulates(epilogue);
+    needs_finish_ = problem.k == 0 || (has_epilogue && !accumulates_);
     // The product waits in `out` unless that would round it early or overwrite an input.
     const DType compute = promote(problem.a.dtype, DType::kFloat32);
     const bool out_can_hold_it =
@@ -104,6 +121,7 @@ class VendorGemm {
                            a.dtype,
                            product.dtype,
                            problem_.epilogue.alpha,
+                           accumulates_ ? problem_.epilogue.beta : 0,
                            options_.allow_tf32};
       cublaslt_product(call, options_.may_use_scratch ? scratch : nullptr, queue.device.ordinal,
                        queue.stream);
@@ -113,7 +131,7 @@ class VendorGemm {
   const GemmProblem& problem_;
   const GemmOptions& options_;
   OperandSource a_, b_;
-  bool needs_finish_;
+  bool accumulates_, needs_finish_;
   Matrix product_;
   size_t product_bytes_ = 0;
 };
