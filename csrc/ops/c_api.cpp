@@ -1,9 +1,12 @@
 #include <torch_kernels/c_api.h>
 
+#include <algorithm>
 #include <cstring>
 #include <iterator>
 #include <string>
 
+#include "kernels/gemm/block_size.h"
+#include "ops/gemm_options.h"
 #include "ops/log.h"
 #include "ops/op.h"
 #include "ops/status.h"
@@ -57,7 +60,8 @@ Tensor view_output(const DLTensor& given, const TkOutput& wanted, const Argument
   return out;
 }
 
-void run(const Op& op, const TkValue* values, const DLTensor* given, const TkContext* context) {
+void run(const Op& op, const TkValue* values, const DLTensor* given, const TkContext* context,
+         const TkGemmOptions& options = {}) {
   if (context == nullptr) reject("the context is null");
   if (given == nullptr) reject("out is null, but needs a tensor");
   const Arguments arguments(op, values);
@@ -70,7 +74,7 @@ void run(const Op& op, const TkValue* values, const DLTensor* given, const TkCon
   for (int i = 0; i < op.output_count; ++i) {
     outputs[i] = view_output(given[i], wanted[i], arguments);
   }
-  const Support support = find_support(op, arguments, wanted);
+  const Support support = restrict_to(options.backend, find_support(op, arguments, wanted));
   if (support.route == TK_ROUTE_NONE) throw Error(TK_UNSUPPORTED, support.reason);
 
   if (outputs[0].shape.is_empty()) {
@@ -78,8 +82,8 @@ void run(const Op& op, const TkValue* values, const DLTensor* given, const TkCon
   } else if constexpr (kWithCuda) {
     const Device& device = query_device(arguments.device().device_id);
     const DeviceGuard guard(device.ordinal);
-    last_kernel =
-        op.launch({arguments, outputs, support.route, {device, context->stream}, *context});
+    last_kernel = op.launch(
+        {arguments, outputs, support.route, {device, context->stream}, *context, options.block});
   }
   if (log_enabled()) log_call(op, arguments, last_kernel.c_str(), support.reason);
 }
@@ -119,10 +123,26 @@ TkStatus tk_run(const TkOp* op, const TkValue* values, const DLTensor* outputs,
 
 TkStatus tk_gemm(const TkContext* context, const DLTensor* a, const DLTensor* b, const DLTensor* c,
                  double alpha, double beta, const DLTensor* out) {
+  const TkGemmOptions defaults{};
+  return tk_gemm_with_options(context, a, b, c, alpha, beta, out, &defaults);
+}
+
+TkStatus tk_gemm_with_options(const TkContext* context, const DLTensor* a, const DLTensor* b,
+                              const DLTensor* c, double alpha, double beta, const DLTensor* out,
+                              const TkGemmOptions* options) {
   const TkValue values[] = {{.tensor = a},  {.tensor = b},
                             {.tensor = c},  {.real = alpha},
                             {.real = beta}, {.dtype = out ? out->dtype : DLDataType{}}};
-  return tk_run(&tk::kGemmOp, values, out, context);
+  return tk::guarded(tk::kGemmOp.name, [&] {
+    tk::require_valid(options);
+    tk::run(tk::kGemmOp, values, out, context, *options);
+  });
+}
+
+int32_t tk_gemm_block_sizes(TkBlockSize* sizes, int32_t capacity) {
+  const auto& built = tk::gemm::built_block_sizes();
+  if (sizes != nullptr) std::copy_n(built.sizes, std::clamp(capacity, 0, built.count), sizes);
+  return built.count;
 }
 
 TkStatus tk_linear(const TkContext* context, const DLTensor* x, const DLTensor* weight,

@@ -42,6 +42,7 @@ struct Call {
   TkRoute route;
   Queue queue;
   const TkContext& context;
+  TkBlockSize gemm_block;  // all zero unless the caller chose one
 
   // May be called once; gives null for 0 bytes.
   void* allocate_scratch(size_t bytes) const;

@@ -120,7 +120,8 @@ class Slices {
 
 [[maybe_unused]] const char* run(const GemmBackend& backend, const Slices& slices,
                                  const Call& call) {
-  const GemmOptions options{call.context.allocate != nullptr, call.context.allow_tf32 != 0};
+  const GemmOptions options{call.context.allocate != nullptr, call.context.allow_tf32 != 0,
+                            call.gemm_block};
   size_t scratch_bytes = 0;
   slices.for_each([&](const GemmProblem& slice) {
     scratch_bytes =

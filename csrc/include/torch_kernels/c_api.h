@@ -49,7 +49,7 @@ typedef struct {
   /* Returns 256-byte-aligned device memory, or NULL. It is called at most once per call, before
    * anything is launched, and the memory must stay valid until the queued work has run.
    * Without an allocator, calls use the best kernel that needs no scratch memory; matrix operands
-   * whose rows are not 16-byte aligned always need some. So does TK_ROUTE_VENDOR when `out` is also
+   * whose rows are not 16-byte aligned always need some. So may TK_ROUTE_VENDOR when `out` is also
    * an input, or is of a half type with anything added or applied to the product. */
   void* (*allocate)(void* allocator_state, size_t bytes);
   void* allocator_state;
@@ -73,6 +73,36 @@ TK_API TkStatus tk_linear(const TkContext* context, const DLTensor* x, const DLT
 /* out = GELU(x): the tanh form if `approximate` is non-zero, else the erf form. */
 TK_API TkStatus tk_gelu(const TkContext* context, const DLTensor* x, int32_t approximate,
                         const DLTensor* out);
+
+/* ---- Choosing how a product runs. ---- */
+
+typedef enum {
+  TK_GEMM_AUTO = 0,    /* this library's kernel where there is one, else cuBLASLt */
+  TK_GEMM_WGMMA = 1,   /* the Hopper kernel, or TK_UNSUPPORTED */
+  TK_GEMM_CUBLASLT = 2 /* cuBLASLt, on Hopper too */
+} TkGemmBackend;
+
+/* A thread block computes m x n outputs, in steps of k along the inner dimension. */
+typedef struct {
+  int32_t m, n, k;
+} TkBlockSize;
+
+/* All zero, it gives tk_gemm's choices. */
+typedef struct {
+  TkGemmBackend backend;
+  /* The Hopper kernel runs its best configuration of this size; a side of 0 matches any. A size
+   * that matches none of tk_gemm_block_sizes() is TK_INVALID_ARGUMENT on every backend. */
+  TkBlockSize block;
+} TkGemmOptions;
+
+/* tk_gemm, under options that hold for this call alone. */
+TK_API TkStatus tk_gemm_with_options(const TkContext* context, const DLTensor* a, const DLTensor* b,
+                                     const DLTensor* c, double alpha, double beta,
+                                     const DLTensor* out, const TkGemmOptions* options);
+
+/* Returns the number of block sizes that are built, and writes at most `capacity` of them, in
+ * ascending order. `sizes` may be NULL. It needs no GPU. */
+TK_API int32_t tk_gemm_block_sizes(TkBlockSize* sizes, int32_t capacity);
 
 /* ---- The op table, from which bindings are generated. ---- */
 

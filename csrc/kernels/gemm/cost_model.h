@@ -15,6 +15,8 @@ struct Workload {
   int extra_passes = 0;
   bool may_use_scratch = true;
   bool a_k_major = true;
+  // Only the tiles that match it are considered.
+  TkBlockSize block = {};
 };
 
 struct Costs;

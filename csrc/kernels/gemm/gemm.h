@@ -12,6 +12,7 @@ namespace tk {
 struct GemmOptions {
   bool may_use_scratch;  // false limits the scratch size to what the problem cannot do without
   bool allow_tf32;
+  TkBlockSize block;  // for kHopperGemm; it matches a tile that is built
 };
 
 struct GemmBackend {

@@ -54,7 +54,7 @@ class HopperGemm {
  public:
   HopperGemm(const Device& device, const GemmProblem& problem, const GemmOptions& options)
       : problem_(problem),
-        plan_(plan(workload_of(problem, options.may_use_scratch), device)),
+        plan_(plan(workload_of(problem, options), device)),
         config_(plan_.config),
         // Tiles narrower than a wgmma block exist only K-major; so few rows are cheap to copy.
         a_(problem.a, problem.m, problem, config_.realign_a ? kCacheLineBytes : kVectorBytes,

@@ -1,9 +1,11 @@
 #include "kernels/gemm/planner.h"
 
+#include <algorithm>
 #include <array>
 #include <cstdio>
 #include <map>
 
+#include "kernels/gemm/block_size.h"
 #include "kernels/gemm/costs.h"
 
 namespace tk::gemm {
@@ -17,18 +19,25 @@ constexpr int64_t kMaxSkinnyRows = 512;
 // A band of this many rows of `a` stays in L2 while `b` streams past, up to a K of about 8192.
 constexpr int kBandRows = 1024;
 
+bool suits_skinny(const Workload& workload, const Tile& tile) {
+  // Tiles narrower than a wgmma block read a K-major copy of any other `a`.
+  const bool can_read_a = tile.m >= kWgmmaRows || workload.a_k_major || workload.may_use_scratch;
+  return can_read_a && workload.extents.m <= kMaxSkinnyRows && workload.extents.k > 0;
+}
+
+bool matches_only_skinny(const TkBlockSize& block) {
+  return std::none_of(std::begin(kTiles), std::end(kTiles), [&](const Tile& tile) {
+    return tile.kind != Kind::kSkinny && matches(tile, block);
+  });
+}
+
 template <class Function>
 void for_each_skinny(const Workload& workload, Config config, Function&& function) {
   const Extents& extents = workload.extents;
-  if (extents.m > kMaxSkinnyRows) return;
-  // Tiles narrower than a wgmma block read a K-major copy of any other `a`.
-  if (config.tile().m < kWgmmaRows && !workload.a_k_major && !workload.may_use_scratch) return;
-  config.band = ceil_div(extents.m, config.tile().m);
+  config.band = ceil_div(std::min<int64_t>(extents.m, kBandRows), config.tile().m);
   config.prefetch = 6;
-  for (; config.splits <= std::min<int64_t>(kMaxClusterSize, ceil_div(extents.k, kBlockK));
-       ++config.splits) {
-    function(config);
-  }
+  const int max_splits = std::clamp<int64_t>(ceil_div(extents.k, kBlockK), 1, kMaxClusterSize);
+  for (; config.splits <= max_splits; ++config.splits) function(config);
 }
 
 template <class Function>
@@ -75,8 +84,13 @@ void for_each_candidate(const Workload& workload, const Device& device, Function
     }
   };
   for (int index = 0; index < kTileCount; ++index) {
-    if (kTiles[index].kind == Kind::kSkinny) {
-      for_each_skinny(workload, {index}, rate);
+    const Tile& tile = kTiles[index];
+    if (!matches(tile, workload.block)) continue;
+    if (tile.kind == Kind::kSkinny) {
+      // A block size that the caller asks for must run, however poorly it suits the problem.
+      if (suits_skinny(workload, tile) || matches_only_skinny(workload.block)) {
+        for_each_skinny(workload, {index}, rate);
+      }
       continue;
     }
     for (const auto& [rows, columns] : {std::pair{1, 1}, {2, 1}, {1, 2}, {2, 2}}) {
@@ -105,7 +119,7 @@ Plan complete(const Config& config, const Workload& workload, const Device& devi
 // Searching costs more than a launch, so each thread remembers its recent choices.
 struct Planner {
   static constexpr size_t kCapacity = 4096;
-  using Key = std::array<int64_t, 10>;
+  using Key = std::array<int64_t, 12>;
   std::map<Key, Plan> plans;
   std::optional<Config> forced;
 };
@@ -124,7 +138,7 @@ int row_alignment(const Matrix& matrix) {
 
 }  // namespace
 
-Workload workload_of(const GemmProblem& problem, bool may_use_scratch) {
+Workload workload_of(const GemmProblem& problem, const GemmOptions& options) {
   const Epilogue& epilogue = problem.epilogue;
   const auto passes = [](const Matrix& matrix) {
     if (!matrix) return 0;
@@ -138,8 +152,9 @@ Workload workload_of(const GemmProblem& problem, bool may_use_scratch) {
           row_alignment(problem.a),
           row_alignment(problem.b),
           passes(epilogue.out) - 1 + passes(epilogue.addend) + 3 * is_transcendental,
-          may_use_scratch,
-          problem.a.row_stride != 1 || problem.a.column_stride == 1};
+          options.may_use_scratch,
+          problem.a.row_stride != 1 || problem.a.column_stride == 1,
+          options.block};
 }
 
 std::vector<Candidate> rank_candidates(const Workload& workload, const Device& device) {
@@ -163,6 +178,8 @@ const Plan& plan(const Workload& workload, const Device& device) {
                             workload.extra_passes,
                             workload.may_use_scratch,
                             workload.a_k_major,
+                            workload.block.m,
+                            workload.block.n,
                             device.ordinal};
   auto& [plans, forced] = planner;
   if (const auto found = plans.find(key); found != plans.end()) return found->second;

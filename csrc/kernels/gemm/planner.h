@@ -5,10 +5,11 @@
 #include <vector>
 
 #include "kernels/gemm/cost_model.h"
+#include "kernels/gemm/gemm.h"
 
 namespace tk::gemm {
 
-Workload workload_of(const GemmProblem& problem, bool may_use_scratch);
+Workload workload_of(const GemmProblem& problem, const GemmOptions& options);
 
 struct Candidate {
   Config config;
