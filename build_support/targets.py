@@ -40,11 +40,12 @@ class Targets:
     def declare(self) -> dict[Path, Path]:
         """Adds every step. Maps each product's path in the package to the file that it is."""
         core = self._core()
+        headers = _sources("*.h", "csrc/include")
         return {
             Path("lib", CORE): core,
             Path("lib", TORCH_BINDING): self._torch_binding(core),
             Path(DLPACK_MODULE): self._dlpack_module(core),
-            Path("include/torch_kernels/c_api.h"): Path("csrc/include/torch_kernels/c_api.h"),
+            **{header.relative_to("csrc"): header for header in headers},
             Path("include/dlpack/dlpack.h"): self._dlpack_include / "dlpack/dlpack.h",
         }
 

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from toolchain import ROOT, cuda_include_flags, cuda_toolkit, find_in_nvidia_wheels, run
+from toolchain import ROOT, core_flags, cublaslt_environment, cuda_runtime_flags, run
 
 import torch_kernels
 from torch_kernels import _native
@@ -15,22 +15,16 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads ELF files
 
 
 def build_c99(source, folder, *flags):
-    library = Path(torch_kernels.core_library_path())
     program = folder / source.stem
     strict = ["-std=c99", "-pedantic-errors", "-Wall", "-Wextra", "-Werror"]
-    ours = [f"-I{torch_kernels.include_dir()}", library, f"-Wl,-rpath,{library.parent}"]
-    run("cc", *strict, source, *ours, *flags, "-o", program)
+    run("cc", *strict, source, *core_flags(), *flags, "-o", program)
     return program
 
 
 @pytest.fixture(scope="module")
 def example(tmp_path_factory):
-    search = [f"-L{directory}" for directory in cuda_toolkit().library_dirs]
-    libraries = ["-lcudart_static", "-ldl", "-lrt", "-lm", "-pthread"]
     source = ROOT / "examples/c/gemm_gelu.c"
-    return build_c99(
-        source, tmp_path_factory.mktemp("c"), *cuda_include_flags(), *search, *libraries
-    )
+    return build_c99(source, tmp_path_factory.mktemp("c"), *cuda_runtime_flags())
 
 
 def test_bad_argument_gives_a_status_and_a_message(tmp_path):
@@ -48,11 +42,9 @@ def test_example_says_why_it_cannot_run(example):
 
 
 @pytest.mark.gpu
-def test_example_is_right(example, monkeypatch):
-    # Without our Hopper kernel it needs cuBLASLt, which a checkout does not lie beside.
-    if cublaslt := find_in_nvidia_wheels("lib/libcublasLt.so.*"):
-        monkeypatch.setenv("LD_LIBRARY_PATH", str(cublaslt.parent), prepend=":")
-    assert run(example).endswith("27200 of 27200 results are right\n")
+def test_example_is_right(example):
+    # Without our Hopper kernel it needs cuBLASLt.
+    assert run(example, env=cublaslt_environment()).endswith("27200 of 27200 results are right\n")
 
 
 @linux_only

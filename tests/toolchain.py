@@ -2,12 +2,14 @@
 
 import functools
 import importlib.util
+import os
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
+import torch_kernels
 from build_support import cuda
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -27,6 +29,8 @@ def cuda_toolkit():
     """The system's toolkit, or the one that a build in this checkout took from NVIDIA's wheel."""
     nvcc = cuda.system_nvcc() or next(ROOT.glob("build/third_party/*/bin/nvcc"), None)
     if nvcc is None:
+        # CI sets it, and must not pass without building the examples.
+        assert os.environ.get("FORCE_CUDA") != "1", "FORCE_CUDA=1, but there is no CUDA toolkit"
         pytest.skip("no CUDA toolkit")
     return cuda.toolkit_of(nvcc)
 
@@ -35,8 +39,27 @@ def cuda_include_flags():
     return [f"-isystem{directory}" for directory in cuda_toolkit().include_dirs]
 
 
+def cuda_runtime_flags():
+    """For a host compiler that compiles and links a program that calls the CUDA runtime."""
+    search = [f"-L{directory}" for directory in cuda_toolkit().library_dirs]
+    return [*cuda_include_flags(), *search, "-lcudart_static", "-ldl", "-lrt", "-lm", "-pthread"]
+
+
+def core_flags():
+    """The same for a program that uses the installed headers and library."""
+    library = Path(torch_kernels.core_library_path())
+    return [f"-I{torch_kernels.include_dir()}", library, f"-Wl,-rpath,{library.parent}"]
+
+
 def find_in_nvidia_wheels(pattern):
     """A file of the CUDA libraries that come with torch, or None."""
     spec = importlib.util.find_spec("nvidia")
     folders = spec.submodule_search_locations if spec else []
     return next((path for folder in folders for path in Path(folder).glob(f"*/{pattern}")), None)
+
+
+def cublaslt_environment():
+    """Lets a program find the cuBLASLt of NVIDIA's wheel, which a checkout does not lie beside."""
+    cublaslt = find_in_nvidia_wheels("lib/libcublasLt.so.*")
+    folders = [cublaslt and str(cublaslt.parent), os.environ.get("LD_LIBRARY_PATH")]
+    return {**os.environ, "LD_LIBRARY_PATH": ":".join(filter(None, folders))}
