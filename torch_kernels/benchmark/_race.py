@@ -85,6 +85,24 @@ class Replay:
         return 1000 * start.elapsed_time(end) / (replays * self._calls)
 
 
+class Loop:
+    """What `Replay` is, for the CPU: plain calls, timed by the wall clock."""
+
+    def __init__(self, function: Callable[..., Any], input_sets: Sequence[Sequence[Any]]) -> None:
+        self._function, self._input_sets = function, input_sets
+        self.outputs = [function(*inputs) for inputs in input_sets]
+
+    def run_for(self, milliseconds: float) -> float:
+        """Calls for at least that long, and returns the microseconds per call."""
+        calls, start = 0, time.perf_counter()
+        while True:
+            self.outputs = [self._function(*inputs) for inputs in self._input_sets]
+            calls += len(self._input_sets)
+            elapsed_ms = 1000 * (time.perf_counter() - start)
+            if elapsed_ms >= milliseconds:
+                return 1000 * elapsed_ms / calls
+
+
 def _medians(names: Iterable[str], turn: Callable[[str], float], rounds: int) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in names}
     shuffler = random.Random(0)
@@ -95,9 +113,9 @@ def _medians(names: Iterable[str], turn: Callable[[str], float], rounds: int) ->
 
 
 def race(
-    variants: Mapping[str, Replay], *, rounds: int = 9, round_ms: float = 25
+    variants: Mapping[str, Replay | Loop], *, rounds: int = 9, round_ms: float = 25
 ) -> dict[str, float]:
-    """The GPU time of one call of each variant, in microseconds."""
+    """The time of one call of each variant, in microseconds."""
     return _medians(variants, lambda name: variants[name].run_for(round_ms), rounds)
 
 
