@@ -5,12 +5,37 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
-# Each command is the `main() -> int` of a module, imported only when it runs.
+from torch_kernels.benchmark._shapes import DIMENSIONS
+
+# Each command is the `main(**options) -> int` of a module, imported only when it runs.
 _COMMANDS = {
+    "bench": ("benchmark._command", "race every available backend against PyTorch"),
     "demo": ("_demo", "train a small model on our ops and compare it with PyTorch"),
     "info": ("_info", "print versions, the GPU and which kernels are available"),
 }
+
+
+def _add_bench_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "op", nargs="?", choices=DIMENSIONS, help="by default all of them; with --shape, gemm"
+    )
+    parser.add_argument(
+        "--shape",
+        nargs="+",
+        action="append",
+        default=[],
+        metavar="SIZE",
+        help="as `64 32 16` or `64x32x16`, and as often as you like: M N K for gemm and linear, "
+        "batch, heads, sequence and head size for flash_attention, any sizes for gelu",
+    )
+    for flag, meaning in [
+        ("--config", "YAML settings that override the defaults"),
+        ("--json", "save the report"),
+        ("--plot", "draw the roofline, as .png, .svg or .pdf"),
+    ]:
+        parser.add_argument(flag, type=Path, metavar="FILE", help=meaning)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -18,10 +43,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, (_, summary) in _COMMANDS.items():
         commands.add_parser(name, help=summary, description=summary)
-    command = parser.parse_args(argv).command
+    _add_bench_options(commands.choices["bench"])
+    options = vars(parser.parse_args(argv))
+    command = options.pop("command")
     if command != "info" and importlib.util.find_spec("torch") is None:
         parser.error(f"{command} needs PyTorch. Install it with `pip install torch`.")
-    status: int = importlib.import_module(f"torch_kernels.{_COMMANDS[command][0]}").main()
+    status: int = importlib.import_module(f"torch_kernels.{_COMMANDS[command][0]}").main(**options)
     return status
 
 
