@@ -1,75 +1,108 @@
 """Races torch_kernels against its peers, and records the results."""
 
 import argparse
+import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
-import torch_kernels
-from benchmarks import report
-from benchmarks.measure import measure, measure_host_time
-from benchmarks.workloads import all_workloads
+from benchmarks import recorded, report
+from benchmarks.suites import DTYPES, HOST, SUITES
 from torch_kernels import _native
+from torch_kernels.benchmark import (
+    BenchmarkEntry,
+    BenchmarkReport,
+    WrongResultError,
+    measure,
+    measure_host_time,
+)
+from torch_kernels.benchmark._files import check_writable
+from torch_kernels.ops.backends import why_unavailable
 
 
-def _parse_arguments() -> argparse.Namespace:
+def _why_cannot_run(group: str) -> str | None:
+    if not torch.cuda.is_available():
+        return "PyTorch finds no GPU. `python -m torch_kernels bench` runs without one."
+    if backend := SUITES[group].backend:
+        return why_unavailable(backend, torch.bfloat16, torch.device("cuda"))
+    return _native.cuda_unavailable_reason()
+
+
+def _parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--groups", nargs="+", choices=report.GROUPS, help="run only these")
+    parser.add_argument("--groups", nargs="+", choices=SUITES, help="run only these")
     parser.add_argument(
         "--output",
         type=Path,
-        help="the results file; by default a full run on an H100 rewrites "
-        "benchmarks/results/h100.json and the tables in the docs",
+        help="save the results here, for `python -m benchmarks.report --merge`; by default a full "
+        "run on the recorded GPU rewrites benchmarks/results/h100.json and the docs",
     )
-    arguments = parser.parse_args()
-    if reason := _native.cuda_unavailable_reason():
-        parser.error(reason)
-    if arguments.output and not arguments.output.parent.is_dir():
-        parser.error(f"--output: the folder {arguments.output.parent} does not exist")
+    arguments = parser.parse_args(argv)
+    if arguments.output:
+        try:
+            check_writable(arguments.output)
+        except OSError as error:
+            parser.error(str(error))
+    # A full run needs the native kernels, and skips a backend that is not installed.
+    for group in arguments.groups or ["forward"]:
+        if reason := _why_cannot_run(group):
+            parser.error(f"{group} cannot run: {reason}")
     return arguments
 
 
-def main() -> None:
-    arguments = _parse_arguments()
-    groups = arguments.groups or report.GROUPS
-    dtypes = (torch.bfloat16, torch.float16)
-    rows = []
-
-    def record(row: dict[str, Any]) -> None:
-        rows.append(row)
-        print(
-            f"{row['group']:12}{row['label']:26}{row['dtype']:9}{row['ours_us']:9.1f} us "
-            f"{report.speedup(row):6.3f}x  {row['kernel']}",
-            flush=True,
-        )
-
-    torch.manual_seed(0)
-    for workload in all_workloads():
-        for dtype in dtypes if workload.group in groups else ():
-            record(measure(workload, dtype))
+def _race(group: str) -> Iterator[BenchmarkEntry]:
+    suite, dtypes = SUITES[group], [getattr(torch, name) for name in DTYPES]
+    for workload in suite.cases(group):
+        for dtype in dtypes:
+            ours, _peer = measure(
+                workload, dtype, backends=[suite.backend] if suite.backend else []
+            )
+            yield ours
             torch.cuda.empty_cache()
-    for dtype in dtypes if "host" in groups else ():
-        for row in measure_host_time(dtype):
-            record(row)
+    for dtype in dtypes if group == HOST else ():
+        yield from measure_host_time(dtype)
 
-    gpu = torch.cuda.get_device_name()
-    environment = {
-        "GPU": gpu,
-        "torch": torch.__version__,
-        "torch_kernels": torch_kernels.__version__,
-        "built with CUDA": _native.cuda_version(),
-    }
-    results = {"environment": environment, "rows": rows}
-    print(f"\n{report.summary(results)}")
-    if arguments.output:
-        report.save(results, arguments.output)
-    elif "H100" in gpu and not arguments.groups:
-        report.save(results, report.RESULTS_PATH)
-        report.update_docs()
-    else:
-        print("This is not a full run on an H100, so nothing was saved; see --output.")
+
+def _show(entry: BenchmarkEntry) -> BenchmarkEntry:
+    print(
+        f"{entry.module_name:19}{entry.test_name:30}{entry.dtype:9}"
+        f"{1000 * entry.latency_ms:9.1f} us {entry.speedup:6.3f}x  {entry.kernel}",
+        flush=True,
+    )
+    return entry
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parse_arguments(argv)
+    run, status = BenchmarkReport(), 0
+    torch.manual_seed(0)
+    for group in dict.fromkeys(arguments.groups or SUITES):
+        if reason := _why_cannot_run(group):
+            print(f"Skipped {group}: {reason}", file=sys.stderr)
+            continue
+        try:
+            run.entries += [_show(entry) for entry in _race(group)]
+        except WrongResultError as error:
+            print(f"FAILED, so {group} is left out: {error}", file=sys.stderr)
+            status = 1
+        # After each group, so that a run that is cut short keeps those that it finished.
+        if arguments.output:
+            run.save_json(arguments.output)
+
+    print(f"\n{report.summary(run)}")
+    if not arguments.output:
+        old = BenchmarkReport.from_json(recorded.PATH)
+        if (
+            status == 0
+            and not arguments.groups
+            and run.environment["GPU"] == old.environment["GPU"]
+        ):
+            report.publish(recorded.merge(old, run))
+        else:
+            print("This is not a full run on the recorded GPU, so nothing was saved; see --output.")
+    return status
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,126 +1,129 @@
-"""The results file, and the tables in the docs that are made from it."""
+"""Makes the docs' tables and the README's chart from the recorded results. It needs no GPU."""
 
-import json
+import argparse
 import re
 import statistics
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-Results = dict[str, Any]
+from benchmarks import recorded
+from benchmarks.recorded import groups_of, select
+from benchmarks.suites import DTYPES, SUITES
+from torch_kernels.benchmark import BenchmarkEntry, BenchmarkReport, plot_speedups
+from torch_kernels.benchmark._files import write_atomically
+from torch_kernels.benchmark._tables import markdown_table
 
-FORMAT_VERSION = 1
-RESULTS_PATH = Path(__file__).parent / "results" / "h100.json"
-_ROOT = Path(__file__).parents[1]
-
-# Group: (title, peer).
-GROUPS = {
-    "forward": ("Model and square shapes", "cuBLAS"),
-    "backward": ("Their backward products", "cuBLAS"),
-    "odd": ("Odd shapes", "cuBLAS on padded copies"),
-    "decode": ("Decode shapes", "cuBLAS"),
-    "random": ("Random shapes", "cuBLAS"),
-    "linear_gelu": ("Linear + bias + erf GELU", "eager PyTorch"),
-    "gelu": ("GELU", "a plain stream"),
-    "host": ("Host time per call", "`F.linear`"),
-}
+ROOT = Path(__file__).parents[1]
+CHART = "docs/images/speedups.svg"
 
 _GENERATED = re.compile(r"(?<=<!-- generated -->\n).*?(?=<!-- /generated -->)", re.DOTALL)
+_SHOWN_ENVIRONMENT = ("GPU", "torch", "torch_kernels", "built with CUDA", "triton", "cuda-tile")
 
 
-def load(path: Path) -> Results:
-    results: Results = json.loads(path.read_text(encoding="utf-8"))
-    version = results.get("format_version")
-    if version != FORMAT_VERSION:
-        raise ValueError(f"{path} has format version {version}, but needs {FORMAT_VERSION}")
-    return results
+def _speedups(results: BenchmarkReport, group: str, dtype: str = "bfloat16") -> list[float]:
+    return [entry.speedup for entry in select(results, group, dtype)]
 
 
-def save(results: Results, path: Path) -> None:
-    _replace(path, json.dumps({"format_version": FORMAT_VERSION, **results}, indent=1) + "\n")
+def summary(results: BenchmarkReport) -> str:
+    rows = []
+    for group in groups_of(results):
+        bf16, fp16 = (_speedups(results, group, dtype) for dtype in DTYPES)
+        ratios = statistics.geometric_mean(bf16), min(bf16), statistics.geometric_mean(fp16)
+        rows.append([SUITES[group].title, SUITES[group].peer, *(f"{x:.2f}x" for x in ratios)])
+    return markdown_table(["Work", "Peer", "bf16 geomean", "bf16 lowest", "fp16 geomean"], rows)
 
 
-def _replace(path: Path, text: str) -> None:
-    partial = path.with_name(path.name + ".partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
+def _rate(entry: BenchmarkEntry) -> str:
+    if entry.flops:
+        return f"{entry.flops / entry.latency_ms / 1e9:.0f} TFLOP/s"
+    return f"{entry.bytes_moved / entry.latency_ms / 1e9:.2f} TB/s" if entry.bytes_moved else ""
 
 
-def speedup(row: dict[str, Any]) -> float:
-    return float(row["peer_us"] / row["ours_us"])
+def _microseconds(milliseconds: float | None) -> str:
+    # Rounded twice, so that the product's last bit does not decide a tie.
+    return "" if milliseconds is None else f"{round(1000 * milliseconds, 2):.1f}"
 
 
-def _rows(results: Results, group: str, dtype: str) -> list[dict[str, Any]]:
-    return [row for row in results["rows"] if (row["group"], row["dtype"]) == (group, dtype)]
-
-
-def _table(header: list[str], rows: list[list[str]]) -> str:
-    return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
-
-
-def summary(results: Results) -> str:
-    lines = []
-    for group, (title, peer) in GROUPS.items():
-        bf16, fp16 = (
-            [speedup(row) for row in _rows(results, group, dtype)]
-            for dtype in ("bfloat16", "float16")
-        )
-        if bf16 and fp16:
-            ratios = statistics.geometric_mean(bf16), min(bf16), statistics.geometric_mean(fp16)
-            lines.append([title, peer, *(f"{ratio:.2f}x" for ratio in ratios)])
-    return _table(["Work", "Peer", "bf16 geomean", "bf16 lowest", "fp16 geomean"], lines)
-
-
-def _rate(row: dict[str, Any]) -> str:
-    if row.get("flops"):
-        return f"{row['flops'] / row['ours_us'] / 1e6:.0f} TFLOP/s"
-    return f"{row['bytes'] / row['ours_us'] / 1e6:.2f} TB/s" if row.get("bytes") else ""
-
-
-def _details(results: Results, group: str) -> str:
-    pairs = zip(_rows(results, group, "bfloat16"), _rows(results, group, "float16"), strict=True)
-    lines = [
+def _details(results: BenchmarkReport, group: str) -> str:
+    rows = [
         [
-            row["label"],
-            f"{row['ours_us']:.1f}",
-            f"{row['peer_us']:.1f}",
-            _rate(row),
-            f"{speedup(row):.2f}x",
-            f"{speedup(fp16_row):.2f}x",
-            f"`{row['kernel'].removeprefix('gemm_sm90 ')}`",
+            entry.test_name,
+            _microseconds(entry.latency_ms),
+            _microseconds(entry.baseline_ms),
+            _rate(entry),
+            f"{entry.speedup:.2f}x",
+            f"{fp16_entry.speedup:.2f}x",
+            f"`{entry.kernel.removeprefix('gemm_sm90 ')}`",
         ]
-        for row, fp16_row in pairs
+        for entry, fp16_entry in zip(*(select(results, group, d) for d in DTYPES), strict=True)
     ]
     header = ["Case", "Ours, µs", "Peer, µs", "Our rate", "Speed-up", "In fp16", "Kernel"]
-    return f"### {GROUPS[group][0]}\n\n{_table(header, lines)}"
+    return f"### {SUITES[group].title}\n\n{markdown_table(header, rows)}"
 
 
-def _headlines(results: Results) -> str:
-    lines = []
-    for group in ("forward", "backward", "odd", "decode", "random", "linear_gelu"):
-        ratio = statistics.geometric_mean(map(speedup, _rows(results, group, "bfloat16")))
-        lines.append([*GROUPS[group], f"{ratio:.2f}x"])
-    return _table(["Work", "Peer", "Speed-up"], lines)
-
-
-def _all_tables(results: Results) -> str:
-    machine = ", ".join(f"{name} {value}" for name, value in results["environment"].items())
-    details = (_details(results, group) for group in GROUPS)
+def _all_tables(results: BenchmarkReport) -> str:
+    facts = results.environment
+    machine = ", ".join(f"{name} {facts[name]}" for name in _SHOWN_ENVIRONMENT if name in facts)
+    details = (_details(results, group) for group in groups_of(results))
     return "\n".join([f"{machine}.\n", summary(results), *details])
 
 
-def pages(results: Results) -> dict[Path, str]:
+def headlines(results: BenchmarkReport) -> dict[str, list[float]]:
+    """The chart's rows."""
+    return {
+        f"{SUITES[group].title} vs {SUITES[group].peer}": _speedups(results, group)
+        for group in groups_of(results)
+        if SUITES[group].in_readme
+    }
+
+
+def _chart_link(results: BenchmarkReport) -> str:
+    # The figures are the image's text, for those who cannot see it.
+    means = {row: statistics.geometric_mean(ratios) for row, ratios in headlines(results).items()}
+    text = ";\n".join(f"{row}: {mean:.2f}x" for row, mean in means.items())
+    return f"![{text}]({CHART})\n"
+
+
+def pages(results: BenchmarkReport) -> dict[Path, str]:
     """The text of each page that shows results, with its generated part rewritten."""
     texts = {}
-    for name, tables in [("README.md", _headlines), ("docs/performance.md", _all_tables)]:
-        before, after = _GENERATED.split((_ROOT / name).read_text(encoding="utf-8"))
-        texts[_ROOT / name] = before + tables(results) + after
+    for name, generate in [("README.md", _chart_link), ("docs/performance.md", _all_tables)]:
+        before, after = _GENERATED.split((ROOT / name).read_text(encoding="utf-8"))
+        texts[ROOT / name] = before + generate(results) + after
     return texts
 
 
-def update_docs() -> None:
-    for path, text in pages(load(RESULTS_PATH)).items():
-        _replace(path, text)
+def publish(results: BenchmarkReport) -> None:
+    """Makes `results` the recorded ones, and rewrites all that shows them."""
+    texts = pages(results)
+    plot_speedups(headlines(results), ROOT / CHART, f"{results.environment['GPU']}, bf16")
+    results.save_json(recorded.PATH)
+    for path, text in texts.items():
+        write_atomically(path, text)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
+    parser.add_argument(
+        "--merge",
+        nargs="+",
+        type=Path,
+        default=[],
+        metavar="FILE",
+        help="first record the groups in these files from `python -m benchmarks --output`",
+    )
+    results = BenchmarkReport.from_json(recorded.PATH)
+    for path in parser.parse_args(argv).merge:
+        try:
+            run = BenchmarkReport.from_json(path)
+        except (OSError, ValueError) as error:
+            parser.error(str(error))
+        try:
+            results = recorded.merge(results, run)
+        except ValueError as error:
+            parser.error(f"{path}: {error}")
+    publish(results)
 
 
 if __name__ == "__main__":
-    update_docs()
+    main()

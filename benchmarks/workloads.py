@@ -1,56 +1,26 @@
-"""What is raced: each row's inputs, our call, its peer and its oracle."""
+"""The project's cases: the toolkit's workloads on our shapes, against our choice of peers."""
 
 import math
 import random
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 import yaml
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-import torch_kernels  # noqa: F401  (registers the ops)
+from torch_kernels.benchmark import Workload, workloads
 
-Shape = tuple[int, int, int]
-Function = Callable[..., Tensor]
+Shape = tuple[int, ...]
 
-_GELU = 1
-_ELEMENTWISE_SIZE = 2**26
-_RANDOM_SHAPE_COUNT = 30
-
-_ops = torch.ops.Kernels
-
-
-@dataclass(frozen=True)
-class Workload:
-    """One row of the results.
-
-    `pytorch` computes the same result as `ours` and, in float64, is the oracle. It is also the
-    peer, unless `peer` is given. Row i of the result depends only on row i of the first
-    `row_inputs` inputs, so that checking a sample of rows is cheap.
-    """
-
-    group: str
-    label: str
-    input_shapes: list[tuple[int, ...]]
-    ours: Function
-    pytorch: Function
-    peer: Function | None = None
-    transposed: tuple[int, ...] = ()
-    row_inputs: int = 1
-    flops: int = 0
-    bytes_moved: int = 0
-
-    def make_inputs(self, dtype: torch.dtype) -> list[Tensor]:
-        inputs = [torch.randn(shape, device="cuda", dtype=dtype) for shape in self.input_shapes]
-        return [x.T if index in self.transposed else x for index, x in enumerate(inputs)]
+_ELEMENTWISE_SHAPE = (2**16, 2**10)
 
 
 def load_shapes() -> dict[str, list[Shape]]:
     sets = yaml.safe_load(Path(__file__).with_name("shapes.yaml").read_text(encoding="utf-8"))
-    return {name: [(m, n, k) for m, n, k in shapes] for name, shapes in sets.items()}
+    return {name: [tuple(shape) for shape in shapes] for name, shapes in sets.items()}
 
 
 def random_shapes(count: int, seed: int) -> list[Shape]:
@@ -67,25 +37,16 @@ def random_shapes(count: int, seed: int) -> list[Shape]:
     ]
 
 
-def _label(shape: Shape) -> str:
-    return " x ".join(map(str, shape))
+def forward(group: str, shape: Shape) -> Workload:
+    return replace(workloads.linear(shape), name=group)
 
 
-def forward(group: str, shape: Shape, peer: Function | None = None) -> Workload:
-    m, n, k = shape
-    return Workload(
-        group, _label(shape), [(m, k), (n, k)], _ops.linear, F.linear, peer, flops=2 * m * n * k
-    )
+def backward(group: str, shape: Shape) -> list[Workload]:
+    return [replace(workload, name=group) for workload in workloads.linear_gradients(shape)]
 
 
-def backward(group: str, shape: Shape) -> Iterator[Workload]:
-    """The products behind the gradients of `F.linear`, on the layouts that autograd has."""
-    m, n, k = shape
-    for name, shapes, transposed in [("dx", [(m, n), (n, k)], ()), ("dw", [(m, n), (m, k)], (0,))]:
-        label = f"{_label(shape)}, {name}"
-        yield Workload(
-            group, label, shapes, _ops.gemm, torch.mm, transposed=transposed, flops=2 * m * n * k
-        )
+def odd(group: str, shape: Shape) -> Workload:
+    return replace(forward(group, shape), peer=_linear_on_padded_copies)
 
 
 def _linear_on_padded_copies(x: Tensor, weight: Tensor) -> Tensor:
@@ -96,46 +57,35 @@ def _linear_on_padded_copies(x: Tensor, weight: Tensor) -> Tensor:
     return F.linear(x, F.pad(weight, (0, -k % 8, 0, -n % 8)))[:, :n].contiguous()
 
 
-def _linear_gelu(shape: Shape) -> Workload:
-    m, n, k = shape
-    return Workload(
-        "linear_gelu",
-        _label(shape),
-        [(m, k), (n, k), (n,)],
-        lambda x, weight, bias: _ops.linear(x, weight, bias, None, _GELU),
-        lambda x, weight, bias: F.gelu(F.linear(x, weight, bias)),
-        flops=2 * m * n * k,
-    )
+def linear_gelu(group: str, shape: Shape) -> Workload:
+    fused = workloads.linear(shape, bias=True, activation="gelu")
+    return replace(fused, name=group, label=fused.label.removesuffix(", gelu"))
 
 
-def _gelu() -> Iterator[Workload]:
+def gelu(group: str) -> list[Workload]:
     """Against plain streams: PyTorch's cheapest kernels that move the same bytes."""
-    shape = (_ELEMENTWISE_SIZE // 1024, 1024)
-    tensor_bytes = 2 * _ELEMENTWISE_SIZE
-    yield Workload(
-        "gelu", "forward, 2^26", [shape], _ops.gelu, F.gelu, torch.neg, bytes_moved=2 * tensor_bytes
-    )
-    yield Workload(
-        "gelu",
-        "backward, 2^26",
-        [shape, shape],
-        lambda grad, x: _ops._activation_backward(grad, x, _GELU),
-        torch.ops.aten.gelu_backward,
-        torch.add,
-        row_inputs=2,
-        bytes_moved=3 * tensor_bytes,
-    )
+    value = workloads.gelu(_ELEMENTWISE_SHAPE)
+    gradient = workloads.gelu_backward(_ELEMENTWISE_SHAPE)
+    return [
+        replace(value, name=group, label="forward, 2^26", peer=torch.neg),
+        replace(gradient, name=group, label="backward, 2^26", peer=torch.add),
+    ]
 
 
-def all_workloads() -> Iterator[Workload]:
-    shapes = load_shapes()
-    dense = shapes["model"] + shapes["square"]
-    yield from (forward("forward", shape) for shape in dense)
-    for shape in dense:
-        yield from backward("backward", shape)
-    yield from (forward("odd", shape, _linear_on_padded_copies) for shape in shapes["odd"])
-    yield from (forward("decode", shape) for shape in shapes["decode"])
-    yield from map(_linear_gelu, shapes["linear_gelu"])
-    yield from _gelu()
-    # The cost model is never fitted to these.
-    yield from (forward("random", shape) for shape in random_shapes(_RANDOM_SHAPE_COUNT, seed=0))
+def gemm(group: str, shape: Shape) -> Workload:
+    return replace(workloads.gemm(shape), name=group)
+
+
+def attention(group: str, shape: Shape, *, backward: bool) -> list[Workload]:
+    cases = (
+        workloads.flash_attention(
+            shape, causal=causal, backward=backward, pytorch=_flash_attention_2
+        )
+        for causal in (False, True)
+    )
+    return [replace(case, name=group, label=case.label.removesuffix(", fwd+bwd")) for case in cases]
+
+
+def _flash_attention_2(q: Tensor, k: Tensor, v: Tensor, is_causal: bool) -> Tensor:
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=is_causal)

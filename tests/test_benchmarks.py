@@ -1,60 +1,151 @@
-"""The recorded results, the page made from them, and the harness."""
+"""`python -m benchmarks`: the recorded results, and the pages made from them."""
 
-import json
+import shutil
+import statistics
+from dataclasses import replace
 
 import pytest
 import torch
 
-from benchmarks import measure, report, workloads
+from benchmarks import __main__ as command
+from benchmarks import calibrate, recorded, report, suites, workloads
+from torch_kernels.benchmark import BenchmarkEntry, BenchmarkReport, load_benchmark_config, measure
+
+KERNELS = {
+    "gelu": "activation",
+    "triton_gemm": "gemm_triton",
+    "cutile_gemm": "gemm_cutile",
+    "attention": "flash_attention",
+    "attention_training": "flash_attention",
+}
 
 
-def test_the_docs_show_the_recorded_results():
-    for path, text in report.pages(report.load(report.RESULTS_PATH)).items():
-        assert "| Decode shapes | cuBLAS |" in text
-        assert path.read_text(encoding="utf-8") == text
+@pytest.fixture
+def results():
+    return BenchmarkReport.from_json(recorded.PATH)
 
 
-def test_every_workload_is_recorded_on_our_kernels():
-    rows = [row for row in report.load(report.RESULTS_PATH)["rows"] if row["group"] != "host"]
-    assert [(row["group"], row["label"], row["dtype"]) for row in rows] == [
-        (workload.group, workload.label, dtype)
-        for workload in workloads.all_workloads()
-        for dtype in ("bfloat16", "float16")
+@pytest.fixture
+def tree(tmp_path, monkeypatch):
+    """A copy of the files that the generator rewrites."""
+    shutil.copytree(report.ROOT / "docs", tmp_path / "docs")
+    shutil.copy(report.ROOT / "README.md", tmp_path)
+    shutil.copy(recorded.PATH, tmp_path)
+    monkeypatch.setattr(report, "ROOT", tmp_path)
+    monkeypatch.setattr(recorded, "PATH", tmp_path / recorded.PATH.name)
+    return tmp_path
+
+
+def run_of(group, environment):
+    """A made-up run in which we are 4 times as fast as the peer."""
+    entries = [
+        BenchmarkEntry(group, case.label, "", 1, dtype=dtype, baseline_ms=4)
+        for case in suites.SUITES[group].cases(group)
+        for dtype in suites.DTYPES
     ]
-    assert all(row["kernel"].startswith(("gemm_sm90", "activation")) for row in rows)
+    return BenchmarkReport(entries, environment)
 
 
-def test_results_survive_saving(tmp_path):
-    results = report.load(report.RESULTS_PATH)
-    report.save(results, tmp_path / "copy.json")
-    assert report.load(tmp_path / "copy.json") == results
-    assert [path.name for path in tmp_path.iterdir()] == ["copy.json"]
+def test_the_docs_show_the_recorded_results(results):
+    for path, text in report.pages(results).items():
+        assert "Decode shapes" in text
+        assert path.read_text(encoding="utf-8") == text
+    # matplotlib puts each label in a comment.
+    chart = (report.ROOT / report.CHART).read_text(encoding="utf-8")
+    for row, ratios in report.headlines(results).items():
+        assert f"<!-- {row} -->" in chart
+        assert f"<!-- {statistics.geometric_mean(ratios):.2f}x -->" in chart
+    assert len(chart) < 150_000
 
 
-def test_an_unknown_format_is_refused(tmp_path):
-    path = tmp_path / "newer.json"
-    path.write_text(json.dumps({"format_version": 99}))
-    with pytest.raises(ValueError, match=r"newer\.json has format version 99"):
-        report.load(path)
+def test_the_recorded_groups_are_whole_and_ran_on_our_kernels(results):
+    recorded.check_whole(results)
+    unrecorded = set(suites.SUITES) - set(recorded.groups_of(results))
+    assert all(suites.SUITES[group].backend for group in unrecorded)
+    for entry in results.entries:
+        assert entry.kernel.startswith(KERNELS.get(entry.module_name, "gemm_sm90"))
+
+
+@pytest.mark.parametrize("group", ["decode", "attention_training"])
+def test_a_partial_run_is_merged_and_published(group, results, tree):
+    run = run_of(group, {"GPU": results.environment["GPU"], "torch": "9.9"})
+    run.save_json(tree / "run.json")
+    for _ in range(2):
+        report.main(["--merge", str(tree / "run.json")])
+
+    merged, suite = BenchmarkReport.from_json(recorded.PATH), suites.SUITES[group]
+    for name in suites.SUITES:
+        assert recorded.select(merged, name) == recorded.select(
+            run if name == group else results, name
+        )
+    assert merged.environment["torch"] == f"{results.environment['torch']} and 9.9"
+    assert f"{suite.title} vs {suite.peer}: 4.00x" in (tree / "README.md").read_text("utf-8")
+    assert f"| {suite.peer} | 4.00x |" in (tree / "docs/performance.md").read_text("utf-8")
+    assert "<!-- 4.00x -->" in (tree / report.CHART).read_text("utf-8")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda run: run.environment.update(GPU="A100"), "the run's GPU is A100"),
+        (lambda run: run.entries.pop(), "the cases of odd are not its suite's"),
+        (lambda run: run.entries.clear(), "the run has no results"),
+        (lambda run: run.add_entry(BenchmarkEntry("gemm", "", "", 1)), "'gemm' is not a group"),
+    ],
+)
+def test_a_run_that_does_not_belong_is_refused(spoil, message, results, tree, capsys):
+    run = run_of("odd", dict(results.environment))
+    spoil(run)
+    run.save_json(tree / "run.json")
+    with pytest.raises(SystemExit):
+        report.main(["--merge", str(tree / "run.json")])
+    assert f"run.json: {message}" in capsys.readouterr().err
+    assert BenchmarkReport.from_json(recorded.PATH) == results
+
+
+def test_a_run_saves_its_right_groups_and_fails_for_a_wrong_one(tmp_path, monkeypatch, capsys):
+    def small(group):
+        return [workloads.odd(group, (9, 13, 21))]
+
+    def wrong(group):
+        return [replace(*small(group), ours=lambda x, weight: x @ -weight.T)]
+
+    monkeypatch.setitem(suites.SUITES, "odd", replace(suites.SUITES["odd"], cases=small))
+    monkeypatch.setitem(suites.SUITES, "decode", replace(suites.SUITES["decode"], cases=wrong))
+    # So that the command runs on the CPU where there is no GPU.
+    monkeypatch.setattr(command, "_why_cannot_run", lambda group: None)
+    assert command.main(["--groups", "decode", "odd", "--output", str(tmp_path / "run.json")]) == 1
+    saved = BenchmarkReport.from_json(tmp_path / "run.json").entries
+    assert [(e.module_name, e.dtype) for e in saved] == [("odd", "bfloat16"), ("odd", "float16")]
+    assert "FAILED, so decode is left out" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_attention_races_flash_attention_2(backward, device):
+    _, causal = workloads.attention("attention", (2, 2, 256, 64), backward=backward)
+    ours, _ = measure(causal, torch.float16, device)
+    assert ours.test_name == "2 x 2 x 256 x 64, causal"
+    assert ours.kernel.startswith("flash_attention") == (device == "cuda")
+
+
+def test_the_calibration_finds_its_workloads():
+    workload = next(calibrate._training_set())
+    assert workload.flops == 2 * 16384 * 768 * 768
+    assert calibrate.calls_per_graph(workload) == 21
 
 
 def test_the_readme_example_runs():
-    readme = (report.RESULTS_PATH.parents[2] / "README.md").read_text(encoding="utf-8")
+    readme = (report.ROOT / "README.md").read_text(encoding="utf-8")
     names = {}
     exec(readme.split("```python\n")[1].split("```")[0], names)
     assert names["scores"].shape == (512, 512)
     assert names["up"].weight.grad.isfinite().all()
 
 
-@pytest.mark.gpu
-def test_a_wrong_result_is_not_reported():
-    def wrong_in_one_place(x, weight):
-        out = torch.ops.Kernels.linear(x, weight)
-        out[1, 1] += 100
-        return out
-
-    right = workloads.forward("forward", (1000, 256, 256))
-    wrong = workloads.Workload(**vars(right) | {"ours": wrong_in_one_place})
-    assert measure.measure(right, torch.bfloat16)["ours_us"] > 0
-    with pytest.raises(AssertionError, match="1000 x 256 x 256: the errors"):
-        measure.measure(wrong, torch.bfloat16)
+def test_the_manuals_examples_run(tmp_path, monkeypatch):
+    manual = (report.ROOT / "docs/benchmarking.md").read_text(encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    exec(manual.split("```python\n")[1].split("```")[0], {})
+    assert len(BenchmarkReport.from_json("run.json").entries) == 2
+    (tmp_path / "mine.yaml").write_text(manual.split("```yaml\n")[1].split("```")[0])
+    assert load_benchmark_config("mine.yaml").rounds == 15
