@@ -17,9 +17,8 @@ import torch
 from numpy.typing import NDArray
 
 from benchmarks import workloads
-from benchmarks.measure import calls_per_graph, make_check, make_input_sets
 from torch_kernels import _tuning
-from torch_kernels.benchmark import Replay, race
+from torch_kernels.benchmark import Replay, calls_per_graph, make_check, make_input_sets, race
 
 Floats = NDArray[np.float64]
 

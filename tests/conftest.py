@@ -7,10 +7,12 @@ import pytest
 import torch
 
 from torch_kernels import _native
+from torch_kernels.ops.backends import TRITON_IS_INTERPRETED, why_unavailable
 
 MARKERS = {
     "gpu": "uses CUDA; skipped without a GPU or a CUDA build",
     "hopper": "needs our Hopper kernels; implies gpu; skipped under TORCH_KERNELS_ARCH",
+    "cutile": "needs cuTile on the GPU; implies gpu",
     "large": "has a tensor of more than 2^31 elements",
     "slow": "runs Inductor, a subprocess or a whole model",
 }
@@ -39,11 +41,19 @@ def pytest_configure(config):
         config.addinivalue_line("markers", f"{name}: {meaning}")
 
 
+def _needs_cutile(item):
+    on_gpu = item.get_closest_marker("gpu") and "cutile" in item.name
+    return on_gpu or item.get_closest_marker("cutile")
+
+
 # Before `-m` deselects, so that `-m gpu` includes the tests marked `hopper`.
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("hopper"):
+        if _needs_cutile(item):
+            item.add_marker(pytest.mark.gpu)
+            reason = why_no_gpu() or why_unavailable("cutile", torch.float16, "cuda")
+        elif item.get_closest_marker("hopper"):
             item.add_marker(pytest.mark.gpu)
             reason = why_no_hopper()
         else:
@@ -61,6 +71,24 @@ def _seed():
 def device(request):
     """Runs a test on the CPU and on the GPU."""
     return request.param
+
+
+@pytest.fixture(params=["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+def triton_device(request):
+    """Runs a test wherever the Triton kernels run."""
+    if request.param == "cuda":
+        return "cuda"
+    if not TRITON_IS_INTERPRETED:
+        pytest.skip("runs under TRITON_INTERPRET=1, which test_triton_offline.py starts")
+    return "cpu"
+
+
+@pytest.fixture
+def _allow_tf32():
+    before = torch.backends.cuda.matmul.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = True
+    yield
+    torch.backends.cuda.matmul.allow_tf32 = before
 
 
 @pytest.fixture

@@ -20,6 +20,9 @@ OP = {op.name: op for op in OPS}
         ("linear", "everything"),
         ("_linear_forward", "gelu"),
         ("gelu", "transposed"),
+        ("gemm_triton", "addmm"),
+        ("gemm_cutile", "addmm"),
+        ("flash_attention", "grouped"),
     ],
 )
 @dtypes(*HALF_DTYPES)

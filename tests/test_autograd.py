@@ -24,6 +24,7 @@ from op_table import (
     pytorch_gelu,
     pytorch_gemm,
     pytorch_linear,
+    twice_differentiable,
     typical_cases,
 )
 from torch.utils.checkpoint import checkpoint
@@ -73,7 +74,8 @@ def test_second_order_in_half_precision(case, device):
     with our_backward(device):
         ours = penalty_gradients(case.ours, args)
     exact = penalty_gradients(case.pytorch, map(to_float64, args))
-    assert_accurate(ours, penalty_gradients(case.pytorch, args), exact)
+    with twice_differentiable():
+        assert_accurate(ours, penalty_gradients(case.pytorch, args), exact)
 
 
 @typical_cases
@@ -179,6 +181,9 @@ def test_checkpointing_gives_the_same_gradients(use_reentrant, device):
 
 @typical_cases
 def test_the_output_may_be_modified_in_place(case, device):
+    if case.op.name == "flash_attention":
+        pytest.skip("its backward reads the output, as SDPA's does")
+
     def doubled(function):
         return lambda *args: as_tuple(function(*args))[0].mul_(2)
 

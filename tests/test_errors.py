@@ -35,6 +35,30 @@ BAD_CALLS = BAD_SHAPES | {
 }
 
 
+BAD_CALLS |= {
+    f"{name}, {backend}": (f"gemm_{backend}", *rest)
+    for name, (op, *rest) in BAD_CALLS.items()
+    for backend in ("triton", "cutile")
+    if op == "gemm"
+}
+BAD_CALLS |= {
+    f"attention: {name}": ("flash_attention", lambda t, shapes=shapes: [t(*s) for s in shapes], words)
+    for name, shapes, words in [
+        ("rank", [(2, 4, 8)] * 3, ("q", "batch")),
+        ("head size", [(1, 1, 4, 257)] * 3, ("q", "257", "256")),
+        ("key width", [(1, 1, 4, 8), (1, 1, 4, 16), (1, 1, 4, 16)], ("k", "16")),
+        ("batch", [(2, 1, 4, 8), (3, 1, 4, 8), (3, 1, 4, 8)], ("k", "3")),
+        ("heads", [(1, 4, 4, 8), (1, 3, 4, 8), (1, 3, 4, 8)], ("k", "3", "4")),
+        ("values", [(1, 1, 4, 8), (1, 1, 5, 8), (1, 1, 6, 8)], ("v", "5", "6")),
+    ]
+}
+BAD_CALLS["attention: dtypes"] = (
+    "flash_attention",
+    lambda t: (t(1, 1, 4, 8), t(1, 1, 4, 8), t(1, 1, 4, 8).float()),
+    ("v", "float32"),
+)
+
+
 @pytest.mark.parametrize("name", BAD_CALLS)
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 def test_a_bad_call_is_explained(name, mode, device):

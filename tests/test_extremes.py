@@ -98,8 +98,8 @@ def test_float32_products_do_not_silently_use_tf32(device):
 
 
 @pytest.mark.gpu
-def test_float32_products_follow_pytorchs_tf32_setting(monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+@pytest.mark.usefixtures("_allow_tf32")
+def test_float32_products_follow_pytorchs_tf32_setting():
     x = Maker("cuda", torch.float32)(256, 256)
     assert torch.equal(K.gemm(x, x), x @ x)
 

@@ -5,12 +5,19 @@ import pytest
 import torch
 from accuracy import assert_accurate, assert_matches, to_float64
 from differentiation import as_tuple, tensors
-from op_table import HALF_DTYPES, OPS, dtypes, every_case, typical_cases
+from op_table import HALF_DTYPES, NATIVE_OPS, OPS, dtypes, every_case, native_cases, typical_cases
 from torch._subclasses import FakeTensorMode
+
+from torch_kernels.ops._registration import ROWS
 
 
 def test_the_table_covers_every_native_op():
-    assert sorted(op.name for op in OPS) == sorted(c_api.op_names())
+    assert sorted(op.name for op in NATIVE_OPS) == sorted(c_api.op_names())
+
+
+def test_the_table_covers_every_public_op():
+    public = {op.name().removeprefix("Kernels::") for op in ROWS if "::_" not in op.name()}
+    assert public <= {op.name for op in OPS}
 
 
 @every_case
@@ -52,6 +59,13 @@ def test_our_kernel_runs(case, device, on_hopper):
 
 @pytest.mark.gpu
 @every_case
+def test_the_gpu_gives_the_layout_of_the_cpu(case):
+    on_cpu, on_gpu = (case.ours(*case.args(device, torch.bfloat16)) for device in ("cpu", "cuda"))
+    assert [*map(c_api.layout_of, as_tuple(on_gpu))] == [*map(c_api.layout_of, as_tuple(on_cpu))]
+
+
+@pytest.mark.gpu
+@native_cases
 @pytest.mark.parametrize(
     ("dtype", "offset"), [(torch.bfloat16, 0), (torch.float16, 1)], ids=["aligned", "unaligned"]
 )
@@ -65,11 +79,12 @@ def test_kernels_fill_their_outputs_and_write_nowhere_else(case, dtype, offset):
 
 @every_case
 @pytest.mark.parametrize("fake_device", ["cpu", "cuda"])
-def test_core_reference_and_fake_agree_on_layout(case, fake_device):
+def test_kernel_reference_and_fake_agree_on_layout(case, fake_device):
     args = case.args("cpu", torch.bfloat16)
-    planned = [c_api.layout(*output) for output in c_api.plan(case.op.name, *args).outputs]
-    real = as_tuple(case.ours(*args))
-    assert [c_api.layout_of(out) for out in real] == planned
+    planned = [c_api.layout_of(out) for out in as_tuple(case.ours(*args))]
+    if case.op.backend is None:
+        outputs = c_api.plan(case.op.name, *args).outputs
+        assert [c_api.layout(*output) for output in outputs] == planned
 
     if fake_device == "cuda" and not torch.backends.cuda.is_built():
         pytest.skip("fake CUDA tensors need a CUDA build of PyTorch")

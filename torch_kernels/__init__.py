@@ -12,13 +12,25 @@ from torch_kernels._native import core_library_path, include_dir, library_path
 
 __version__ = "0.1.0"
 
-__all__ = ["core_library_path", "gelu", "gemm", "include_dir", "library_path", "linear", "nn"]
+__all__ = [
+    "core_library_path",
+    "cutile",
+    "flash_attention",
+    "gelu",
+    "gemm",
+    "include_dir",
+    "library_path",
+    "linear",
+    "nn",
+    "triton",
+]
 
 if TYPE_CHECKING or importlib.util.find_spec("torch") is not None:
-    from torch_kernels import nn
+    from torch_kernels import cutile, nn, triton
     from torch_kernels.ops.activation import gelu
     from torch_kernels.ops.gemm import gemm
     from torch_kernels.ops.linear import linear
+    from torch_kernels.triton import flash_attention
 
 if not TYPE_CHECKING:
 

@@ -62,6 +62,11 @@ def last_kernel() -> str:
     return name.decode() if name else ""
 
 
+def record_kernel(name: str) -> None:
+    """Makes `last_kernel` report a kernel that was launched from Python."""
+    _core().tk_private_record_kernel(name.encode())
+
+
 def cuda_version() -> str | None:
     """The CUDA version of the build, such as "13.0"; None in a CPU-only build."""
     version: int = _core().tk_cuda_version()

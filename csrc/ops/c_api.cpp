@@ -164,6 +164,11 @@ TkStatus tk_gelu(const TkContext* context, const DLTensor* x, int32_t approximat
 
 const char* tk_last_kernel(void) { return tk::last_kernel.c_str(); }
 
+// For the kernels that the Python package launches itself.
+extern "C" TK_API TkStatus tk_private_record_kernel(const char* name) {
+  return tk::guarded("record_kernel", [&] { tk::last_kernel = name; });
+}
+
 TkStatus tk_log_fallback(const TkOp* op, const TkValue* values, const TkPlan* plan) {
   if (!tk::log_enabled()) return TK_OK;
   return tk::guarded(tk::subject(op), [&] {

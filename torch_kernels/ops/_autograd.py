@@ -44,23 +44,24 @@ class Derivative(NamedTuple):
 def differentiate_reference(
     reference: Callable[..., Any], args: Sequence[Any], needs: Sequence[bool], *grads: Tensor
 ) -> Gradients:
-    """The gradients of `reference(*args)`, as differentiable functions of `args` and `grads`."""
-    # Aliases keep the derivatives partial when one argument is, or derives from, another.
-    args = [arg.view_as(arg) if need else arg for arg, need in zip(args, needs, strict=True)]
-    with torch._C._DisableAutocast():
+    """The gradients of `reference(*args)`; in grad mode, as functions of `args` and `grads`."""
+    with torch.enable_grad(), torch._C._DisableAutocast():
+        # Aliases keep the derivatives partial when one argument is, or derives from, another.
+        args = [arg.view_as(arg) if need else arg for arg, need in zip(args, needs, strict=True)]
         outputs = reference(*args)
     wanted = [arg for arg, need in zip(args, needs, strict=True) if need]
-    found = iter(torch.autograd.grad(outputs, wanted, grads, create_graph=True))
+    found = iter(torch.autograd.grad(outputs, wanted, grads, create_graph=torch.is_grad_enabled()))
     return tuple(next(found) if need else None for need in needs)
 
 
 def is_differentiating(*args: Any) -> bool:
     """Whether any kind of autodiff, or a `torch.func` transform, follows a call on `args`."""
-    return (
-        (torch.is_grad_enabled() and _any_requires_grad(*args))
-        or forward_ad._current_level >= 0
-        or _transforms_active()
-    )
+    return (torch.is_grad_enabled() and _any_requires_grad(*args)) or is_transformed()
+
+
+def is_transformed() -> bool:
+    """Whether forward-mode autodiff or a `torch.func` transform is active."""
+    return forward_ad._current_level >= 0 or _transforms_active()
 
 
 def is_traced(tensor: Tensor) -> bool:

@@ -7,16 +7,14 @@ import torch
 from torch import Tensor
 
 from torch_kernels.ops._autograd import Derivative, make_autograd_kernel
-from torch_kernels.ops._row import Row, warn_if_cuda_is_unusable
+from torch_kernels.ops._row import DEVICE_TYPES, Row
 
 Cast = Callable[[Tensor | None], Tensor | None]
 
-_AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
+# Every registered op, by its overload.
+ROWS: dict[Any, Row] = {}
 
 _library = torch.library.Library("Kernels", "FRAGMENT")
-
-# From here on the binding calls our references, not cuBLASLt, when it has no kernel.
-torch.ops.Kernels._use_references()
 
 
 def register(
@@ -37,23 +35,12 @@ def register(
             optional tensor to the active dtype. Without one, autocast leaves the arguments alone.
         fake: Describes the outputs, where the reference on fake tensors would get them wrong.
     """
-
-    def on_other_devices(*args: Any) -> Any:
-        row.check(*args)
-        return row.run_reference(*args)
-
-    def when_declined(*args: Any) -> Any:
-        warn_if_cuda_is_unusable(args[0])
-        return row.run_reference(*args)
-
-    _library.impl(row.op, on_other_devices, "CompositeExplicitAutograd")
-    _library.impl(row.reference_op, when_declined, "CompositeExplicitAutograd")
-    _library.impl(row.op, make_autograd_kernel(row, derivative), "Autograd", with_keyset=True)
-    _library.impl(row.supported_op, torch.library.fallthrough_kernel, "Autograd")
+    row.attach(_library, make_autograd_kernel(row, derivative))
+    ROWS[row.op] = row
     torch.library.register_fake(row.op, fake or row.run_reference, lib=_library)
     torch.library.register_vmap(row.op, vmap, lib=_library)
     if autocast is not None:
-        for device_type in _AUTOCAST_DEVICES:
+        for device_type in DEVICE_TYPES:
             _register_autocast(row, autocast, device_type)
 
 

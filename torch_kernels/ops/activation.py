@@ -11,7 +11,7 @@ from torch._C import DispatchKeySet
 from torch_kernels.ops._autograd import Derivative, Gradients, is_differentiating
 from torch_kernels.ops._batching import batch_first
 from torch_kernels.ops._registration import register
-from torch_kernels.ops._row import Row
+from torch_kernels.ops._row import NativeRow
 
 Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
 
@@ -111,8 +111,8 @@ def _backward_vmap(
     return activation_backward.op(grad, x, activation), 0
 
 
-_gelu = Row("gelu", _gelu_reference)
+_gelu = NativeRow("gelu", _gelu_reference)
 register(_gelu, derivative=Derivative(_gelu_forward, _gelu_backward), vmap=_gelu_vmap)
 
-activation_backward = Row("_activation_backward", _backward_reference)
+activation_backward = NativeRow("_activation_backward", _backward_reference)
 register(activation_backward, vmap=_backward_vmap, fake=_backward_fake)

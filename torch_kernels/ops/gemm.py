@@ -1,17 +1,20 @@
 """The general matrix product."""
 
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch._C import DispatchKeySet
 
+from torch_kernels.ops import backends
 from torch_kernels.ops._autograd import Derivative, Gradients, is_differentiating, is_traced
 from torch_kernels.ops._batching import batch_first, broadcastable, sample_rank
 from torch_kernels.ops._matmul_gradients import as_matrix, matmul_gradients
+from torch_kernels.ops._product import check_product
 from torch_kernels.ops._registration import Cast, register
-from torch_kernels.ops._row import Row
+from torch_kernels.ops._row import JitRow, NativeRow, Row
 
 
 def gemm(
@@ -21,6 +24,8 @@ def gemm(
     alpha: float = 1.0,
     beta: float = 1.0,
     out_dtype: torch.dtype | None = None,
+    *,
+    backend: Literal["auto", "cutlass", "triton", "cutile"] = "auto",
 ) -> Tensor:
     """`alpha * (a @ b) + beta * c`, with `torch.matmul`'s batching.
 
@@ -32,9 +37,22 @@ def gemm(
         beta: The scale of `c`.
         out_dtype: By default, the promotion of a's and c's dtypes. It may also be a's dtype, or
             float32 for half-precision operands, which keeps the accumulator's precision.
+        backend: `"auto"` takes our native kernel on Hopper and PyTorch's elsewhere. One that is
+            named and cannot run on the tensors' GPU is an error.
     """
-    out: Tensor = gemm_row.op(a, b, c, alpha, beta, out_dtype)
+    op = gemm_row.op if backend == "auto" else _op_of(backend, a.device)
+    out: Tensor = op(a, b, c, alpha, beta, out_dtype)
     return out
+
+
+def _op_of(backend: str, device: torch.device) -> Any:
+    if backend == "cutlass":
+        backends.require("gemm", backend, device)
+        return gemm_row.op
+    if backend not in backends.BACKENDS:
+        choices = ", ".join(map(repr, ("auto", *backends.BACKENDS)))
+        raise ValueError(f"gemm: backend is {backend!r}, but must be one of {choices}")
+    return getattr(torch.ops.Kernels, f"gemm_{backend}").default
 
 
 def _reference(
@@ -103,7 +121,7 @@ def _flatten_batch(matrices: Tensor, batch: Sequence[int]) -> Tensor:
     return matrices.expand(*batch, -1, -1).flatten(0, -3)
 
 
-def gemm_derivative(row: Row) -> Derivative:
+def _derivative(row: Row) -> Derivative:
     """The derivative of any op with gemm's meaning. Both backward products run on that op."""
 
     def forward(
@@ -157,7 +175,13 @@ def _mapped_matrices(operand: Tensor, dim: int | None, rank: int, gained_dim: in
 
 
 def gemm_vmap(
-    info: Any, dims: Sequence[int | None], a: Tensor, b: Tensor, c: Tensor | None = None, *rest: Any
+    row: Row,
+    info: Any,
+    dims: Sequence[int | None],
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *rest: Any,
 ) -> tuple[Tensor, int]:
     """The mapped dimension becomes one more batch dimension of a single call."""
     a_dim, b_dim, c_dim = (*dims, None)[:3]
@@ -175,9 +199,34 @@ def gemm_vmap(
         c = broadcastable(c, c_dim, rank - len(gained))
         for dim in gained:
             c = c.unsqueeze(dim) if c.dim() >= -dim - 1 else c
-    out: Tensor = gemm_row.op(a, b, c, *rest)
+    out: Tensor = row.op(a, b, c, *rest)
     return out.squeeze(gained) if gained else out, 0
 
 
-gemm_row = Row("gemm", _reference)
-register(gemm_row, derivative=gemm_derivative(gemm_row), autocast=_autocast, vmap=gemm_vmap)
+def _register(row: Row) -> None:
+    vmap = functools.partial(gemm_vmap, row)
+    register(row, derivative=_derivative(row), autocast=_autocast, vmap=vmap)
+
+
+def register_backend(name: str, backend: str) -> JitRow:
+    """Gives the op `name`, which has gemm's schema and runs on `backend`, all that gemm has."""
+
+    def why_unserved(
+        a: Tensor,
+        b: Tensor,
+        c: Tensor | None = None,
+        alpha: float = 1.0,
+        beta: float = 1.0,
+        out_dtype: torch.dtype | None = None,
+    ) -> str | None:
+        unserved_sizes = check_product(name, a, b, c, out_dtype)
+        backends.require(name, backend, a.device)
+        return backends.why_unavailable(backend, a.dtype, a.device) or unserved_sizes
+
+    row = JitRow(name, _reference, why_unserved, native_twin=gemm_row)
+    _register(row)
+    return row
+
+
+gemm_row = NativeRow("gemm", _reference)
+_register(gemm_row)

@@ -12,7 +12,7 @@ from torch_kernels.ops._autograd import Derivative, Gradients, differentiate_ref
 from torch_kernels.ops._batching import batch_first, broadcastable, sample_rank
 from torch_kernels.ops._matmul_gradients import matmul_gradients
 from torch_kernels.ops._registration import Cast, register
-from torch_kernels.ops._row import Row
+from torch_kernels.ops._row import NativeRow, Row
 from torch_kernels.ops.activation import (
     NONE,
     RELU,
@@ -184,14 +184,14 @@ def _register_layer(row: Row, epilogue: Any, derivative: Derivative | None = Non
 
         # The op takes one weight, so a batch of them is a batched gemm.
         transposed = weight.movedim(weight_dim, 0).transpose(1, -1)
-        preactivation, _ = gemm_vmap(info, (x_dim, 0, bias_dim), x, transposed, bias)
+        preactivation, _ = gemm_vmap(gemm_row, info, (x_dim, 0, bias_dim), x, transposed, bias)
         return epilogue(preactivation, residual, activation), 0
 
     register(row, derivative=derivative, autocast=_autocast, vmap=vmap)
 
 
-_linear = Row("linear", _reference)
+_linear = NativeRow("linear", _reference)
 _register_layer(_linear, _epilogue, Derivative(_forward, _backward, _backward_has_own_kernel))
 
-_linear_forward = Row("_linear_forward", _forward_reference)
+_linear_forward = NativeRow("_linear_forward", _forward_reference)
 _register_layer(_linear_forward, _with_epilogue)

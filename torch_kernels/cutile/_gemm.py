@@ -1,0 +1,51 @@
+"""Launches the cuTile GEMM."""
+
+import functools
+from typing import Any
+
+import cuda.tile as ct
+import torch
+from torch import Tensor
+
+from torch_kernels import _gpu
+from torch_kernels.cutile._gemm_kernel import gemm
+from torch_kernels.cutile._gemm_tiles import Block
+from torch_kernels.ops._operands import as_stored, ceil_div
+from torch_kernels.ops._product import Product
+
+_ACCUMULATOR_BYTES_PER_WARPGROUP = 4 * 128 * 128
+_MAX_STRIDE = 2**31 - 1
+
+
+def launch_gemm(product: Product, block: Block) -> None:
+    _, _, c, out, alpha, beta, _ = product
+    batches, m, n, _ = product.extents
+    (a, a_transposed), (b, b_transposed) = as_stored(product.a), as_stored(product.b)
+    arrays = map(_as_array, (a, b, a if c is None else c, out))
+    tiles = batches * ceil_div(m, block.m) * ceil_div(n, block.n)
+    with torch.cuda.device(out.device):
+        ct.launch(
+            torch.cuda.current_stream(),
+            (min(tiles, _gpu.describe(out.device).sm_count),),
+            kernel_for(block, out.dtype if a.element_size() > 2 else a.dtype),
+            (*arrays, alpha, beta, c is not None, a_transposed, b_transposed, *block),
+        )
+
+
+@functools.cache
+def kernel_for(block: Block, dtype: torch.dtype) -> Any:
+    # Left to itself the compiler gives a tile to one warpgroup, whose registers then spill.
+    bytes_per_output = 4 if dtype.itemsize == 2 else 8
+    if block.m * block.n * bytes_per_output > _ACCUMULATOR_BYTES_PER_WARPGROUP:
+        return gemm.replace_hints(num_worker_warps=8)
+    return gemm
+
+
+def _as_array(matrices: Tensor) -> Tensor:
+    """Without history, and with no stride past 32 bits on a dimension that is never stepped."""
+    matrices = matrices.detach()
+    if max(matrices.stride()) <= _MAX_STRIDE:
+        return matrices
+    layout = zip(matrices.shape, matrices.stride(), strict=True)
+    strides = [128 if size == 1 and stride > _MAX_STRIDE else stride for size, stride in layout]
+    return matrices.as_strided(matrices.shape, strides)
