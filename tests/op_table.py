@@ -103,6 +103,8 @@ def pytorch_attention(q, k, v, scale=None, causal=False):
     # On the CPU, a scale that is not positive turns the causal mask into NaNs.
     if scale is not None and scale <= 0:
         q, scale = q * scale, 1.0
+    # The fused kernels fault on rows that are not aligned.
+    q, k, v = (x.clone(memory_format=torch.contiguous_format) for x in (q, k, v))
     with sdpa_kernel(backends):
         return F.scaled_dot_product_attention(
             q, k, v, is_causal=causal, scale=scale, enable_gqa=k.shape[1] != q.shape[1]

@@ -88,7 +88,9 @@ for backend in ("triton", "cutile", "cutile"):
     print(int(torch_kernels.gemm(x, x, backend=backend).sum()))
 print(int(torch_kernels.flash_attention(x, x, x).sum()))
 """
-    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
+    result = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, check=False
+    )
     assert result.stdout.split() == ["64", "64", "64", "16"], result.stderr
     line = "gemm_cutile(a=float32[1, 1, 4, 4], b=float32[1, 1, 4, 4]) -> PyTorch (the kernels need"
     assert result.stderr.count(line) == 1
@@ -161,6 +163,30 @@ def test_an_output_or_operand_of_70000_by_32768(backend):
 
 @pytest.mark.gpu
 @python_backends
+def test_a_kernel_that_starts_early_waits_for_its_operands(backend):
+    make = Maker("cuda", torch.bfloat16)
+    # Few tiles and a long K: most SMs are free for the next kernel long before the result exists.
+    x, weight, square = make(256, 65536), make.weight(256, 65536), make.weight(256, 256)
+
+    def chain(after_each):
+        out = gemm(x, weight.T, backend=backend)
+        for _ in range(3):
+            after_each()
+            out = gemm(out, square.T, backend=backend)
+        return out
+
+    chain(torch.cuda.synchronize)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        overlapped = chain(lambda: None)
+    for _ in range(3):
+        x.normal_()
+        graph.replay()
+        assert torch.equal(overlapped, chain(torch.cuda.synchronize))
+
+
+@pytest.mark.gpu
+@python_backends
 def test_mixed_devices_are_an_error(backend):
     x = torch.ones(8, 8, device="cuda")
     with pytest.raises(RuntimeError, match=f"gemm_{backend}: c is on device cpu"):
@@ -183,12 +209,16 @@ def attention_layer(product, attention):
 @python_backends
 def test_inductor_trains_a_layer_and_sees_the_triton_kernels(backend, dynamic):
     torch.compiler.reset()
-    ours = attention_layer(lambda *args: gemm(*args, backend=backend), torch.ops.Kernels.flash_attention)
+    ours = attention_layer(
+        lambda *args: gemm(*args, backend=backend), torch.ops.Kernels.flash_attention
+    )
     pytorch = attention_layer(pytorch_gemm, pytorch_attention)
     compiled = torch.compile(ours, fullgraph=True, dynamic=dynamic)
     make = Maker("cuda", torch.bfloat16)
     weight, bias = make.weight(192, 64), make(192)
-    _, sources = run_and_get_code(assert_trains_alike, compiled, pytorch, make(5, 70, 64), weight, bias)
+    _, sources = run_and_get_code(
+        assert_trains_alike, compiled, pytorch, make(5, 70, 64), weight, bias
+    )
     assert "def forward(" in sources[0]
     assert "def key_value_gradients(" in sources[1]
     assert ("_gemm(" in sources[0]) == (backend == "triton")

@@ -41,11 +41,13 @@ def test_the_kernel_compiles_for_sm_90(dtype, block):
     )
     scalar = ct.compilation.ScalarConstraint(ct.float32)
     signature = ct.compilation.KernelSignature(
-        [*[array] * 4, scalar, scalar, True, False, True, *block],
+        [*[array] * 4, scalar, scalar, True, False, True, True, *block],
         ct.compilation.CallingConvention.cutile_python_v1(),
     )
     cubin, kernel = io.BytesIO(), kernel_for(block, getattr(torch, dtype))
-    ct.compilation.export_kernel(kernel, [signature], cubin, gpu_code="sm_90", output_format="cubin")
+    ct.compilation.export_kernel(
+        kernel, [signature], cubin, gpu_code="sm_90", output_format="cubin"
+    )
     assert cubin.getvalue().startswith(b"\x7fELF")
 
 
@@ -98,7 +100,9 @@ def test_tiled_gemm_of_numpy_arrays(dtype, caplog):
     a, b = a[::-1], np.broadcast_to(b.T, (67, 259))  # Reversed, and read-only.
     results = []
     with caplog.at_level(logging.WARNING, "torch_kernels.cutile"):
-        kernel = c_api.kernel_launched_by(lambda: results.append(tiled_gemm(TileArray(a), TileArray(b))))
+        kernel = c_api.kernel_launched_by(
+            lambda: results.append(tiled_gemm(TileArray(a), TileArray(b)))
+        )
     assert kernel == ("gemm_cutile 128x128x32" if HAS_GPU else "")
     assert ("reference, not cuTile: there is no GPU" in caplog.text) != HAS_GPU
 

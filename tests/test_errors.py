@@ -42,7 +42,11 @@ BAD_CALLS |= {
     if op == "gemm"
 }
 BAD_CALLS |= {
-    f"attention: {name}": ("flash_attention", lambda t, shapes=shapes: [t(*s) for s in shapes], words)
+    f"attention: {name}": (
+        "flash_attention",
+        lambda t, shapes=shapes: [t(*s) for s in shapes],
+        words,
+    )
     for name, shapes, words in [
         ("rank", [(2, 4, 8)] * 3, ("q", "batch")),
         ("head size", [(1, 1, 4, 257)] * 3, ("q", "257", "256")),

@@ -86,7 +86,9 @@ def tune(m, gpu=H100, *, transposed=False):
     """As in a new process."""
     _autotune._chosen.clear()
     a, b = torch.empty(m, 512, dtype=torch.float16), torch.empty(512, 512, dtype=torch.float16)
-    return _autotune.tuned_config(describe_product(a, b.T if transposed else b, None, 1, 1, None), gpu)
+    return _autotune.tuned_config(
+        describe_product(a, b.T if transposed else b, None, 1, 1, None), gpu
+    )
 
 
 def test_a_new_size_in_a_known_bucket_is_not_tuned_again(timings):

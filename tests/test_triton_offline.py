@@ -134,14 +134,16 @@ def launch_attention(x, configs):
 @pytest.mark.parametrize("head_size", [64, 128, 256])
 def test_attention_compiles(head_size, gpu, compiled):
     x = torch.empty(2, 2, 512, head_size, dtype=torch.bfloat16)
-    launch_attention(x, choose_configs(head_size, gpu))
+    launch_attention(x, choose_configs(head_size, 4096, gpu))
     assert_on_tensor_cores(compiled, gpu)
 
 
 def test_a_traced_launch_keeps_its_descriptors_and_writes_only_its_outputs(monkeypatch):
-    configs = choose_configs(64, pretend(90, monkeypatch))
+    configs = choose_configs(64, 512, pretend(90, monkeypatch))
     monkeypatch.setattr("torch.utils._triton.has_triton_tensor_descriptor_host_tma", lambda: True)
-    functional = dispatch_functionalize(lambda x: launch_attention(x, configs), FunctionalTensorMode())
+    functional = dispatch_functionalize(
+        lambda x: launch_attention(x, configs), FunctionalTensorMode()
+    )
     traced = make_fx(functional, tracing_mode="fake")(torch.empty(2, 2, 512, 64).bfloat16())
     launches = [node.kwargs for node in traced.graph.nodes if "kernel_idx" in node.kwargs]
     assert list(launches[0]["tma_descriptor_metadata"]) == ["q", "k", "v", "out"]

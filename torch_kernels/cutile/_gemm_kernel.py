@@ -38,6 +38,7 @@ def gemm(
     has_c: ct.Constant[bool],
     a_transposed: ct.Constant[bool],
     b_transposed: ct.Constant[bool],
+    overlap: ct.Constant[bool],
     block_m: ct.Constant[int],
     block_n: ct.Constant[int],
     block_k: ct.Constant[int],
@@ -47,6 +48,9 @@ def gemm(
     k = a.shape[1] if a_transposed else a.shape[2]
     tiles_m, tiles_n = ct.cdiv(m, block_m), ct.cdiv(n, block_n)
     wide = ct.float64 if a.dtype == ct.float64 else ct.float32
+    if overlap:
+        ct.grid_dependency_control_wait()
+        ct.grid_dependency_control_launch_dependents()
     for tile in range(ct.bid(0), batches * tiles_m * tiles_n, ct.num_blocks(0)):
         batch, row, column = _locate(tile, tiles_m, tiles_n)
         product = ct.zeros((block_m, block_n), wide)

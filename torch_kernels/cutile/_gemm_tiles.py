@@ -17,7 +17,12 @@ class Block(NamedTuple):
 
 
 # Each with its share of the best one's rate while every SM is busy.
-HOPPER_BLOCKS = {Block(128, 256, 64): 1.0, Block(128, 128, 64): 0.97, Block(64, 128, 64): 0.5}
+HOPPER_BLOCKS = {
+    Block(128, 256, 64): 1.0,
+    Block(128, 128, 64): 0.99,
+    Block(64, 128, 128): 0.58,
+    Block(64, 64, 128): 0.48,
+}
 OTHER_BLOCKS = {Block(128, 128, 32): 1.0, Block(64, 64, 32): 0.6}
 FLOAT32_BLOCKS = {Block(64, 64, 32): 1.0}
 
@@ -29,6 +34,10 @@ def choose_block(product: Product, gpu: Gpu) -> Block:
         rates = FLOAT32_BLOCKS
     else:
         rates = HOPPER_BLOCKS if gpu.arch == HOPPER else OTHER_BLOCKS
+
+    if product.c is not None:
+        # Beside the largest accumulator, a block of c would spill the registers.
+        rates = {block: rate for block, rate in rates.items() if block.n <= 128}
 
     def cost(block: Block) -> float:
         tiles = batches * ceil_div(m, block.m) * ceil_div(n, block.n)

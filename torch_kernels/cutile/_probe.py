@@ -8,7 +8,7 @@ from cuda.tile.compilation import CallingConvention, KernelSignature, export_ker
 
 @ct.kernel
 def _nothing() -> None:
-    pass
+    ct.grid_dependency_control_wait()  # The newest operation that the GEMM uses.
 
 
 def why_compiler_fails(arch: int) -> str | None:

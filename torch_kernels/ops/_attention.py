@@ -1,13 +1,18 @@
 """What attention means: its arguments, the layout of its results, and its reference."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from torch_kernels.ops._operands import tma_can_address, typical
 
 MAX_HEAD_SIZE = 256
 
 _FLOATING_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _FUSED_WIDTH_STEP = 8
+_FEW_SCORES = 2**18
 
 
 def check_attention(op_name: str, q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -59,14 +64,10 @@ def attend(
     """
     scale = default_scale(q) if scale is None else scale
     heads_inside = _has_heads_inside(q)
-    if k.shape[1] != q.shape[1]:
-        # Only some of the fused kernels take grouped heads.
-        group = q.shape[1] // k.shape[1]
-        k, v = (x.unsqueeze(2).expand(-1, -1, group, -1, -1).flatten(1, 2) for x in (k, v))
     if fused and scale > 0 and q.numel() > 0 and k.numel() > 0:
         out = _fused(q, k, v, scale, causal)
     else:
-        out = _spelled_out(q, k, v, scale, causal)
+        out = _spelled_out(q, _per_query_head(k, q), _per_query_head(v, q), scale, causal)
     return out.transpose(1, 2).contiguous().transpose(1, 2) if heads_inside else out.contiguous()
 
 
@@ -79,15 +80,39 @@ def _has_heads_inside(tensor: Tensor) -> bool:
     return bool(heads > 1 and rows > 1 and tensor.stride(1) < tensor.stride(2))
 
 
+def _per_query_head(tensor: Tensor, q: Tensor) -> Tensor:
+    if tensor.shape[1] == q.shape[1]:
+        return tensor
+    return tensor.unsqueeze(2).expand(-1, -1, q.shape[1] // tensor.shape[1], -1, -1).flatten(1, 2)
+
+
 def _fused(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Tensor:
-    # With any other widths or strides, SDPA would silently hold all the scores.
     v_width = v.shape[3]
-    width = max(q.shape[3], v_width)
-    width += -width % _FUSED_WIDTH_STEP
-    q, k, v = (x if x.shape[3] == width else F.pad(x, (0, width - x.shape[3])) for x in (q, k, v))
-    q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
-    out = F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale)
-    return out if width == v_width else out[..., :v_width]
+    if math.prod(map(typical, (*q.shape[:3], k.shape[2]))) > _FEW_SCORES:
+        # SDPA silently holds all the scores where no fused kernel takes the heads or the widths.
+        width = max(q.shape[3], v_width)
+        width += -width % _FUSED_WIDTH_STEP
+        q, k, v = (
+            x if x.shape[3] == width else F.pad(x, (0, width - x.shape[3])) for x in (q, k, v)
+        )
+        if q.is_cuda:
+            k, v = _per_query_head(k, q), _per_query_head(v, q)
+    q, k, v = map(_aligned, (q, k, v))
+    out = F.scaled_dot_product_attention(
+        q,
+        k,
+        v,
+        is_causal=causal,
+        scale=scale,
+        enable_gqa=bool(k.shape[1] != q.shape[1]),
+    )
+    return out if out.shape[3] == v_width else out[..., :v_width]
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    """SDPA's fused kernels decline a strided row, and on the GPU fault on a misaligned one."""
+    is_readable = tma_can_address(tensor) if tensor.is_cuda else tensor.stride(3) == 1
+    return tensor if is_readable else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _spelled_out(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Tensor:

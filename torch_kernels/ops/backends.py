@@ -36,7 +36,7 @@ def why_unavailable(backend: str, dtype: torch.dtype, device: torch.device | str
     return _why_not_on(backend, device) if device.type == "cuda" else None
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def require(op_name: str, backend: str, device: torch.device) -> None:
     """Raises if `device` is a GPU on which the backend, asked for by name, cannot run."""
     if _is_gpu(device):
@@ -81,6 +81,6 @@ def _why_no_cutile(arch: int) -> str | None:
     else:
         cause = probe.why_compiler_fails(arch)
     return cause and (
-        f'{cause}. Install it with `pip install "cuda-tile>=1.9" "nvidia-cuda-tileiras>=13.3"`, '
+        f'{cause}. Install it with `pip install "cuda-tile>=1.9" "nvidia-cuda-tileiras>=13.4"`, '
         "which is the extra torch_kernels[cutile]"
     )

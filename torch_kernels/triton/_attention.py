@@ -93,9 +93,6 @@ def _arguments(
         "CAUSAL": causal,
         "BLOCK_Q": config.block_q,
         "BLOCK_K": config.block_k,
-        "LOOPS": config.loops,
-        "REGS": config.regs,
-        **({"maxnreg": config.maxnreg} if config.maxnreg else {}),
         "num_warps": config.warps,
         "num_stages": config.stages,
     }

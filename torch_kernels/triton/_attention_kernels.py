@@ -82,14 +82,6 @@ def _store(
 
 
 @triton.jit
-def _in_registers(block: tl.tensor, scale: tl.tensor, WANTED: tl.constexpr) -> tl.tensor:
-    """Multiplies by a 1 that Triton cannot see, so that wgmma reads the block from registers."""
-    if WANTED:
-        block *= tl.where(scale < 0, -1, 1).to(block.dtype)
-    return block
-
-
-@triton.jit
 def _key_range(
     row: tl.tensor, keys: tl.tensor,
     BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, CAUSAL: tl.constexpr,
@@ -108,7 +100,8 @@ def _mask(
 ) -> tl.tensor:
     """Fills the entries of the keys that a query does not see."""
     last_seen = tl.minimum(rows, keys - 1)[:, None] if CAUSAL else keys - 1
-    return tl.where(tl.arange(0, block.shape[1])[None, :] <= last_seen - key, block, fill)
+    # With `key` on this side the columns are not loop invariants, which would take 40 registers.
+    return tl.where(key + tl.arange(0, block.shape[1])[None, :] <= last_seen, block, fill)
 
 
 @triton.jit(do_not_specialize=["batches", "heads", "keys"])
@@ -121,7 +114,7 @@ def forward(
     v_batch: tl.tensor, v_head: tl.tensor, v_row: tl.tensor,
     out_batch: tl.tensor, out_head: tl.tensor, out_row: tl.tensor,
     QK_WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, CAUSAL: tl.constexpr,
-    BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, REGS: tl.constexpr, LOOPS: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:
     """One tile of queries, with the softmax kept up to date as the keys stream past."""
     q, out = (q, q_batch, q_head, q_row, queries), (out, out_batch, out_head, out_row, queries)
@@ -133,17 +126,14 @@ def forward(
     scale = tl.cast(scale, tl.float32) * _LOG2_E  # Inductor passes scalars as float64.
     follow_previous_kernel(OVERLAP)
 
-    q_block = _in_registers(_load(q, batch, head, row, BLOCK_Q, QK_WIDTH), scale, REGS)
+    q_block = _load(q, batch, head, row, BLOCK_Q, QK_WIDTH)
     highest = tl.full((BLOCK_Q,), float("-inf"), tl.float32)
     total = tl.zeros((BLOCK_Q,), tl.float32)
     result = tl.zeros((BLOCK_Q, padded_width(V_WIDTH)), tl.float32)
     unmasked_end, end = _key_range(row, keys, BLOCK_Q, BLOCK_K, CAUSAL)
     for key in range(0, end, BLOCK_K):
         scores = tl.dot(q_block, _load(k, batch, head // group, key, BLOCK_K, QK_WIDTH).T)
-        if LOOPS == 1:
-            if key >= unmasked_end:
-                scores = _mask(scores, float("-inf"), rows, key, keys, CAUSAL)
-        elif LOOPS == 3:
+        if key >= unmasked_end:
             scores = _mask(scores, float("-inf"), rows, key, keys, CAUSAL)
         new_highest = tl.maximum(highest, tl.max(scores, 1) * scale)
         weights = tl.exp2(scores * scale - new_highest[:, None])
@@ -171,7 +161,7 @@ def query_gradient(
     grad_batch: tl.tensor, grad_head: tl.tensor, grad_row: tl.tensor,
     dq_batch: tl.tensor, dq_head: tl.tensor, dq_row: tl.tensor,
     QK_WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, CAUSAL: tl.constexpr,
-    BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, REGS: tl.constexpr, LOOPS: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:
     """For one tile of queries: `row_dots = sum(out * grad)`, and `dq` unless it is None."""
     q, out = (q, q_batch, q_head, q_row, queries), (out, out_batch, out_head, out_row, queries)
@@ -191,8 +181,7 @@ def query_gradient(
     tl.store(row_dots + row_offsets, row_dot, rows < queries)
 
     if dq is not None:
-        q_block = _in_registers(_load(q, batch, head, row, BLOCK_Q, QK_WIDTH), scale, REGS)
-        grad_block = _in_registers(grad_block, scale, REGS)
+        q_block = _load(q, batch, head, row, BLOCK_Q, QK_WIDTH)
         log_sum = tl.load(log_sums + row_offsets, rows < queries, 0)
         result = tl.zeros((BLOCK_Q, padded_width(QK_WIDTH)), tl.float32)
         unmasked_end, end = _key_range(row, keys, BLOCK_Q, BLOCK_K, CAUSAL)
@@ -201,10 +190,7 @@ def query_gradient(
             v_block = _load(v, batch, head // group, key, BLOCK_K, V_WIDTH)
             scores, grad_weights = tl.dot(q_block, k_block.T), tl.dot(grad_block, v_block.T)
             weights = tl.exp2(scores * (scale * _LOG2_E) - log_sum[:, None])
-            if LOOPS == 1:
-                if key >= unmasked_end:
-                    weights = _mask(weights, 0, rows, key, keys, CAUSAL)
-            elif LOOPS == 3:
+            if key >= unmasked_end:
                 weights = _mask(weights, 0, rows, key, keys, CAUSAL)
             grad_scores = weights * (grad_weights - row_dot[:, None])
             result = tl.dot(grad_scores.to(k_block.dtype), k_block, result)
@@ -224,7 +210,7 @@ def key_value_gradients(
     dk_batch: tl.tensor, dk_head: tl.tensor, dk_row: tl.tensor,
     dv_batch: tl.tensor, dv_head: tl.tensor, dv_row: tl.tensor,
     QK_WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, CAUSAL: tl.constexpr,
-    BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, REGS: tl.constexpr, LOOPS: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:
     """For one tile of keys, over every query head that shares it. Either output may be None.
 
@@ -239,8 +225,8 @@ def key_value_gradients(
     scale = tl.cast(scale, tl.float32)
     follow_previous_kernel(OVERLAP)
 
-    k_block = _in_registers(_load(k, batch, key_head, key, BLOCK_K, QK_WIDTH), scale, REGS)
-    v_block = _in_registers(_load(v, batch, key_head, key, BLOCK_K, V_WIDTH), scale, REGS)
+    k_block = _load(k, batch, key_head, key, BLOCK_K, QK_WIDTH)
+    v_block = _load(v, batch, key_head, key, BLOCK_K, V_WIDTH)
     k_result = tl.zeros((BLOCK_K, padded_width(QK_WIDTH)), tl.float32)
     v_result = tl.zeros((BLOCK_K, padded_width(V_WIDTH)), tl.float32)
     # The edges need no mask: rows past the last query are zeros and add nothing, and the results

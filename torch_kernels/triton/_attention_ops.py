@@ -18,6 +18,7 @@ from torch_kernels.ops._autograd import (
     is_transformed,
 )
 from torch_kernels.ops._batching import batch_first
+from torch_kernels.ops._operands import typical
 from torch_kernels.ops._registration import Cast, register
 from torch_kernels.ops._row import JitRow
 from torch_kernels.triton._attention_tiles import AttentionConfigs, choose_configs
@@ -75,7 +76,8 @@ def _describe(
     q: Tensor, k: Tensor, v: Tensor, softmax_scale: float | None, causal: bool
 ) -> tuple["Attention", AttentionConfigs]:
     scale = default_scale(q) if softmax_scale is None else softmax_scale
-    configs = choose_configs(max(int(q.shape[3]), int(v.shape[3])), _gpu.describe(q.device))
+    head_size = max(int(q.shape[3]), int(v.shape[3]))
+    configs = choose_configs(head_size, typical(k.shape[2]), _gpu.describe(q.device))
     return Attention(_dense_rows(q), _dense_rows(k), _dense_rows(v), scale, causal), configs
 
 

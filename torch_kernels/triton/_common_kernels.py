@@ -10,5 +10,4 @@ def follow_previous_kernel(OVERLAP: tl.constexpr) -> None:
     """With programmatic dependent launch, must come before any access to global memory."""
     if OVERLAP:
         gdc_wait()
-    if OVERLAP == 1:
         gdc_launch_dependents()

@@ -11,7 +11,6 @@ from torch_kernels.triton._gemm_tiles import GemmConfig
 from torch_kernels.triton._launch import Tiled, wrap_triton
 
 _STORE_COLUMNS = 128
-V = 0
 
 
 def launch_gemm(product: Product, config: GemmConfig) -> None:
@@ -31,9 +30,7 @@ def launch_gemm(product: Product, config: GemmConfig) -> None:
         strides = *_broadcast_strides(a), *_broadcast_strides(b)
         # Asking a symbolic k would tie the graph to the answer.
         even_k = isinstance(k, int) and k % config.block_k == 0
-        wrap_triton(plain_gemm, out, tiles)(
-            a, b, out, *common, *strides, EVEN_K=even_k, V=V, **options
-        )
+        wrap_triton(plain_gemm, out, tiles)(a, b, out, *common, *strides, EVEN_K=even_k, **options)
         return
 
     tiled_a, a_is_transposed = _tile(a, config.block_m, config.block_k)

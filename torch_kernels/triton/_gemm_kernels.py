@@ -112,7 +112,7 @@ def plain_gemm(
     a_batch_stride: tl.tensor, a_row_stride: tl.tensor, a_column_stride: tl.tensor,
     b_batch_stride: tl.tensor, b_row_stride: tl.tensor, b_column_stride: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BAND: tl.constexpr,
-    EVEN_K: tl.constexpr, OVERLAP: tl.constexpr, V: tl.constexpr,
+    EVEN_K: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:
     """Any GPU and any strides: one tile per program, read through pointers."""
     batch, row, column = _locate(tl.program_id(0), m, n, BLOCK_M, BLOCK_N, BAND)
@@ -126,15 +126,13 @@ def plain_gemm(
     product = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     lost = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for start in range(0, k, BLOCK_K):
-        if V == 1:
-            pa, pb = a + tl.cast(start, tl.int64) * a_column_stride, b + tl.cast(start, tl.int64) * b_row_stride
-        else:
-            pa, pb = a, b
+        a_block = a + tl.cast(start, tl.int64) * a_column_stride
+        b_block = b + tl.cast(start, tl.int64) * b_row_stride
         if EVEN_K:
-            left, right = tl.load(pa), tl.load(pb)
+            left, right = tl.load(a_block), tl.load(b_block)
         else:
             inside = depths < k - start
-            left, right = tl.load(pa, inside[None, :], 0), tl.load(pb, inside[:, None], 0)
+            left, right = tl.load(a_block, inside[None, :], 0), tl.load(b_block, inside[:, None], 0)
         if left.dtype == tl.float32:
             # Kahan's sum: one long chain of additions is less accurate than cuBLAS's split ones.
             step = tl.dot(left, right, lost, input_precision="ieee")
@@ -143,9 +141,6 @@ def plain_gemm(
             product = total
         else:
             product = tl.dot(left, right, product)
-        if V == 0:
-            a += tl.cast(a_column_stride, tl.int64) * BLOCK_K
-            b += tl.cast(b_row_stride, tl.int64) * BLOCK_K
 
     epilogue = out, c, alpha, beta, m, n, (c_batch_stride, c_row_stride, c_column_stride)
     _finish(product, epilogue, batch, row, column)

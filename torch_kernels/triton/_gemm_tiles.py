@@ -29,9 +29,9 @@ class GemmConfig(NamedTuple):
 # Each with its share of the best one's rate while every SM is busy.
 _HOPPER = {
     GemmConfig(128, 256, 64, 8, 4, 1): 1.0,
-    GemmConfig(128, 128, 64, 4, 5, 1): 0.93,
-    GemmConfig(64, 128, 64, 4, 6, 1): 0.72,
-    GemmConfig(64, 64, 128, 4, 5, 1): 0.45,
+    GemmConfig(128, 128, 64, 4, 5, 1): 0.9,
+    GemmConfig(64, 128, 128, 4, 4, 1): 0.77,
+    GemmConfig(64, 64, 128, 4, 5, 1): 0.48,
 }
 # These fit the 99 KB of shared memory of sm_86 and sm_89.
 _PLAIN = {

@@ -12,8 +12,6 @@ from torch_kernels import _gpu
 from torch_kernels.ops._operands import is_real
 from torch_kernels.ops.backends import TRITON_IS_INTERPRETED
 
-PDL = 1
-
 
 class Tiled(NamedTuple):
     """An argument that reaches the kernel as a TMA descriptor of blocks of `tensor`."""
@@ -32,13 +30,16 @@ def wrap_triton(kernel: Any, like: Tensor, programs: int) -> Callable[..., None]
 
 
 def _run(kernel: Any, device: torch.device, programs: int, *args: Any, **options: Any) -> None:
-    described = _with_descriptors(args)
     if TRITON_IS_INTERPRETED:
-        kernel[(programs,)](*described, OVERLAP=False, **options)
+        kernel[(programs,)](*_with_descriptors(args), OVERLAP=False, **options)
         return
-    overlap = PDL * (_gpu.describe(device).arch == _gpu.HOPPER)
+    overlap = _gpu.describe(device).arch == _gpu.HOPPER
     with torch.cuda.device(device):
-        kernel[(programs,)](*described, OVERLAP=overlap, launch_pdl=bool(overlap), **options)
+        # Encoding a descriptor needs a current context, which a new thread lacks.
+        torch.cuda.set_device(device)
+        kernel[(programs,)](
+            *_with_descriptors(args), OVERLAP=overlap, launch_pdl=overlap, **options
+        )
 
 
 def _with_descriptors(args: Sequence[Any]) -> list[Any]:
