@@ -20,7 +20,7 @@ from torch_kernels.ops._autograd import (
 from torch_kernels.ops._batching import batch_first
 from torch_kernels.ops._operands import typical
 from torch_kernels.ops._registration import Cast, register
-from torch_kernels.ops._row import JitRow
+from torch_kernels.ops._row import JitRow, PlannedTwin
 from torch_kernels.triton._attention_tiles import AttentionConfigs, choose_configs
 from torch_kernels.triton._define import triton_op
 
@@ -206,7 +206,26 @@ def _fake(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
     return empty_heads(q, v.shape[3])
 
 
-_row = JitRow("flash_attention", _reference, _why_unserved)
+def _twin_reference(
+    q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float | None, enable_gqa: bool
+) -> Tensor:
+    # default_scale would fix a symbolic head size.
+    return attend(q, k, v, q.shape[3] ** -0.5 if scale is None else scale, is_causal, fused=False)
+
+
+def _twin_arguments(
+    q: Tensor, k: Tensor, v: Tensor, softmax_scale: float | None, causal: bool
+) -> tuple[Any, ...]:
+    return q, k, v, causal, softmax_scale, k.shape[1] != q.shape[1]
+
+
+_twin = PlannedTwin(
+    "attention(Tensor q, Tensor k, Tensor v, bool is_causal=False, float? scale=None, "
+    "bool enable_gqa=False) -> Tensor",
+    _twin_reference,
+    _twin_arguments,
+)
+_row = JitRow("flash_attention", _reference, _why_unserved, _twin)
 register(
     _row,
     derivative=Derivative(_forward, _backward),

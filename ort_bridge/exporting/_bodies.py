@@ -1,0 +1,189 @@
+"""Gives each of our nodes a model-local function, or replaces it with standard ONNX."""
+
+import ast
+import hashlib
+import itertools
+import warnings
+from collections.abc import Iterator
+from typing import TypeVar
+
+import onnx
+import onnx_ir as ir
+import torch
+from onnx_ir.passes.common import InlinePass, NameFixPass, ShapeInferencePass
+
+from ort_bridge._format import DOMAIN, VERSION
+from ort_bridge.exporting._call import Call, has_typed_inputs, read_call
+from ort_bridge.exporting._node_types import node_types
+from ort_bridge.exporting._routes import Route, route_of
+from ort_bridge.exporting._tracing import trace_bodies
+
+# PyTorch translates into this opset, and converts only whole models to older ones.
+OLDEST_OPSET = 18
+_IR_VERSION_WITH_OVERLOADS = 10
+
+_Model = TypeVar("_Model", torch.onnx.ONNXProgram, ir.Model, onnx.ModelProto)
+
+
+def add_function_bodies(model: _Model) -> _Model:
+    """Completes, in place, a model that was exported with `translation_table()`, and returns it.
+
+    A node that the native library serves gets a function in standard ONNX, which runs where the
+    library is not loaded. Any other is replaced with that function's nodes. Do this last: ONNX
+    optimisers and version converters inline functions.
+    """
+    if isinstance(model, onnx.ModelProto):
+        completed = ir.serde.deserialize_model(model)
+        complete(completed)
+        model.CopyFrom(ir.serde.serialize_model(completed))
+    elif isinstance(model, torch.onnx.ONNXProgram):
+        complete(model.model)
+    elif isinstance(model, ir.Model):
+        complete(model)
+    else:
+        raise TypeError(
+            f"add_function_bodies: model is a {type(model).__name__}, but needs to be an "
+            "ONNXProgram, an onnx.ModelProto or an onnx_ir.Model"
+        )
+    return model
+
+
+def complete(model: ir.Model) -> None:
+    """`add_function_bodies` for the public functions, whose caller the notice points at."""
+    if not bare_nodes(model):
+        return
+    _check_versions(model)
+    model.ir_version = max(model.ir_version, _IR_VERSION_WITH_OVERLOADS)
+    if not all(map(has_typed_inputs, bare_nodes(model))):
+        _inline_untyped_functions(model)
+    _name_nodes(model)
+
+    routes: dict[Call, Route] = {}
+    while nodes := bare_nodes(model):
+        calls = {node: _read(node) for node in _typed(model, nodes)}
+        routes |= {call: route_of(call) for call in set(calls.values())}
+        bodies = trace_bodies(calls.values(), model.opset_imports[""])
+        for node, call in calls.items():
+            if routes[call] == Route.NONE:
+                _inline(node, bodies[call])
+            else:
+                _attach(model, node, bodies[call])
+
+    NameFixPass()(model)
+    if not any(node.domain == DOMAIN for node in all_nodes(model)):
+        del model.opset_imports[DOMAIN]
+    if any(_misses_tensor_cores(call, route) for call, route in routes.items()):
+        warnings.warn(
+            "This model is exported in float32, but torch_kernels' tensor-core kernels need "
+            "float16 or bfloat16. To use them, pass dtype=torch.float16 to ort_bridge.export.",
+            stacklevel=3,
+        )
+
+
+def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
+    """Those in subgraphs and functions too."""
+    for scope in (model.graph, *model.functions.values()):
+        yield from ir.traversal.RecursiveGraphIterator(scope)
+
+
+def bare_nodes(model: ir.Model) -> list[ir.Node]:
+    """Our nodes that have no function yet."""
+    ours = (node for node in all_nodes(model) if node.domain == DOMAIN)
+    return [node for node in ours if node.op_identifier() not in model.functions]
+
+
+def check_opset(opset: int) -> None:
+    if opset < OLDEST_OPSET:
+        raise ValueError(
+            f"opset_version is {opset}, but torch_kernels' ops need {OLDEST_OPSET} or later"
+        )
+
+
+def _check_versions(model: ir.Model) -> None:
+    # A graph of nothing but our nodes need not import the standard domain.
+    opset = model.opset_imports.setdefault("", OLDEST_OPSET)
+    check_opset(opset)
+    if (version := model.opset_imports.setdefault(DOMAIN, VERSION)) != VERSION:
+        raise ValueError(f"the model has version {version} of {DOMAIN}, but needs {VERSION}")
+    for function in model.functions.values():
+        function.opset_imports.setdefault("", opset)
+
+
+def _inline_untyped_functions(model: ir.Model) -> None:
+    """A body depends on dtypes and ranks, which such a function gets only from its callers."""
+
+    def is_untyped(function: ir.Function) -> bool:
+        for node in ir.traversal.RecursiveGraphIterator(function):
+            callee = model.functions.get(node.op_identifier())
+            if callee is None:
+                if node.domain == DOMAIN and not has_typed_inputs(node):
+                    return True
+            elif is_untyped(callee):
+                return True
+        return False
+
+    untyped = {key for key, function in model.functions.items() if is_untyped(function)}
+    InlinePass(criteria=lambda function: function.identifier() in untyped)(model)
+
+
+def _typed(model: ir.Model, nodes: list[ir.Node]) -> list[ir.Node]:
+    """At least one of `nodes`. Inference passes a node only once that has its body."""
+    if not any(map(has_typed_inputs, nodes)):
+        ShapeInferencePass(strict_mode=False)(model)
+    if typed := list(filter(has_typed_inputs, nodes)):
+        return typed
+    raise ValueError(f"node {nodes[0].name!r} has an input of unknown dtype or rank")
+
+
+def _read(node: ir.Node) -> Call:
+    node_type = node_types().get(node.op_type)
+    if node_type is None:
+        raise ValueError(f"node {node.name!r} has the type {node.op_type}, which {DOMAIN} lacks")
+    return read_call(node, node_type)
+
+
+def _name_nodes(model: ir.Model) -> None:
+    """Names nodes after the modules that call them, for profiles and error messages."""
+    taken = {node.name for node in all_nodes(model)}
+    for node in bare_nodes(model):
+        scopes = node.metadata_props.get("pkg.torch.onnx.name_scopes")
+        if scopes is None and node.name:
+            continue
+        # The modules' paths, outermost first, and then the call's own name.
+        module = "".join(ast.literal_eval(scopes or "[]")[-2:-1])
+        stem = f"{module}/{node.op_type}" if module else node.op_type
+        candidates = (f"{stem}_{count}" if count else stem for count in itertools.count())
+        node.name = next(name for name in candidates if name not in taken)
+        taken.add(node.name)
+
+
+def _attach(model: ir.Model, node: ir.Node, body: onnx.FunctionProto) -> None:
+    # Named by its content, so that equal bodies are stored once, even when models are merged.
+    node.overload = hashlib.sha256(body.SerializeToString()).hexdigest()[:12]
+    if node.op_identifier() not in model.functions:
+        function = ir.serde.deserialize_function(body)
+        function.overload = node.overload
+        model.functions[function.identifier()] = function
+
+
+def _inline(node: ir.Node, body: onnx.FunctionProto) -> None:
+    function = ir.serde.deserialize_function(body)
+    for formal, actual in zip(function.inputs, node.inputs, strict=False):
+        if actual is not None:
+            ir.convenience.replace_all_uses_with(formal, actual)
+    new_nodes, results = list(function), list(function.outputs)
+    function.outputs.clear()
+    function.remove(new_nodes)
+    for new_node in new_nodes:
+        new_node.name = f"{node.name}/{new_node.name}"
+        for value in new_node.outputs:
+            value.name = f"{node.name}/{value.name}"
+    assert node.graph is not None
+    ir.convenience.replace_nodes_and_values(
+        node.graph, node, [node], new_nodes, node.outputs, results
+    )
+
+
+def _misses_tensor_cores(call: Call, route: Route) -> bool:
+    first, *_ = call.operands.values()
+    return first.dtype == torch.float32 and route != Route.KERNEL

@@ -1,0 +1,166 @@
+"""Traces the references of calls into ONNX functions."""
+
+from collections.abc import Iterable, Sequence
+
+import onnx
+import onnx_ir as ir
+import onnxscript.optimizer
+import torch
+from torch import Tensor
+
+from ort_bridge._format import DOMAIN
+from ort_bridge.exporting._call import Call, Symbol
+from ort_bridge.exporting._portable import run_portably, run_reference
+
+# What a symbol is traced with. It has many divisors, as a number of query heads needs to.
+_TRACED_SIZE = 120
+
+_traced: dict[tuple[Call, int], onnx.FunctionProto] = {}
+
+
+def trace_bodies(calls: Iterable[Call], opset: int) -> dict[Call, onnx.FunctionProto]:
+    """A function of standard operators for each call, valid for any value of its symbols."""
+    distinct = list(dict.fromkeys(calls))
+    # All in one export, most of whose cost is fixed.
+    if new := [call for call in distinct if (call, opset) not in _traced]:
+        for call, body in zip(new, _trace(new, opset), strict=True):
+            _traced[call, opset] = body
+    return {call: _traced[call, opset] for call in distinct}
+
+
+class _References(torch.nn.Module):
+    def __init__(self, calls: Sequence[Call]) -> None:
+        super().__init__()
+        self.calls = calls
+        self.examples = [call.examples(_sizes_to_trace(call)) for call in calls]
+        self.output_dtypes = [
+            [out.dtype for out in run_reference(call, tensors)]
+            for call, tensors in zip(calls, self.examples, strict=True)
+        ]
+
+    def forward(self, inputs: Sequence[Sequence[Tensor]]) -> list[list[Tensor]]:
+        outputs = []
+        for call, tensors, dtypes in zip(self.calls, inputs, self.output_dtypes, strict=True):
+            _equate_symbols(call, tensors)
+            outputs.append(run_portably(call, tensors, dtypes))
+        return outputs
+
+
+def _sizes_to_trace(call: Call) -> list[int]:
+    """Sizes that differ wherever the op lets them.
+
+    A reference takes shortcuts where two sizes are equal, so they must not be equal by chance.
+    Yet one size can have two names in a file.
+    """
+    fixed = {size for operand in call.operands.values() for size in operand.shape}
+    free = [
+        size for size in range(_TRACED_SIZE, 100 * _TRACED_SIZE, _TRACED_SIZE) if size not in fixed
+    ]
+    sizes = [free[0]] * call.symbol_count
+    for index in range(call.symbol_count):
+        changed = [*sizes[:index], free[index + 1], *sizes[index + 1 :]]
+        if _accepts(call, changed):
+            sizes = changed
+    return sizes
+
+
+def _accepts(call: Call, sizes: Sequence[int]) -> bool:
+    try:
+        run_reference(call, call.examples(sizes))
+    except RuntimeError:
+        return False
+    return True
+
+
+def _equate_symbols(call: Call, tensors: Sequence[Tensor]) -> None:
+    first: dict[Symbol, int] = {}
+    for operand, tensor in zip(call.operands.values(), tensors, strict=True):
+        for symbol, size in zip(operand.shape, tensor.shape, strict=True):
+            if isinstance(symbol, Symbol):
+                torch._check(size == first.setdefault(symbol, size))
+
+
+def _trace(calls: Sequence[Call], opset: int) -> list[onnx.FunctionProto]:
+    references = _References(calls).eval()
+    # DYNAMIC makes it an error for a reference to turn a symbol into a constant.
+    dynamic = torch.export.Dim.DYNAMIC
+    dynamic_shapes = [
+        [
+            {dim: dynamic for dim, size in enumerate(operand.shape) if isinstance(size, Symbol)}
+            for operand in call.operands.values()
+        ]
+        for call in calls
+    ]
+    exported = torch.export.export(
+        references, (references.examples,), dynamic_shapes=(dynamic_shapes,), strict=False
+    )
+    program = torch.onnx.export(exported, opset_version=opset, optimize=False, verbose=False)
+    assert program is not None
+    model = program.model
+    # Not the whole optimiser, whose rewrites of Reshape assume that no size is 0.
+    onnxscript.optimizer.fold_constants(model, onnx_shape_inference=True)
+
+    inputs, outputs = iter(model.graph.inputs), iter(model.graph.outputs)
+    return [
+        _cut_out(
+            call,
+            {name: next(inputs) for name in call.operands},
+            [next(outputs) for _ in range(call.node_type.output_count)],
+            model.opset_imports[""],
+        )
+        for call in calls
+    ]
+
+
+def _cut_out(
+    call: Call, inputs: dict[str, ir.Value], outputs: Sequence[ir.Value], opset: int
+) -> onnx.FunctionProto:
+    """The nodes that lead from `inputs` to `outputs`.
+
+    Names are canonical and shapes are left out, so equal computations give equal functions.
+    """
+    names = {value: name for name, value in inputs.items()}
+    output_names = [f"out_{index}" if index else "out" for index in range(len(outputs))]
+    reserved = dict(zip(outputs, output_names, strict=True))
+    nodes: list[onnx.NodeProto] = []
+
+    def name_of(value: ir.Value | None) -> str:
+        if value is None:
+            return ""
+        if value not in names:
+            copy_producer(value)
+        return names[value]
+
+    def copy_producer(value: ir.Value) -> None:
+        producer = value.producer()
+        if producer is None:
+            assert value.const_value is not None, f"{value.name} belongs to another call"
+            tensor = ir.serde.serialize_tensor(value.const_value)
+            node, results = onnx.helper.make_node("Constant", [], [], value=tensor), [value]
+        else:
+            node = onnx.helper.make_node(producer.op_type, list(map(name_of, producer.inputs)), [])
+            node.attribute.extend(map(ir.serde.serialize_attribute, producer.attributes.values()))
+            results = list(producer.outputs)
+        for attribute in node.attribute:
+            if attribute.HasField("t"):
+                attribute.t.ClearField("name")
+                attribute.t.ClearField("metadata_props")
+        node.name = f"{node.op_type}_{len(nodes)}"
+        for index, result in enumerate(results):
+            names[result] = reserved.get(result, f"{node.name}_out_{index}")
+            node.output.append(names[result])
+        nodes.append(node)
+
+    for value, name in zip(outputs, output_names, strict=True):
+        if name_of(value) != name:
+            nodes.append(onnx.helper.make_node("Identity", [names[value]], [name], name))
+    node_type = call.node_type
+    return onnx.helper.make_function(
+        DOMAIN,
+        node_type.op_type,
+        [parameter.name for parameter in node_type.inputs],
+        output_names,
+        nodes,
+        [onnx.helper.make_opsetid("", opset)],
+        [parameter.name for parameter in node_type.attributes],
+    )
