@@ -37,6 +37,8 @@ def _pytorch() -> Iterator[tuple[str, str]]:
 
     import torch
 
+    from torch_kernels.ops.backends import why_unavailable
+
     yield "PyTorch", f"{torch.__version__}, CUDA {torch.version.cuda or 'not built in'}"
     if not torch.cuda.is_available():
         yield "GPU", "none found; every op runs PyTorch's own kernels"
@@ -54,3 +56,6 @@ def _pytorch() -> Iterator[tuple[str, str]]:
                 if is_supported(*[torch.empty(64, 64, dtype=dtype, device=index)] * tensor_count)
             ]
             yield f"  {name}", f"our kernel for {', '.join(served)}" if served else "PyTorch's"
+        for backend in ("triton", "cutile"):
+            reason = why_unavailable(backend, torch.float16, torch.device("cuda", index))
+            yield f"  {backend}", f"unavailable: {reason}" if reason else "available"
