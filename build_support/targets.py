@@ -14,10 +14,12 @@ _LIBRARY_SUFFIX = ".dylib" if _MACOS else ".so"
 
 CORE = f"libtorch_kernels{_LIBRARY_SUFFIX}"
 TORCH_BINDING = f"libtorch_kernels_torch{_LIBRARY_SUFFIX}"
+ORT_BINDING = f"libtorch_kernels_ort{_LIBRARY_SUFFIX}"
 DLPACK_MODULE = f"dlpack{sysconfig.get_config_var('EXT_SUFFIX')}"
 
 _HOST_FLAGS = ("-fPIC", "-fvisibility=hidden", "-fvisibility-inlines-hidden")
-_WARNINGS = ("-Wall", "-Wextra")
+# psabi objects to vectors as parameters, though only inlined functions have them.
+_WARNINGS = ("-Wall", "-Wextra", "-Wno-psabi")
 _HOPPER_CODE = ("-gencode=arch=compute_90a,code=sm_90a",)
 _PORTABLE_CODE = (
     "-gencode=arch=compute_80,code=sm_80",
@@ -43,7 +45,8 @@ class Targets:
         headers = _sources("*.h", "csrc/include")
         return {
             Path("lib", CORE): core,
-            Path("lib", TORCH_BINDING): self._torch_binding(core),
+            Path("lib", TORCH_BINDING): self._binding("torch", TORCH_BINDING, core),
+            Path("lib", ORT_BINDING): self._binding("ort", ORT_BINDING, core),
             Path(DLPACK_MODULE): self._dlpack_module(core),
             **{header.relative_to("csrc"): header for header in headers},
             Path("include/dlpack/dlpack.h"): self._dlpack_include / "dlpack/dlpack.h",
@@ -75,10 +78,11 @@ class Targets:
         wheels = [_rpath(f"/../../nvidia/{folder}/lib") for folder in ("cu13", "cublas")]
         return self._ninja.link(CORE, objects, [*identity, *wheels, *self._runtime_libraries()])
 
-    def _torch_binding(self, core: Path) -> Path:
-        sources = _sources("*.cpp", "csrc/bindings/torch")
+    def _binding(self, folder: str, name: str, core: Path) -> Path:
+        """A library that links only the core, and finds its runtime's functions when loaded."""
+        sources = _sources("*.cpp", f"csrc/bindings/{folder}")
         objects = [self._ninja.compile(source, self._cxx_flags) for source in sources]
-        return self._ninja.link(TORCH_BINDING, [*objects, core], [_rpath(""), "-ldl"])
+        return self._ninja.link(name, [*objects, core], [_rpath(""), "-ldl"])
 
     def _dlpack_module(self, core: Path) -> Path:
         folder = Path("csrc/bindings/python")

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "kernels/activation/activation.h"
+#include "kernels/activation/host_gelu.h"
 #include "kernels/common/error.h"
 #include "ops/dimensions.h"
 #include "ops/op.h"
@@ -52,6 +53,15 @@ const char* launch(const Call& call) {
              call.arguments.tensor(kX), nullptr);
 }
 
+const char* run_on_host(const Arguments& arguments, const Tensor* outputs,
+                        const HostThreads& threads) {
+  const Tensor& x = arguments.tensor(kX);
+  int64_t count = 1;
+  for (int dim = 0; dim < x.rank(); ++dim) count *= x.shape[dim];
+  return run_host_gelu(threads, x.dtype, arguments.integer(kApproximate) != 0, x.data,
+                       outputs[0].data, count);
+}
+
 }  // namespace gelu
 
 namespace backward {
@@ -80,7 +90,8 @@ const char* launch(const Call& call) {
 }  // namespace backward
 }  // namespace
 
-constexpr Op kGeluOp{signature("gelu", gelu::kParameters, 1), gelu::infer, always, gelu::launch};
+constexpr Op kGeluOp{signature("gelu", gelu::kParameters, 1), gelu::infer, always, gelu::launch,
+                     gelu::run_on_host};
 
 constexpr Op kActivationBackwardOp{signature("_activation_backward", backward::kParameters, 1),
                                    backward::infer, always, backward::launch};

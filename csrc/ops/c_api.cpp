@@ -6,6 +6,7 @@
 #include <string>
 
 #include "kernels/gemm/block_size.h"
+#include "ops/binding_api.h"
 #include "ops/gemm_options.h"
 #include "ops/log.h"
 #include "ops/op.h"
@@ -33,7 +34,8 @@ Support find_support(const Op& op, const Arguments& arguments, const TkOutput* o
   if constexpr (kWithCuda) {
     if (unavailable == nullptr) {
       const Device& device = query_device(arguments.device().device_id);
-      if (device.arch < 80) return {TK_ROUTE_NONE, "the kernels need an sm_80 or newer GPU"};
+      if (device.arch < kOldestArch)
+        return {TK_ROUTE_NONE, "the kernels need an sm_80 or newer GPU"};
       return op.supports(arguments, outputs, device);
     }
   }
@@ -60,20 +62,28 @@ Tensor view_output(const DLTensor& given, const TkOutput& wanted, const Argument
   return out;
 }
 
+// A call whose arguments and outputs fit the op and each other.
+struct CheckedCall {
+  CheckedCall(const Op& op, const TkValue* values, const DLTensor* given) : arguments(op, values) {
+    if (given == nullptr) reject("out is null, but needs a tensor");
+    op.infer(arguments, wanted);
+    for (int i = 0; i < op.parameter_count; ++i) {
+      if (const Tensor* input = arguments.optional_tensor(i)) require_data(*input);
+    }
+    for (int i = 0; i < op.output_count; ++i) {
+      outputs[i] = view_output(given[i], wanted[i], arguments);
+    }
+  }
+
+  Arguments arguments;
+  TkOutput wanted[TK_MAX_OUTPUTS];
+  Tensor outputs[TK_MAX_OUTPUTS];
+};
+
 void run(const Op& op, const TkValue* values, const DLTensor* given, const TkContext* context,
          const TkGemmOptions& options = {}) {
   if (context == nullptr) reject("the context is null");
-  if (given == nullptr) reject("out is null, but needs a tensor");
-  const Arguments arguments(op, values);
-  TkOutput wanted[TK_MAX_OUTPUTS];
-  op.infer(arguments, wanted);
-  for (int i = 0; i < op.parameter_count; ++i) {
-    if (const Tensor* input = arguments.optional_tensor(i)) require_data(*input);
-  }
-  Tensor outputs[TK_MAX_OUTPUTS];
-  for (int i = 0; i < op.output_count; ++i) {
-    outputs[i] = view_output(given[i], wanted[i], arguments);
-  }
+  const auto& [arguments, wanted, outputs] = CheckedCall(op, values, given);
   const Support support = restrict_to(options.backend, find_support(op, arguments, wanted));
   if (support.route == TK_ROUTE_NONE) throw Error(TK_UNSUPPORTED, support.reason);
 
@@ -189,4 +199,23 @@ const char* tk_cuda_unavailable_reason(void) {
   if constexpr (tk::kWithCuda) return tk::cuda_failure();
   return "this is a CPU-only build; reinstall on a machine with an NVIDIA GPU, or with "
          "FORCE_CUDA=1";
+}
+
+bool tk_private_serves_a_gpu() {
+  if constexpr (tk::kWithCuda) return tk::newest_arch() >= tk::kOldestArch;
+  return false;
+}
+
+bool tk_private_has_host_kernel(const TkOp* op) {
+  return static_cast<const tk::Op*>(op)->run_on_host != nullptr;
+}
+
+TkStatus tk_private_run_on_host(const TkOp* op, const TkValue* values, const DLTensor* given,
+                                const tk::HostThreads* threads) {
+  return tk::guarded(tk::subject(op), [&] {
+    const tk::Op& row = tk::row_of(op);
+    const tk::CheckedCall call(row, values, given);
+    tk::last_kernel = row.run_on_host(call.arguments, call.outputs, *threads);
+    if (tk::log_enabled()) tk::log_call(row, call.arguments, tk::last_kernel.c_str(), nullptr);
+  });
 }

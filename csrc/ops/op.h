@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "kernels/common/device.h"
+#include "kernels/common/host.h"
 #include "ops/tensor.h"
 
 namespace tk {
@@ -55,6 +56,8 @@ struct Op : TkOp {
   Support (*supports)(const Arguments&, const TkOutput* outputs, const Device&);
   // Returns the name of the kernel.
   const char* (*launch)(const Call&);
+  // The same for contiguous tensors in host memory; null for most ops. PyTorch does not use it.
+  const char* (*run_on_host)(const Arguments&, const Tensor* outputs, const HostThreads&) = nullptr;
 };
 
 constexpr TkParameter required(const char* name, TkKind kind) { return {name, kind, 0, {}}; }

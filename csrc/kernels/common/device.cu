@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
@@ -17,6 +18,11 @@ int attribute(cudaDeviceAttr name, int ordinal) {
   int value = 0;
   check(cudaDeviceGetAttribute(&value, name, ordinal), "reading a device attribute");
   return value;
+}
+
+int real_arch(int ordinal) {
+  return 10 * attribute(cudaDevAttrComputeCapabilityMajor, ordinal) +
+         attribute(cudaDevAttrComputeCapabilityMinor, ordinal);
 }
 
 int effective_arch(int real_arch) {
@@ -46,8 +52,7 @@ int count_clusters(int size, int shared_bytes) {
 Device describe(int ordinal) {
   Device device{};
   device.ordinal = ordinal;
-  device.arch = effective_arch(10 * attribute(cudaDevAttrComputeCapabilityMajor, ordinal) +
-                               attribute(cudaDevAttrComputeCapabilityMinor, ordinal));
+  device.arch = effective_arch(real_arch(ordinal));
   device.sm_count = attribute(cudaDevAttrMultiProcessorCount, ordinal);
   device.max_clusters[1] = device.sm_count;
   if (device.arch == 90) {
@@ -97,6 +102,14 @@ int cuda_runtime_version() { return CUDART_VERSION; }
 
 const char* cuda_failure() {
   return machine().failure.empty() ? nullptr : machine().failure.c_str();
+}
+
+int newest_arch() {
+  int newest = 0;
+  for (int ordinal = 0; ordinal < machine().device_count; ++ordinal) {
+    newest = std::max(newest, real_arch(ordinal));
+  }
+  return newest;
 }
 
 const Device& query_device(int ordinal) {

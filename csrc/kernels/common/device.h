@@ -10,6 +10,7 @@
 namespace tk {
 
 constexpr bool kWithCuda = TK_WITH_CUDA;
+constexpr int kOldestArch = 80;
 constexpr int kMaxClusterSize = 8;
 
 // A Hopper SM's shared memory, of which each resident block loses 1 KB.
@@ -35,6 +36,9 @@ int cuda_runtime_version();
 
 // Null when there is a usable driver and GPU.
 const char* cuda_failure();
+
+// The highest compute capability among the GPUs, such as 90; 0 if there is none.
+int newest_arch();
 
 const Device& query_device(int ordinal);
 

@@ -11,12 +11,15 @@
 namespace tk::gemm {
 namespace {
 
-constexpr int kThreads = 256;
+// A warp finishes kRowsPerWarp rows of a block's tile, and each lane kColumnsPerLane columns.
+constexpr int kWarps = 8, kRowsPerWarp = 4, kColumnsPerLane = 4;
+constexpr int kThreads = 32 * kWarps;
+constexpr int kTileRows = kWarps * kRowsPerWarp, kTileColumns = 32 * kColumnsPerLane;
 
 struct FinishParams {
   GemmProblem problem;
   Matrix product;  // of the compute type; absent when k is 0
-  uint64_t elements;
+  uint32_t row_tiles, column_tiles;
 };
 
 template <class Element>
@@ -24,18 +27,30 @@ __global__ void __launch_bounds__(kThreads)
     finish_product(const __grid_constant__ FinishParams params) {
   using Real = Compute<Element>;
   const GemmProblem& problem = params.problem;
+  const uint32_t band = blockIdx.x / params.column_tiles, matrix = band / params.row_tiles;
+  const int column =
+      blockIdx.x % params.column_tiles * kTileColumns + threadIdx.x % 32 * kColumnsPerLane;
+  const int first_row = band % params.row_tiles * kTileRows + threadIdx.x / 32 * kRowsPerWarp;
+  const uint32_t inner_batch = problem.batch[0];
+  const BatchIndex batch{static_cast<int>(matrix % inner_batch),
+                         static_cast<int>(matrix / inner_batch)};
   let_next_kernel_start();
   wait_for_previous_kernel();
-  const uint64_t index = uint64_t{blockIdx.x} * kThreads + threadIdx.x;
-  if (index >= params.elements) return;
-  const uint64_t line = index / problem.n, matrix = line / problem.m;
-  const int row = line % problem.m, column = index % problem.n;
-  const BatchIndex batch{static_cast<int>(matrix % problem.batch[0]),
-                         static_cast<int>(matrix / problem.batch[0])};
-  const ElementEpilogue<Element, 1> epilogue(problem.epilogue, batch, column, problem.n, 1,
-                                             problem.epilogue.beta);
-  Real value[] = {params.product ? *params.product.at<Real>(batch, row, column) : 0};
-  epilogue.run(row, value);
+  if (column >= problem.n) return;
+
+  // All loads come first: `out` may be the product, so the compiler cannot move them up itself.
+  const Columns<Real, kColumnsPerLane> product(params.product, batch, column, problem.n - column);
+  Real values[kRowsPerWarp][kColumnsPerLane] = {};
+#pragma unroll
+  for (int i = 0; i < kRowsPerWarp; ++i) {
+    if (product && first_row + i < problem.m) product.load(first_row + i, values[i]);
+  }
+  const ElementEpilogue<Element, kColumnsPerLane> epilogue(problem.epilogue, batch, column,
+                                                           problem.n, 1, problem.epilogue.beta);
+#pragma unroll
+  for (int i = 0; i < kRowsPerWarp; ++i) {
+    if (first_row + i < problem.m) epilogue.run(first_row + i, values[i]);
+  }
 }
 
 bool is_same(const Matrix& left, const Matrix& right) {
@@ -91,10 +106,12 @@ class VendorGemm {
       multiply(queue, product, scratch);
     }
     if (!needs_finish_) return;
-    const FinishParams params{problem_, product, static_cast<uint64_t>(elements())};
+    const FinishParams params{problem_, product,
+                              static_cast<uint32_t>(ceil_div(problem_.m, kTileRows)),
+                              static_cast<uint32_t>(ceil_div(problem_.n, kTileColumns))};
+    const int64_t blocks = problem_.batch_count() * params.row_tiles * params.column_tiles;
     dispatch_dtype(problem_.a.dtype, [&](auto tag) {
-      launch<finish_product<typename decltype(tag)::Type>>(
-          queue, {ceil_div(elements(), kThreads), kThreads}, params);
+      launch<finish_product<typename decltype(tag)::Type>>(queue, {blocks, kThreads}, params);
     });
   }
 

@@ -1,0 +1,18 @@
+// What the core offers to the bindings that are shipped with it, and to no one else.
+#pragma once
+
+#include <torch_kernels/c_api.h>
+
+#include "kernels/common/host.h"
+
+extern "C" {
+
+// Whether this build's kernels can run on any visible GPU. It creates no CUDA context.
+TK_API bool tk_private_serves_a_gpu();
+
+TK_API bool tk_private_has_host_kernel(const TkOp* op);
+
+// tk_run for contiguous tensors in host memory. It returns when the outputs are written.
+TK_API TkStatus tk_private_run_on_host(const TkOp* op, const TkValue* arguments,
+                                       const DLTensor* outputs, const tk::HostThreads* threads);
+}
