@@ -93,12 +93,17 @@ def export_samples(op, dtype, path, *, device="cpu", samples=None):
     return Samples(Path(path), feeds, cases, arguments)
 
 
-def cpu_session(path, *, with_library=False):
+def cpu_session(path, *, with_library=False, disabled_optimizers=()):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     if with_library:
         ort_bridge.register_custom_ops(options)
-    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(
+        path,
+        options,
+        providers=["CPUExecutionProvider"],
+        disabled_optimizers=set(disabled_optimizers),
+    )
 
 
 def run_session(session, feeds):

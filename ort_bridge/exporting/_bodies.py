@@ -19,7 +19,7 @@ from ort_bridge.exporting._routes import Route, route_of
 from ort_bridge.exporting._tracing import trace_bodies
 
 # PyTorch translates into this opset, and converts only whole models to older ones.
-OLDEST_OPSET = 18
+_OLDEST_OPSET = 18
 _IR_VERSION_WITH_OVERLOADS = 10
 
 _Model = TypeVar("_Model", torch.onnx.ONNXProgram, ir.Model, onnx.ModelProto)
@@ -54,14 +54,13 @@ def complete(model: ir.Model) -> None:
         return
     _check_versions(model)
     model.ir_version = max(model.ir_version, _IR_VERSION_WITH_OVERLOADS)
-    if not all(map(has_typed_inputs, bare_nodes(model))):
-        _inline_untyped_functions(model)
+    _inline_callers(model)
     _name_nodes(model)
 
     routes: dict[Call, Route] = {}
     while nodes := bare_nodes(model):
         calls = {node: _read(node) for node in _typed(model, nodes)}
-        routes |= {call: route_of(call) for call in set(calls.values())}
+        routes |= {call: _route(node, call) for node, call in calls.items()}
         bodies = trace_bodies(calls.values(), model.opset_imports[""])
         for node, call in calls.items():
             if routes[call] == Route.NONE:
@@ -82,8 +81,9 @@ def complete(model: ir.Model) -> None:
 
 def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
     """Those in subgraphs and functions too."""
-    for scope in (model.graph, *model.functions.values()):
-        yield from ir.traversal.RecursiveGraphIterator(scope)
+    yield from ir.traversal.RecursiveGraphIterator(model.graph)
+    for function in model.functions.values():
+        yield from ir.traversal.RecursiveGraphIterator(function)
 
 
 def bare_nodes(model: ir.Model) -> list[ir.Node]:
@@ -93,37 +93,33 @@ def bare_nodes(model: ir.Model) -> list[ir.Node]:
 
 
 def check_opset(opset: int) -> None:
-    if opset < OLDEST_OPSET:
+    newest = onnx.defs.onnx_opset_version()
+    if not _OLDEST_OPSET <= opset <= newest:
         raise ValueError(
-            f"opset_version is {opset}, but torch_kernels' ops need {OLDEST_OPSET} or later"
+            f"opset_version is {opset}, but torch_kernels' ops need {_OLDEST_OPSET} to {newest}"
         )
 
 
 def _check_versions(model: ir.Model) -> None:
     # A graph of nothing but our nodes need not import the standard domain.
-    opset = model.opset_imports.setdefault("", OLDEST_OPSET)
+    opset = model.opset_imports.setdefault("", _OLDEST_OPSET)
     check_opset(opset)
     if (version := model.opset_imports.setdefault(DOMAIN, VERSION)) != VERSION:
         raise ValueError(f"the model has version {version} of {DOMAIN}, but needs {VERSION}")
-    for function in model.functions.values():
-        function.opset_imports.setdefault("", opset)
 
 
-def _inline_untyped_functions(model: ir.Model) -> None:
-    """A body depends on dtypes and ranks, which such a function gets only from its callers."""
+def _inline_callers(model: ir.Model) -> None:
+    """Inlines the user's functions that hold our nodes: a body depends on each caller's types."""
 
-    def is_untyped(function: ir.Function) -> bool:
+    def reaches_bare_node(function: ir.Function) -> bool:
         for node in ir.traversal.RecursiveGraphIterator(function):
             callee = model.functions.get(node.op_identifier())
-            if callee is None:
-                if node.domain == DOMAIN and not has_typed_inputs(node):
-                    return True
-            elif is_untyped(callee):
+            if node.domain == DOMAIN if callee is None else reaches_bare_node(callee):
                 return True
         return False
 
-    untyped = {key for key, function in model.functions.items() if is_untyped(function)}
-    InlinePass(criteria=lambda function: function.identifier() in untyped)(model)
+    if callers := {key for key, each in model.functions.items() if reaches_bare_node(each)}:
+        InlinePass(criteria=lambda function: function.identifier() in callers)(model)
 
 
 def _typed(model: ir.Model, nodes: list[ir.Node]) -> list[ir.Node]:
@@ -140,6 +136,13 @@ def _read(node: ir.Node) -> Call:
     if node_type is None:
         raise ValueError(f"node {node.name!r} has the type {node.op_type}, which {DOMAIN} lacks")
     return read_call(node, node_type)
+
+
+def _route(node: ir.Node, call: Call) -> Route:
+    try:
+        return route_of(call)
+    except ValueError as error:
+        raise ValueError(f"node {node.name!r} is invalid: {error}") from error
 
 
 def _name_nodes(model: ir.Model) -> None:

@@ -70,6 +70,10 @@ class NodeType:
         """Private ops may change, and those that exist only in Python have nothing to run on."""
         return self.owner is not JitRow and not self.op_name.startswith("_")
 
+    def run(self, *args: Any) -> list[torch.Tensor]:
+        outputs = self.reference(*args)
+        return [outputs] if isinstance(outputs, torch.Tensor) else list(outputs)
+
 
 def parameters_of(schema: torch.FunctionSchema) -> tuple[Parameter, ...]:
     def describe(argument: Any) -> Parameter:

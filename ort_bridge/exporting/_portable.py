@@ -1,9 +1,15 @@
-"""Runs a reference so that its trace means the same in ONNX as it does in PyTorch."""
+"""Makes the trace of a reference mean the same in ONNX as it does in PyTorch.
+
+The corrections are to PyTorch's functions, not to our ops, so they hold for every reference.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import onnx_ir as ir
 import torch
+import torch.nn.functional as F
+from onnxscript import opset18
 from torch import Tensor
 from torch._decomp.decompositions import silu_backward
 from torch.overrides import TorchFunctionMode
@@ -11,18 +17,24 @@ from torch.overrides import TorchFunctionMode
 from ort_bridge.exporting._call import Call
 
 
-def run_reference(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
-    outputs = call.node_type.reference(*call.bind(tensors))
-    return [outputs] if isinstance(outputs, Tensor) else list(outputs)
-
-
 def run_portably(
     call: Call, tensors: Sequence[Tensor], output_dtypes: Sequence[torch.dtype]
 ) -> list[Tensor]:
     with _PortableFunctions():
-        outputs = call.node_type.reference(*map(_without_bfloat16, call.bind(tensors)))
-    outputs = [outputs] if isinstance(outputs, Tensor) else outputs
+        outputs = call.node_type.run(*map(_without_bfloat16, call.bind(tensors)))
     return [out.to(dtype) for out, dtype in zip(outputs, output_dtypes, strict=True)]
+
+
+def exact_translations() -> dict[Callable[..., Any], Callable[..., Any]]:
+    return {torch.ops.aten.scalar_tensor.default: _scalar_tensor}
+
+
+def _scalar_tensor(value: Any, dtype: int = ir.DataType.FLOAT, **placement: Any) -> Any:
+    """The exporter's own translation rounds a float64 constant to float32."""
+    op: Any = opset18  # Its annotations are for scripts, not for the exporter's values.
+    if isinstance(value, ir.Value):
+        return op.Cast(value, to=dtype)
+    return op.Constant(value=ir.tensor(value, dtype=ir.DataType(dtype)))
 
 
 def _without_bfloat16(argument: Any) -> Any:
@@ -50,6 +62,20 @@ def _add(left: Tensor, right: Tensor, *, alpha: float = 1) -> Tensor:
     return (left.to(wide) + right.to(wide) * alpha).to(dtype)
 
 
+def _gelu_backward(grad: Tensor, x: Tensor, *, approximate: str = "none") -> Tensor:
+    """The tanh form magnifies the error of ONNX Runtime's float32 Tanh."""
+    wide = torch.float64 if approximate == "tanh" and x.dtype == torch.float32 else x.dtype
+    out: Tensor = torch.ops.aten.gelu_backward(grad.to(wide), x.to(wide), approximate=approximate)
+    return out.to(x.dtype)
+
+
+def _silu(x: Tensor, inplace: bool = False) -> Tensor:
+    """ONNX Runtime fuses the usual form into a kernel that it lacks for float64."""
+    return (
+        x / (1 + torch.exp(-x)) if x.dtype == torch.float64 and not inplace else F.silu(x, inplace)
+    )
+
+
 def _scaled(tensor: Tensor, factor: float) -> Tensor:
     return tensor if factor == 1 else tensor * factor
 
@@ -68,6 +94,8 @@ _REPLACEMENTS: dict[Callable[..., Any], Callable[..., Tensor]] = {
     torch.addmm: _add_product,
     torch.baddbmm: _add_product,
     torch.add: _add,
+    F.silu: _silu,
+    torch.ops.aten.gelu_backward: _gelu_backward,
     torch.ops.aten.silu_backward: silu_backward,  # The exporter has no translation for it.
     Tensor.reshape: _with_explicit_sizes(Tensor.reshape),
     Tensor.flatten: _with_explicit_sizes(Tensor.flatten),

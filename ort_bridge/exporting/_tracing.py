@@ -1,19 +1,26 @@
 """Traces the references of calls into ONNX functions."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 
 import onnx
 import onnx_ir as ir
 import onnxscript.optimizer
+import onnxscript.rewriter
 import torch
+from onnx_ir.passes.common import IdentityEliminationPass
+from onnxscript.rewriter.rules.common import squeeze_reshape_1d_rule
 from torch import Tensor
 
 from ort_bridge._format import DOMAIN
 from ort_bridge.exporting._call import Call, Symbol
-from ort_bridge.exporting._portable import run_portably, run_reference
+from ort_bridge.exporting._portable import exact_translations, run_portably
 
 # What a symbol is traced with. It has many divisors, as a number of query heads needs to.
 _TRACED_SIZE = 120
+
+# In elements: a shape is worth storing, and a causal mask is not.
+_LARGEST_CONSTANT = 16
 
 _traced: dict[tuple[Call, int], onnx.FunctionProto] = {}
 
@@ -34,7 +41,7 @@ class _References(torch.nn.Module):
         self.calls = calls
         self.examples = [call.examples(_sizes_to_trace(call)) for call in calls]
         self.output_dtypes = [
-            [out.dtype for out in run_reference(call, tensors)]
+            [out.dtype for out in call.node_type.run(*call.bind(tensors))]
             for call, tensors in zip(calls, self.examples, strict=True)
         ]
 
@@ -53,12 +60,10 @@ def _sizes_to_trace(call: Call) -> list[int]:
     Yet one size can have two names in a file.
     """
     fixed = {size for operand in call.operands.values() for size in operand.shape}
-    free = [
-        size for size in range(_TRACED_SIZE, 100 * _TRACED_SIZE, _TRACED_SIZE) if size not in fixed
-    ]
-    sizes = [free[0]] * call.symbol_count
+    unused = (size for size in itertools.count(_TRACED_SIZE, _TRACED_SIZE) if size not in fixed)
+    sizes = [next(unused)] * call.symbol_count
     for index in range(call.symbol_count):
-        changed = [*sizes[:index], free[index + 1], *sizes[index + 1 :]]
+        changed = [*sizes[:index], next(unused), *sizes[index + 1 :]]
         if _accepts(call, changed):
             sizes = changed
     return sizes
@@ -66,7 +71,7 @@ def _sizes_to_trace(call: Call) -> list[int]:
 
 def _accepts(call: Call, sizes: Sequence[int]) -> bool:
     try:
-        run_reference(call, call.examples(sizes))
+        call.node_type.run(*call.bind(call.examples(sizes)))
     except RuntimeError:
         return False
     return True
@@ -94,11 +99,19 @@ def _trace(calls: Sequence[Call], opset: int) -> list[onnx.FunctionProto]:
     exported = torch.export.export(
         references, (references.examples,), dynamic_shapes=(dynamic_shapes,), strict=False
     )
-    program = torch.onnx.export(exported, opset_version=opset, optimize=False, verbose=False)
+    program = torch.onnx.export(
+        exported,
+        opset_version=opset,
+        custom_translation_table=exact_translations(),
+        optimize=False,
+        verbose=False,
+    )
     assert program is not None
     model = program.model
-    # Not the whole optimiser, whose rewrites of Reshape assume that no size is 0.
-    onnxscript.optimizer.fold_constants(model, onnx_shape_inference=True)
+    # A failed conversion is only logged.
+    if model.opset_imports[""] != opset:
+        raise ValueError(f"opset_version is {opset}, but PyTorch cannot convert our ops to it")
+    _simplify(model)
 
     inputs, outputs = iter(model.graph.inputs), iter(model.graph.outputs)
     return [
@@ -106,10 +119,20 @@ def _trace(calls: Sequence[Call], opset: int) -> list[onnx.FunctionProto]:
             call,
             {name: next(inputs) for name in call.operands},
             [next(outputs) for _ in range(call.node_type.output_count)],
-            model.opset_imports[""],
+            opset,
         )
         for call in calls
     ]
+
+
+def _simplify(model: ir.Model) -> None:
+    """Not the whole optimiser, which may rewrite a Reshape into one that fails when empty."""
+    onnxscript.optimizer.fold_constants(
+        model, onnx_shape_inference=True, output_size_limit=_LARGEST_CONSTANT
+    )
+    # Shape inference cannot follow a size that is made a scalar and then a vector again.
+    onnxscript.rewriter.rewrite(model, [squeeze_reshape_1d_rule])
+    IdentityEliminationPass()(model)
 
 
 def _cut_out(
@@ -139,12 +162,12 @@ def _cut_out(
             node, results = onnx.helper.make_node("Constant", [], [], value=tensor), [value]
         else:
             node = onnx.helper.make_node(producer.op_type, list(map(name_of, producer.inputs)), [])
-            node.attribute.extend(map(ir.serde.serialize_attribute, producer.attributes.values()))
+            for _, attribute in sorted(producer.attributes.items()):
+                node.attribute.append(ir.serde.serialize_attribute(attribute))
             results = list(producer.outputs)
-        for attribute in node.attribute:
-            if attribute.HasField("t"):
-                attribute.t.ClearField("name")
-                attribute.t.ClearField("metadata_props")
+        for constant in (each.t for each in node.attribute if each.HasField("t")):
+            constant.ClearField("name")
+            constant.ClearField("metadata_props")
         node.name = f"{node.op_type}_{len(nodes)}"
         for index, result in enumerate(results):
             names[result] = reserved.get(result, f"{node.name}_out_{index}")

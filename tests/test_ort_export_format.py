@@ -1,0 +1,244 @@
+"""What an exported file holds. Every later release has to run these nodes as they are.
+
+`python tests/test_ort_export_format.py` writes the fixture of a new format version.
+"""
+
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+import pytest
+import torch
+from accuracy import assert_accurate, to_float64
+from onnx import AttributeProto, TensorProto, helper
+from onnx_models import Function, cpu_session, export_quietly, run_session
+from op_table import (
+    GELU,
+    SILU,
+    Maker,
+    pytorch_attention,
+    pytorch_gelu,
+    pytorch_gemm,
+    pytorch_linear,
+)
+
+import ort_bridge
+import torch_kernels
+from ort_bridge._format import DOMAIN, VERSION
+from ort_bridge.exporting import _tracing
+from ort_bridge.exporting._node_types import node_types
+
+pytestmark = pytest.mark.slow
+
+FIXTURES = Path(__file__).parent / "fixtures" / "onnx"
+KERNELS = torch.ops.Kernels
+OURS = KERNELS.gemm, KERNELS.linear, KERNELS.gelu, KERNELS.flash_attention
+PYTORCH = pytorch_gemm, pytorch_linear, pytorch_gelu, pytorch_attention
+INPUT_NAMES = ["x", "w", "bias", "skip", "q", "kv"]
+
+
+def every_node_type(ops, x, w, bias, skip, q, kv):
+    gemm, linear, gelu, attention = ops
+    return [
+        gemm(x, w),
+        gemm(x, w, bias, 0.5, 2.0, torch.float32),
+        linear(x, w, bias),
+        linear(x, w, None, skip, SILU),
+        gelu(x),
+        gelu(x, True),
+        attention(q, q, q),
+        attention(q, kv, kv, 0.25, True),
+    ]
+
+
+def inputs_of(batch):
+    t = Maker("cpu", torch.float16)
+    return t(batch, 8), t.weight(8, 8), t(8), t(batch, 8), t(batch, 4, 3, 8), t(batch, 2, 5, 8)
+
+
+def export_every_node_type(path):
+    batch = {0: torch.export.Dim("batch")}
+    export_quietly(
+        Function(lambda *tensors: every_node_type(OURS, *tensors)),
+        inputs_of(2),
+        path,
+        input_names=INPUT_NAMES,
+        dynamic_shapes=((batch, None, None, batch, batch, batch),),
+    )
+
+
+@pytest.fixture(scope="module")
+def fresh(tmp_path_factory):
+    path = tmp_path_factory.mktemp("format") / "model.onnx"
+    export_every_node_type(path)
+    return path
+
+
+@pytest.fixture(params=["fresh", "stored"])
+def path(request):
+    is_fresh = request.param == "fresh"
+    return request.getfixturevalue("fresh") if is_fresh else FIXTURES / "version_1.onnx"
+
+
+def our_nodes(graph):
+    return [node for node in graph.node if node.domain == DOMAIN]
+
+
+def test_nodes_follow_the_schemas(path):
+    def describe(node):
+        values = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+        return node.op_type, list(node.input), values
+
+    model = onnx.load(path)
+    assert {entry.domain: entry.version for entry in model.opset_import}["torch_kernels"] == 1
+    assert list(map(describe, model.graph.node)) == [
+        ("Gemm", ["x", "w"], {"alpha": 1, "beta": 1}),
+        ("Gemm", ["x", "w", "bias"], {"alpha": 0.5, "beta": 2, "out_dtype": TensorProto.FLOAT}),
+        ("Linear", ["x", "w", "bias"], {"activation": 0}),
+        ("Linear", ["x", "w", "", "skip"], {"activation": 4}),
+        ("Gelu", ["x"], {"approximate": 0}),
+        ("Gelu", ["x"], {"approximate": 1}),
+        ("Attention", ["q", "q", "q"], {"is_causal": 0, "enable_gqa": 0}),
+        ("Attention", ["q", "kv", "kv"], {"is_causal": 1, "scale": 0.25, "enable_gqa": 1}),
+    ]
+    for attribute in (each for node in model.graph.node for each in node.attribute):
+        is_float = attribute.name in ("alpha", "beta", "scale")
+        assert attribute.type == (AttributeProto.FLOAT if is_float else AttributeProto.INT)
+
+
+def test_every_node_has_a_standard_function(path):
+    signatures = {
+        "Gemm": (["a", "b", "c"], ["alpha", "beta", "out_dtype"]),
+        "Linear": (["x", "weight", "bias", "residual"], ["activation"]),
+        "Gelu": (["x"], ["approximate"]),
+        "Attention": (["q", "k", "v"], ["is_causal", "scale", "enable_gqa"]),
+    }
+    assert set(signatures) == {name for name, each in node_types().items() if each.may_be_stored}
+    onnx.checker.check_model(path, full_check=True)
+    model = onnx.load(path)
+    functions = {(each.domain, each.name, each.overload): each for each in model.functions}
+    for node in model.graph.node:
+        function = functions[DOMAIN, node.op_type, node.overload]
+        assert (function.input, function.attribute) == signatures[node.op_type]
+        assert {inner.domain for inner in function.node} == {""}
+
+
+@pytest.mark.parametrize("with_library", [False, True], ids=["stock", "library"])
+@pytest.mark.parametrize("batch", [1, 7])
+def test_the_file_runs(path, batch, with_library):
+    inputs = inputs_of(batch)
+    ours = run_session(cpu_session(path, with_library=with_library), inputs)
+    exact = every_node_type(PYTORCH, *map(to_float64, inputs))
+    assert_accurate(ours, every_node_type(PYTORCH, *inputs), exact)
+
+
+def test_shapes_are_inferred_through_the_bodies(path):
+    model = onnx.load(path)
+    declared = [output.type.SerializeToString() for output in model.graph.output]
+    for output in model.graph.output:
+        output.ClearField("type")
+    inferred = onnx.shape_inference.infer_shapes(model, strict_mode=True, data_prop=True)
+    assert [output.type.SerializeToString() for output in inferred.graph.output] == declared
+
+
+def test_no_path_of_the_exporting_machine_is_stored(path):
+    content = path.read_bytes()
+    assert b".py" not in content.replace(b".pytorch", b"")
+    assert bytes(Path(__file__).parent) not in content
+
+
+def test_identical_layers_are_traced_and_stored_once(tmp_path, monkeypatch):
+    traced, trace = [], _tracing._trace
+    monkeypatch.setattr(_tracing, "_traced", {})
+    monkeypatch.setattr(
+        _tracing, "_trace", lambda calls, opset: traced.append(len(calls)) or trace(calls, opset)
+    )
+    shared = torch_kernels.nn.Linear(8, 8)
+    layers = [torch_kernels.nn.Linear(8, 8) for _ in range(6)]
+    model = torch.nn.Sequential(*layers, shared, shared, torch_kernels.nn.Linear(8, 4)).eval()
+    batch = {0: "batch"}
+    export_quietly(model, (torch.randn(2, 3, 8),), tmp_path / "model.onnx", dynamic_shapes=(batch,))
+
+    stored = onnx.load(tmp_path / "model.onnx")
+    assert traced == [2]
+    assert len(stored.functions) == 1
+    names = [node.name for node in stored.graph.node]
+    assert names[:6] == [f"{index}/Linear" for index in range(6)]
+    assert len(set(names)) == 9
+    shapes = {each.name: helper.printable_type(each.type) for each in stored.graph.value_info}
+    assert {shapes[node.output[0]] for node in stored.graph.node[:-1]} == {"FLOAT, batchx3x8"}
+
+
+def test_nodes_in_branches_get_bodies(tmp_path):
+    def choose(linear, gelu, x, w):
+        branches = lambda x, w: linear(gelu(x), w, None, None, GELU), lambda x, w: linear(x, w, x)
+        return torch.cond(x.sum() > 0, *branches, (x, w))
+
+    x, w = torch.rand(3, 8), torch.randn(8, 8)
+    model = Function(lambda x, w: choose(KERNELS.linear, KERNELS.gelu, x, w))
+    program = export_quietly(model, (x, w), tmp_path / "model.onnx")
+    onnx.checker.check_model(tmp_path / "model.onnx", full_check=True)
+    nested = ir.traversal.RecursiveGraphIterator(program.model.graph)
+    assert [node.op_type for node in nested if node.domain == DOMAIN] == ["Gelu", "Linear"]
+    session = cpu_session(tmp_path / "model.onnx")
+    for signed in x, -x:
+        torch.testing.assert_close(*run_session(session, (signed, w)), model(signed, w))
+
+
+def parse(graph, functions="", *, opset=20, version=VERSION):
+    imports = f'["" : {opset}, "{DOMAIN}" : {version}, "user" : 1]'
+    header = f'<domain: "user", opset_import: {imports}>'
+    bodies = "".join(f"{header} {function}" for function in functions)
+    return onnx.parser.parse_model(f"<ir_version: 9, opset_import: {imports}> {graph} {bodies}")
+
+
+def test_nodes_in_a_users_functions_get_bodies(tmp_path):
+    model = parse(
+        """main (float[n, 8] x, float16[2, n, 8] y) => (float[n, 8] a, float16[2, n, 8] b) {
+            first = user.Outer(x)
+            a = user.Plain(first)
+            b = user.Twice(y)
+        }""",
+        [
+            """Twice (x) => (out) {
+                once = torch_kernels.Gelu(x)
+                out = torch_kernels.Gelu<approximate = 1>(once)
+            }""",
+            "Outer (x) => (out) { out = user.Twice(x) }",
+            "Plain (x) => (out) { out = Neg(x) }",
+        ],
+    )
+    assert ort_bridge.add_function_bodies(model) is model
+    onnx.checker.check_model(model, full_check=True)
+    assert {function.name for function in model.functions} == {"Gelu", "Plain"}
+    assert len({node.name for node in our_nodes(model.graph)}) == 4
+
+    def twice(x):
+        return pytorch_gelu(pytorch_gelu(x), True)
+
+    x, y = torch.randn(3, 8), torch.randn(2, 3, 8).half()
+    ours = run_session(cpu_session(model.SerializeToString()), (x, y))
+    assert_accurate(ours, (-twice(x), twice(y)), (-twice(x.double()), twice(y.double())))
+
+    completed = model.SerializeToString()
+    assert ort_bridge.add_function_bodies(model).SerializeToString() == completed
+
+
+@pytest.mark.parametrize(
+    ("node", "x_type", "versions", "message"),
+    [
+        ("Gelu(x)", "float[3]", {"opset": 17}, "opset_version is 17, but .* need 18"),
+        ("Gelu(x)", "float[3]", {"version": 2}, "version 2 of torch_kernels, but needs 1"),
+        ("Gelu(x)", "float[]", {}, "'bad' has an input of unknown dtype or rank"),
+        ("Nothing(x)", "float[3]", {}, "'bad' has the type Nothing"),
+        ("Linear(x, x)", "float[2, 2, 2]", {}, "'bad'.*weight has shape"),
+    ],
+)
+def test_bad_models_are_refused(node, x_type, versions, message):
+    graph = f"main ({x_type} x) => (float[] y) {{ [bad] y = torch_kernels.{node} }}"
+    with pytest.raises(ValueError, match=message):
+        ort_bridge.add_function_bodies(parse(graph, **versions))
+
+
+if __name__ == "__main__":
+    export_every_node_type(FIXTURES / f"version_{VERSION}.onnx")
