@@ -1,11 +1,13 @@
 """Markers, and fixtures that every test file shares."""
 
 import functools
+import importlib
 import os
 
 import pytest
 import torch
 
+from ort_bridge._cuda import why_no_provider
 from torch_kernels import _native
 from torch_kernels.ops.backends import TRITON_IS_INTERPRETED, why_unavailable
 
@@ -13,6 +15,7 @@ MARKERS = {
     "gpu": "uses CUDA; skipped without a GPU or a CUDA build",
     "hopper": "needs our Hopper kernels; implies gpu; skipped under TORCH_KERNELS_ARCH",
     "cutile": "needs cuTile on the GPU; implies gpu",
+    "ort_cuda": "needs ONNX Runtime's CUDA provider; implies gpu",
     "large": "has a tensor of more than 2^31 elements",
     "slow": "runs Inductor, a subprocess or a whole model",
 }
@@ -50,7 +53,10 @@ def _needs_cutile(item):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if _needs_cutile(item):
+        if item.get_closest_marker("ort_cuda"):
+            item.add_marker(pytest.mark.gpu)
+            reason = why_no_gpu() or why_no_provider(importlib.import_module("onnxruntime"))
+        elif _needs_cutile(item):
             item.add_marker(pytest.mark.gpu)
             reason = why_no_gpu() or why_unavailable("cutile", torch.float16, "cuda")
         elif item.get_closest_marker("hopper"):

@@ -63,3 +63,23 @@ def cublaslt_environment():
     cublaslt = find_in_nvidia_wheels("lib/libcublasLt.so.*")
     folders = [cublaslt and str(cublaslt.parent), os.environ.get("LD_LIBRARY_PATH")]
     return {**os.environ, "LD_LIBRARY_PATH": ":".join(filter(None, folders))}
+
+
+def onnxruntime_include_flags():
+    """No wheel has ONNX Runtime's headers."""
+    if "ONNXRUNTIME_ROOT" not in os.environ:
+        pytest.skip("set ONNXRUNTIME_ROOT to a folder with ONNX Runtime's include/")
+    root = Path(os.environ["ONNXRUNTIME_ROOT"], "include")
+    folders = [root, root / "onnxruntime", *(x.parent for x in root.rglob("onnxruntime_c_api.h"))]
+    return [f"-isystem{folder}" for folder in folders]
+
+
+def build_with_onnxruntime(source, folder):
+    """Links a program with the C library of the installed wheel, and returns its path."""
+    package = Path(importlib.util.find_spec("onnxruntime").origin).parent
+    (library,) = package.glob("capi/libonnxruntime.so.*")
+    program, link = folder / source.stem, folder / "libonnxruntime.so.1"
+    link.symlink_to(library)
+    flags = ["-std=c++17", "-Wall", "-Wextra", "-Werror", *onnxruntime_include_flags()]
+    run("c++", *flags, source, "-o", program, link, f"-Wl,-rpath,{folder}")
+    return program

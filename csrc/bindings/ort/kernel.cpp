@@ -1,7 +1,5 @@
 #include "bindings/ort/kernel.h"
 
-#include <memory>
-
 #include "bindings/ort/convert.h"
 #include "ops/binding_api.h"
 
@@ -33,36 +31,55 @@ void run_on_host(const Runtime& ort, KernelContext* context, const TkOp& op,
 }
 
 // The provider's arena reuses memory in stream order, so it is returned once the work is queued.
-struct Scratch {
-  const Runtime& ort;
-  const KernelContext* context;
-  const MemoryInfo* memory;
-  std::unique_ptr<Allocator, void (*)(Allocator*)> allocator{nullptr, ort.ReleaseAllocator};
-  void* data = nullptr;
-  std::string failure = {};
+class Scratch {
+ public:
+  Scratch(const Runtime& ort, const KernelContext* context, const Value* beside)
+      : ort_(ort), context_(context), beside_(beside) {}
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
 
-  static void* allocate(void* state, size_t bytes) {
+  ~Scratch() {
+    if (data_ != nullptr) allocator_->Free(allocator_, data_);
+    if (allocator_ != nullptr) ort_.ReleaseAllocator(allocator_);
+  }
+
+  static void* allocate(void* state, size_t bytes) noexcept {
     auto& self = *static_cast<Scratch*>(state);
-    const Runtime& ort = self.ort;
-    Allocator* allocator = nullptr;
-    Status* status = ort.KernelContext_GetAllocator(self.context, self.memory, &allocator);
-    self.allocator.reset(allocator);
-    if (status == nullptr) {
-      status = ort.KernelContext_GetScratchBuffer(self.context, self.memory, bytes, &self.data);
+    try {
+      self.allocate_on_stream(bytes);
+    } catch (const std::exception& error) {
+      self.failure_ = error.what();
     }
-    self.failure = ort.message_of(status);
-    return self.data;
+    return self.data_;
   }
 
-  void release() const {
-    if (data != nullptr) ort.check(ort.AllocatorFree(allocator.get(), data));
+  const std::string& failure() const { return failure_; }
+
+ private:
+  // Not KernelContext_GetScratchBuffer, which ends the process when memory runs out.
+  void allocate_on_stream(size_t bytes) {
+    const MemoryInfo* memory = nullptr;
+    ort_.check(ort_.GetTensorMemoryInfo(beside_, &memory));
+    ort_.check(ort_.KernelContext_GetAllocator(context_, memory, &allocator_));
+    SyncStream* stream = nullptr;
+    ort_.check(ort_.KernelContext_GetSyncStream(context_, &stream));
+    if (allocator_->AllocOnStream == nullptr) {
+      throw Error(ErrorCode::kFail, "the session's allocator does not know streams");
+    }
+    data_ = allocator_->AllocOnStream(allocator_, bytes, stream);
   }
+
+  const Runtime& ort_;
+  const KernelContext* context_;
+  const Value* beside_;
+  Allocator* allocator_ = nullptr;
+  void* data_ = nullptr;
+  std::string failure_;
 };
 
 void run_on_gpu(const Runtime& ort, KernelContext* context, const TkOp& op,
                 const TkValue* arguments, const DLTensor* outputs, const Value* first_output) {
-  Scratch scratch{ort, context, nullptr};
-  ort.check(ort.GetTensorMemoryInfo(first_output, &scratch.memory));
+  Scratch scratch(ort, context, first_output);
   TkContext call{nullptr, Scratch::allocate, &scratch, 0};
   ort.check(ort.KernelContext_GetGPUComputeStream(context, &call.stream));
   // The provider returns the flag in place of a pointer.
@@ -72,8 +89,7 @@ void run_on_gpu(const Runtime& ort, KernelContext* context, const TkOp& op,
   call.allow_tf32 = uses_tf32 != nullptr;
 
   const TkStatus status = tk_run(&op, arguments, outputs, &call);
-  scratch.release();
-  raise_on(status, scratch.failure);
+  raise_on(status, scratch.failure());
 }
 
 }  // namespace

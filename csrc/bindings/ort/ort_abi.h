@@ -1,6 +1,6 @@
-// The part of ONNX Runtime's C API that we use, at version 18, which every later release serves.
+// The part of ONNX Runtime's C API that we use, at version 28, which every later release serves.
 //
-// It is declared here because no wheel has the header. tests/test_ort_abi.py checks every line
+// It is declared here because no wheel has the header. tests/test_ort_abi.py checks it
 // against the real onnxruntime_c_api.h.
 #pragma once
 
@@ -9,7 +9,7 @@
 
 namespace tk::ort {
 
-constexpr uint32_t kApiVersion = 18;
+constexpr uint32_t kApiVersion = 28;
 constexpr int kCudaResourceVersion = 3;
 constexpr int kCudaUsesTf32 = 10011;
 
@@ -22,7 +22,6 @@ enum class ElementType : int32_t {
   kBFloat16 = 16,
 };
 
-struct Allocator;
 struct Api;
 struct CustomOpDomain;
 struct KernelContext;
@@ -30,12 +29,22 @@ struct KernelInfo;
 struct MemoryInfo;
 struct SessionOptions;
 struct Status;
+struct SyncStream;
 struct TypeAndShape;
 struct Value;
 
 struct ApiBase {
   const Api* (*GetApi)(uint32_t version);
   const char* (*GetVersionString)();
+};
+
+// These two throw when they fail.
+struct Allocator {
+  uint32_t version;
+  void* unused_alloc;
+  void (*Free)(Allocator*, void*);
+  void* unused_others[3];
+  void* (*AllocOnStream)(Allocator*, size_t bytes, SyncStream*);
 };
 
 // Each `unused` is a callback that stays null.
@@ -74,7 +83,6 @@ struct CustomOp {
   X(62, GetDimensions, Status*(const TypeAndShape*, int64_t*, size_t)) \
   X(65, GetTensorTypeAndShape, Status*(const Value*, TypeAndShape**)) \
   X(72, MemoryInfoGetId, Status*(const MemoryInfo*, int*)) \
-  X(76, AllocatorFree, Status*(Allocator*, void*)) \
   X(85, KernelInfoGetAttribute_float, Status*(const KernelInfo*, const char*, float*)) \
   X(86, KernelInfoGetAttribute_int64, Status*(const KernelInfo*, const char*, int64_t*)) \
   X(88, KernelContext_GetInputCount, Status*(const KernelContext*, size_t*)) \
@@ -92,8 +100,11 @@ struct CustomOp {
   X(244, KernelInfo_GetNodeName, Status*(const KernelInfo*, char*, size_t*)) \
   X(253, KernelContext_GetAllocator, Status*(const KernelContext*, const MemoryInfo*, Allocator**)) \
   X(265, KernelContext_GetResource, Status*(const KernelContext*, int, int, void**)) \
-  X(274, KernelContext_ParallelFor, Status*(const KernelContext*, void (*)(void*, size_t), size_t, size_t, void*)) \
-  X(277, KernelContext_GetScratchBuffer, Status*(const KernelContext*, const MemoryInfo*, size_t, void**))
+  X(274, KernelContext_ParallelFor, Status*(const KernelContext*, void (*)(void*, size_t), size_t, size_t, void*))
+
+// Newer than any header that conda-forge has, so CI cannot check it; the GPU tests run it.
+#define TK_ORT_FUNCTIONS_OF_VERSION_28(X) \
+  X(423, KernelContext_GetSyncStream, Status*(const KernelContext*, SyncStream**))
 // clang-format on
 
 }  // namespace tk::ort

@@ -115,7 +115,7 @@ extern "C" TK_API tk::ort::Status* RegisterCustomOps(tk::ort::SessionOptions* op
   if (api == nullptr) {
     // Version 1 is enough to report it: its table starts with CreateStatus.
     const auto create = *reinterpret_cast<const decltype(Runtime::CreateStatus)*>(base->GetApi(1));
-    return create(ErrorCode::kFail, "torch_kernels needs a newer ONNX Runtime");
+    return create(ErrorCode::kFail, "torch_kernels needs ONNX Runtime 1.28 or later");
   }
   const Runtime ort(api);
   return ort.guarded(kDomain, [&] {

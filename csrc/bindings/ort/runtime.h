@@ -29,6 +29,7 @@ class Runtime {
   const Pointer<__VA_ARGS__> name =    \
       reinterpret_cast<Pointer<__VA_ARGS__>>(reinterpret_cast<void* const*>(api_)[slot]);
   TK_ORT_FUNCTIONS(TK_ORT_MEMBER)
+  TK_ORT_FUNCTIONS_OF_VERSION_28(TK_ORT_MEMBER)
 #undef TK_ORT_MEMBER
 
   // Consumes a status, and returns its message; none for success.

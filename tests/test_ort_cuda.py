@@ -1,0 +1,143 @@
+"""Exported files on ONNX Runtime's CUDA provider."""
+
+import onnxruntime
+import pytest
+import torch
+import torch.nn.functional as F
+from accuracy import assert_matches
+from onnx_models import (
+    ELEMENT_TYPES,
+    Function,
+    cpu_session,
+    export_quietly,
+    export_samples,
+    run_session,
+)
+from op_table import HALF_DTYPES, OPS, Maker, dtypes
+
+import ort_bridge
+import torch_kernels
+
+pytestmark = [pytest.mark.ort_cuda, pytest.mark.slow]
+
+NATIVE_TWIN = {"gemm_triton": "gemm", "gemm_cutile": "gemm"}
+NODES = ("gemm", "linear", "gelu", *NATIVE_TWIN)
+
+
+def kernels_launched_by(function):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        function()
+    return [event.name for event in profile.events()]
+
+
+@pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+@dtypes(*HALF_DTYPES, torch.float32)
+def test_every_sample(op, dtype, tmp_path):
+    names = op.typical if op.name in NATIVE_TWIN else None
+    samples = export_samples(op, dtype, tmp_path / "samples.onnx", samples=names)
+    samples = samples._replace(
+        feeds={name: tensor.cuda() for name, tensor in samples.feeds.items()},
+        arguments=[
+            [a.cuda() if torch.is_tensor(a) else a for a in args] for args in samples.arguments
+        ],
+    )
+    session = ort_bridge.create_session(samples.path, "cuda", use_tf32=False)
+    samples.assert_accurate(session)
+    if op.name not in NODES:
+        return
+
+    native = getattr(torch.ops.Kernels, NATIVE_TWIN.get(op.name, op.name))
+    is_served = getattr(torch.ops.Kernels, f"_{native.__name__}_supported")
+    served = 0
+    for case, args, out in zip(samples.cases, samples.arguments, samples.run(session), strict=True):
+        if is_served(*args):
+            assert torch.equal(out, native(*args)), f"{case.sample} has other bits than in PyTorch"
+            served += out.numel() > 0
+    ours = [name for name in kernels_launched_by(lambda: samples.run(session)) if "tk::" in name]
+    assert len(ours) >= max(served, 1)
+
+
+def block(linear, x, weight, bias):
+    """Our node between two of the runtime's own. The odd width makes it use scratch memory."""
+    return linear(x * 2, weight, bias, x) - x
+
+
+def our_block(*args):
+    return block(
+        lambda x, w, b, r: torch_kernels.linear(x, w, b, activation="silu", residual=r), *args
+    )
+
+
+def pytorch_block(*args):
+    return block(lambda x, w, b, r: F.silu(F.linear(x, w, b)) + r, *args)
+
+
+def block_args(rows, seed=0):
+    make = Maker("cuda", torch.float16, seed)
+    return make(rows, 515), make.weight(515, 515), make(515)
+
+
+@pytest.fixture(scope="module")
+def block_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("block") / "block.onnx"
+    shapes = (({0: "rows"}, None, None),)
+    export_quietly(Function(our_block), block_args(2), path, dynamic_shapes=shapes)
+    return path
+
+
+def bind(session, args):
+    """A binding of `args` and of a new output, which is returned with it."""
+    binding, out = session.io_binding(), torch.full_like(args[0], torch.nan)
+
+    def layout(tensor):
+        return "cuda", 0, ELEMENT_TYPES[tensor.dtype], tensor.shape, tensor.data_ptr()
+
+    for each, tensor in zip(session.get_inputs(), args, strict=True):
+        binding.bind_input(each.name, *layout(tensor))
+    binding.bind_output(session.get_outputs()[0].name, *layout(out))
+    torch.cuda.synchronize()
+    return binding, out
+
+
+def test_io_binding_at_other_batch_sizes(block_file):
+    session = ort_bridge.create_session(block_file)
+    assert session.get_providers()[0] == "CUDAExecutionProvider"
+    for rows in (1, 7, 3000):
+        binding, out = bind(session, args := block_args(rows))
+        session.run_with_iobinding(binding)
+        assert_matches(lambda *_, out=out: out, pytorch_block, *args)
+
+
+def test_a_users_stream(block_file):
+    stream = torch.cuda.Stream()
+    session = ort_bridge.create_session(block_file, "cuda", user_compute_stream=stream.cuda_stream)
+    options = onnxruntime.RunOptions()
+    options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+    args, new_args = block_args(300), block_args(300, seed=1)
+    binding, out = bind(session, args)
+    session.run_with_iobinding(binding)
+    with torch.cuda.stream(stream):
+        # A kernel on any other stream would overtake this wait and read the old values.
+        torch.cuda._sleep(400_000_000)
+        torch._foreach_copy_(args, new_args)
+        session.run_with_iobinding(binding, options)
+        assert not stream.query(), "the run waited for the stream"
+        result = out.clone()
+    stream.synchronize()
+    assert_matches(lambda *_: result, pytorch_block, *new_args)
+
+
+def test_a_cuda_graph_replays_with_new_values(block_file):
+    session = ort_bridge.create_session(block_file, "cuda", enable_cuda_graph=True)
+    binding, out = bind(session, args := block_args(300))
+    for seed in range(4):
+        torch._foreach_copy_(args, block_args(300, seed))
+        torch.cuda.synchronize()
+        session.run_with_iobinding(binding)
+        assert_matches(lambda *_: out, pytorch_block, *args)
+
+
+def test_a_cpu_session_on_a_machine_with_a_gpu(block_file):
+    args = [tensor.cpu() for tensor in block_args(5)]
+    (out,) = run_session(cpu_session(block_file, with_library=True), args)
+    assert_matches(lambda *_: out, pytorch_block, *args)
