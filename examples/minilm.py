@@ -81,11 +81,28 @@ def make_random_bert_base(device: str) -> tuple[nn.Module, Batch]:
     return model, {"input_ids": ids, "attention_mask": (ids != 0).long()}
 
 
-def embed(model: nn.Module, batch: Batch, autocast: bool) -> Tensor:
+def pool(states: Tensor, attention_mask: Tensor) -> Tensor:
     """The normalised mean of each sentence's token states."""
+    return F.normalize((states * attention_mask.unsqueeze(-1)).sum(1))
+
+
+def embed(model: nn.Module, batch: Batch, autocast: bool) -> Tensor:
     with torch.autocast(model.device.type, torch.bfloat16, enabled=autocast):
         states = model(**batch).last_hidden_state
-    return F.normalize((states * batch["attention_mask"].unsqueeze(-1)).sum(1))
+    return pool(states, batch["attention_mask"])
+
+
+class SentenceEncoder(nn.Module):
+    """`embed` as a module to export, with float32 embeddings whatever the model's dtype."""
+
+    def __init__(self, bert: nn.Module) -> None:
+        super().__init__()
+        self.bert = bert
+        self.eval()
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        states = self.bert(input_ids, attention_mask).last_hidden_state
+        return pool(states.float(), attention_mask)
 
 
 def embed_and_fine_tune(model: nn.Module, batch: Batch, steps: int, autocast: bool) -> Result:

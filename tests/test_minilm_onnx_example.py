@@ -1,0 +1,86 @@
+"""MiniLM is fine-tuned, exported and served without torch, and ONNX Runtime fuses it as usual."""
+
+import collections
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import onnx
+import onnxruntime
+import pytest
+from transformers import AutoConfig
+
+import ort_bridge
+from benchmarks import onnx_cpu
+from examples import minilm
+
+pytestmark = pytest.mark.slow
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def run_example(script, *args):
+    # The package under test, whether or not it is installed.
+    search_path = [str(Path(ort_bridge.__file__).parents[1]), os.environ.get("PYTHONPATH")]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, search_path))}
+    command = [sys.executable, EXAMPLES / script, *args]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+
+
+@pytest.fixture(scope="module")
+def _downloadable():
+    try:
+        AutoConfig.from_pretrained(minilm.DEFAULT_MODEL)
+    except OSError as error:
+        pytest.skip(f"cannot download {minilm.DEFAULT_MODEL}: {error}")
+
+
+@pytest.fixture(scope="module")
+def finished(_downloadable, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("minilm")
+    result = run_example("minilm_onnx.py", "--device", "cpu", "--steps", "2", "--output", folder)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return folder, result
+
+
+def test_the_command(finished):
+    folder, result = finished
+    assert "OK: within 1e-04, and torch was never imported" in result.stdout
+    assert result.stderr.count("tensor-core kernels need") == 1
+    model = onnx.load(folder / "model.onnx")
+    onnx.checker.check_model(model, full_check=True)
+    assert sum(node.op_type == "Linear" for node in model.graph.node) == 36
+    assert len(model.functions) == 2
+
+
+def test_the_server_notices_a_wrong_embedding(finished, tmp_path):
+    folder = shutil.copytree(finished[0], tmp_path / "copy")
+    expected = json.loads((folder / "expected.json").read_text())
+    expected[minilm.SENTENCES[-1]][0] += 1e-3
+    (folder / "expected.json").write_text(json.dumps(expected))
+    result = run_example("minilm_serve.py", folder, "--device", "cpu")
+    assert result.returncode == 1
+    assert "FAILED: the limit is" in result.stdout
+
+
+def optimised_operators(path):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(path.with_suffix(".optimised.onnx"))
+    onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    graph = onnx.load(options.optimized_model_filepath).graph
+    return collections.Counter(node.op_type for node in graph.node)
+
+
+@pytest.mark.usefixtures("_downloadable")
+@pytest.mark.filterwarnings("ignore:This model is exported in float32")
+def test_the_benchmarks_two_exports_are_fused_alike(tmp_path):
+    plain, ours = onnx_cpu.export_both(tmp_path)
+    fused = optimised_operators(ours)
+    assert fused == optimised_operators(plain)
+    assert fused["BiasGelu"] == 6
+    times = onnx_cpu.time_shape(onnx_cpu.open_sessions(plain, ours, threads=1), (2, 8), rounds=1)
+    assert list(times) == ["plain", "without the library", "with the library"]
