@@ -12,14 +12,15 @@ from pathlib import Path
 STAGING_DIR = Path("build/third_party")
 
 
-def stage(distributions: Sequence[str], subdirectory: str, into: str = "") -> Path:
+def stage(distributions: Sequence[str], subdirectory: str, into: str = "", label: str = "") -> Path:
     """Copies what `distributions` installed under `subdirectory`, once per set of versions.
 
-    The files lie in the folder `into` of the directory returned.
+    The files lie in the folder `into` of the directory returned, which is named after `label`
+    or the first distribution.
     """
     installed = [_find_distribution(name) for name in distributions]
     versions = "-".join(distribution.version for distribution in installed)
-    staged = STAGING_DIR / f"{distributions[0]}-{versions}"
+    staged = STAGING_DIR / f"{label or distributions[0]}-{versions}"
     if staged.exists():
         return staged
 

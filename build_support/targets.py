@@ -15,6 +15,7 @@ _LIBRARY_SUFFIX = ".dylib" if _MACOS else ".so"
 CORE = f"libtorch_kernels{_LIBRARY_SUFFIX}"
 TORCH_BINDING = f"libtorch_kernels_torch{_LIBRARY_SUFFIX}"
 ORT_BINDING = f"libtorch_kernels_ort{_LIBRARY_SUFFIX}"
+TVM_BINDING = f"libtorch_kernels_tvm{_LIBRARY_SUFFIX}"
 DLPACK_MODULE = f"dlpack{sysconfig.get_config_var('EXT_SUFFIX')}"
 
 _HOST_FLAGS = ("-fPIC", "-fvisibility=hidden", "-fvisibility-inlines-hidden")
@@ -47,6 +48,7 @@ class Targets:
             Path("lib", CORE): core,
             Path("lib", TORCH_BINDING): self._binding("torch", TORCH_BINDING, core),
             Path("lib", ORT_BINDING): self._binding("ort", ORT_BINDING, core),
+            Path("lib", TVM_BINDING): self._tvm_binding(core),
             Path(DLPACK_MODULE): self._dlpack_module(core),
             **{header.relative_to("csrc"): header for header in headers},
             Path("include/dlpack/dlpack.h"): self._dlpack_include / "dlpack/dlpack.h",
@@ -83,6 +85,17 @@ class Targets:
         sources = _sources("*.cpp", f"csrc/bindings/{folder}")
         objects = [self._ninja.compile(source, self._cxx_flags) for source in sources]
         return self._ninja.link(name, [*objects, core], [_rpath(""), "-ldl"])
+
+    def _tvm_binding(self, core: Path) -> Path:
+        # Staged under another name than dlpack.h, which comes from the same package.
+        includes = [stage(["apache-tvm-ffi"], "tvm_ffi/include/tvm", "tvm", label="tvm-ffi")]
+        includes += self._toolkit.include_dirs if self._toolkit else []
+        flags = [*self._cxx_flags, *_system_includes(includes)]
+        objects = [self._ninja.compile(s, flags) for s in _sources("*.cpp", "csrc/bindings/tvm")]
+        # The process supplies tvm-ffi's symbols, and keeps pointers into the library for good.
+        loading = ["-undefined", "dynamic_lookup"] if _MACOS else ["-Wl,-z,nodelete"]
+        link_flags = [_rpath(""), *loading, *self._runtime_libraries()]
+        return self._ninja.link(TVM_BINDING, [*objects, core], link_flags)
 
     def _dlpack_module(self, core: Path) -> Path:
         folder = Path("csrc/bindings/python")
