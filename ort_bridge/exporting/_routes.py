@@ -1,17 +1,11 @@
-"""Whether the native library would serve a call. The core is asked, and needs no GPU for it."""
+"""Whether the native library would serve a node, at every size that the file allows."""
 
-import ctypes
 import enum
-from typing import Any
 
 import torch
 
 from ort_bridge.exporting._call import Call
-from torch_kernels._native import _core
-
-# The dtypes that the library has kernels for, as DLPack's code, bits and lanes.
-_DLPACK_DTYPES = {torch.float16: (2, 16, 1), torch.bfloat16: (4, 16, 1), torch.float32: (2, 32, 1)}
-_DLPACK_CPU = 1
+from torch_kernels.ops._routes import has_kernels_for, route_on_hopper
 
 # The core's choices tell a size of 1, which broadcasts, from all the larger ones.
 _ANY_SIZE = 2
@@ -26,58 +20,14 @@ class Route(enum.IntEnum):
     PLANNED = 3
 
 
-class _DLDataType(ctypes.Structure):
-    _fields_ = (("code", ctypes.c_uint8), ("bits", ctypes.c_uint8), ("lanes", ctypes.c_uint16))
-
-
-class _DLTensor(ctypes.Structure):
-    _fields_ = (
-        ("data", ctypes.c_void_p),
-        ("device_type", ctypes.c_int32),
-        ("device_id", ctypes.c_int32),
-        ("ndim", ctypes.c_int32),
-        ("dtype", _DLDataType),
-        ("shape", ctypes.POINTER(ctypes.c_int64)),
-        ("strides", ctypes.POINTER(ctypes.c_int64)),
-        ("byte_offset", ctypes.c_uint64),
-    )
-
-
-class _TkValue(ctypes.Union):
-    _fields_ = (
-        ("tensor", ctypes.POINTER(_DLTensor)),
-        ("real", ctypes.c_double),
-        ("integer", ctypes.c_int64),
-        ("dtype", _DLDataType),
-    )
-
-
 def route_of(call: Call) -> Route:
     """`Route.NONE` if the call has to be stored as standard ONNX."""
     dtypes = {operand.dtype for operand in call.operands.values()}
     dtypes |= {argument for argument in call.arguments if isinstance(argument, torch.dtype)}
-    if not call.node_type.may_be_stored or not dtypes <= _DLPACK_DTYPES.keys():
+    if not call.node_type.may_be_stored or not has_kernels_for(dtypes):
         return Route.NONE
     if not call.node_type.is_in_core:
         return Route.PLANNED
 
-    values = list(map(_to_value, call.bind(call.examples([_ANY_SIZE] * call.symbol_count))))
-    core, route = _core(), ctypes.c_int32()
-    name, array = call.node_type.op_name.encode(), (_TkValue * len(values))(*values)
-    if core.tk_private_route_on_hopper(name, array, ctypes.byref(route)) != 0:
-        core.tk_last_error.restype = ctypes.c_char_p
-        raise ValueError(core.tk_last_error().decode())
-    return Route(route.value)
-
-
-def _to_value(argument: Any) -> _TkValue:
-    if isinstance(argument, torch.Tensor):
-        shape = (ctypes.c_int64 * argument.dim())(*argument.shape)
-        dtype = _DLPACK_DTYPES[argument.dtype]
-        tensor = _DLTensor(device_type=_DLPACK_CPU, ndim=len(shape), dtype=dtype, shape=shape)
-        return _TkValue(tensor=ctypes.pointer(tensor))
-    if isinstance(argument, torch.dtype):
-        return _TkValue(dtype=_DLPACK_DTYPES[argument])
-    if isinstance(argument, float):
-        return _TkValue(real=argument)
-    return _TkValue() if argument is None else _TkValue(integer=argument)
+    arguments = call.bind(call.examples([_ANY_SIZE] * call.symbol_count))
+    return Route(route_on_hopper(call.node_type.op_name, arguments))

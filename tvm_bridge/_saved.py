@@ -1,0 +1,108 @@
+"""Saved models. Imports no torch.
+
+A file is a shared library from TVM, which holds the code and the weights, followed by bytes that
+the dynamic loader ignores: metadata as JSON, then `_FOOTER`. Those are read first, because loading
+a damaged library can crash the process.
+"""
+
+import dataclasses
+import hashlib
+import json
+import os
+import struct
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import tvm
+
+from tvm_bridge._machine import Machine
+from tvm_bridge._model import Model
+from tvm_bridge._signature import Signature
+
+FORMAT_VERSION = 1
+
+_MAGIC = b"TKTVMLIB"
+
+# The SHA-256 of all before it, the metadata's length, the version and `_MAGIC`. Every version of
+# the format must end with the last two.
+_FOOTER = struct.Struct("<32sQI8s")
+
+
+class CompiledModel(Model):
+    """A `Model` that can be saved."""
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one library for `load`. `path` keeps its old content if that fails."""
+        path = Path(path)
+        if not path.parent.is_dir():
+            raise FileNotFoundError(f"cannot save to {path}: its folder does not exist")
+        metadata = {
+            "signature": dataclasses.asdict(self.signature),
+            "machine": dataclasses.asdict(self._machine),
+            "tvm_version": tvm.__version__,
+        }
+        # Beside the destination, as a rename is atomic only within one file system.
+        with tempfile.TemporaryDirectory(prefix=".saving-", dir=path.parent) as folder:
+            draft = Path(folder, "model.so")
+            self._module.export_library(str(draft))
+            _append_metadata(draft, metadata)
+            draft.replace(path)
+
+
+def load(path: str | os.PathLike[str]) -> Model:
+    """The model that `compile(...).save(path)` wrote. It needs neither torch nor tuning.
+
+    The file is machine code, so load only what you trust.
+
+    Raises:
+        ValueError: The file is not a saved model, is damaged, or has a newer format.
+        RuntimeError: This machine cannot run it.
+    """
+    library, metadata = _read(Path(path))
+    machine = Machine(**metadata["machine"])
+    machine.check()
+    # From a copy: the dynamic loader answers a path that it has seen with the old library.
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, "model.so")
+        copy.write_bytes(library)
+        try:
+            module = tvm.runtime.load_module(str(copy))
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"TVM {tvm.__version__} cannot load {path}, which TVM {metadata['tvm_version']} "
+                f"compiled: {error}"
+            ) from error
+    return Model(module, Signature.from_json(metadata["signature"]), machine)
+
+
+def _append_metadata(path: Path, metadata: dict[str, Any]) -> None:
+    text = json.dumps(metadata).encode()
+    digest = hashlib.sha256(path.read_bytes())
+    digest.update(text)
+    with path.open("ab") as file:
+        file.write(text + _FOOTER.pack(digest.digest(), len(text), FORMAT_VERSION, _MAGIC))
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _read(path: Path) -> tuple[memoryview, dict[str, Any]]:
+    """The library and the metadata."""
+    content = memoryview(path.read_bytes())
+    if len(content) < _FOOTER.size or content[-len(_MAGIC) :] != _MAGIC:
+        raise ValueError(f"{path} is not a model that tvm_bridge saved, or its end was cut off")
+    body = content[: -_FOOTER.size]
+    digest, length, version, _ = _FOOTER.unpack(content[-_FOOTER.size :])
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, but this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade torch_kernels."
+        )
+    if hashlib.sha256(body).digest() != digest or not _is_metadata(body, length):
+        raise ValueError(f"{path} is damaged: its content does not match its checksum")
+    return body[:-length], json.loads(bytes(body[-length:]))
+
+
+def _is_metadata(body: memoryview, length: int) -> bool:
+    """The checksum does not cover the length."""
+    return 0 < length < len(body) and bytes(body[-length:]).startswith(b'{"signature"')

@@ -1,0 +1,90 @@
+"""From a model to a callable."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import tvm
+from torch import Tensor
+from torch.utils import _pytree as pytree
+from tvm import relax
+from tvm.relax.backend.cpu_generic import pipeline as cpu_pipeline
+from tvm.relax.backend.cuda import pipeline as cuda_pipeline
+from tvm.target import Target
+
+from tvm_bridge._saved import CompiledModel
+from tvm_bridge.importing._convert import Params, import_program, trace
+from tvm_bridge.importing._interface import signature_of
+from tvm_bridge.importing._lowering import lower
+from tvm_bridge.importing._our_ops import LIBRARY_PREFIX
+from tvm_bridge.importing._schedules import schedule_by_default
+from tvm_bridge.importing._targets import TargetLike, machine_for, resolve_target, runs_our_kernels
+
+
+def compile(
+    model: torch.nn.Module | tvm.IRModule,
+    args: Tensor | Sequence[Tensor] | None = None,
+    target: TargetLike = "auto",
+    dynamic_shapes: Any = None,
+    *,
+    params: Mapping[str, Any] | None = None,
+) -> CompiledModel:
+    """Compiles a model for inference, with a copy of its weights.
+
+    Args:
+        model: A module that `torch.export` can trace, or a Relax module, whose functions keep any
+            schedules that they have.
+        args: Example inputs, on the model's device. A Relax module needs none.
+        target: "cuda" for the current GPU, "llvm" for this CPU, "auto" for the first of those that
+            exists, or a TVM target of either kind.
+        dynamic_shapes: As for `torch.export.export`.
+        params: The weights of a Relax module, unless they are bound.
+
+    Raises:
+        NotImplementedError: TVM cannot import an operator, which the message names.
+    """
+    target = resolve_target(target)
+    args = (args,) if isinstance(args, Tensor) else tuple(args or ())
+    if isinstance(model, tvm.IRModule):
+        if dynamic_shapes is not None:
+            raise ValueError("a Relax module has its shapes; give convert_to_relax dynamic_shapes")
+        mod, rebuild = model, None
+    else:
+        if params is not None:
+            raise ValueError("params is for a Relax module; a PyTorch model has its own weights")
+        program, weights = trace(model, args, dynamic_shapes), Params()
+        main = import_program(program, weights, None, with_kernels=runs_our_kernels(target))
+        mod, params = tvm.IRModule({"main": main}), weights
+        rebuild = functools.partial(_rebuild, program.call_spec.out_spec)
+
+    mod = lower(mod, params, target)
+    signature = signature_of(mod["main"])
+    if args:
+        signature.check(signature.bind(args, {}))
+    machine = machine_for(target, _calls_our_kernels(mod))
+    module = _build(schedule_by_default(mod, target), target)
+    return CompiledModel(module, signature, machine, rebuild)
+
+
+def _build(mod: tvm.IRModule, target: Target) -> Any:
+    backend = cuda_pipeline if target.kind.name == "cuda" else cpu_pipeline
+    passes = [*backend.dataflow_lower_passes(target), *backend.finalize_passes(target)]
+    return relax.build(mod, target, relax_pipeline=tvm.transform.Sequential(passes)).jit()
+
+
+def _calls_our_kernels(mod: tvm.IRModule) -> bool:
+    names = []
+
+    def visit(expression: Any) -> None:
+        if isinstance(expression, relax.ExternFunc):
+            names.append(expression.global_symbol)
+
+    for function in mod.functions.values():
+        if isinstance(function, relax.Function):
+            relax.analysis.post_order_visit(function, visit)
+    return any(name.startswith(LIBRARY_PREFIX) for name in names)
+
+
+def _rebuild(spec: pytree.TreeSpec, outputs: Any) -> Any:
+    return spec.unflatten(pytree.tree_leaves(outputs))

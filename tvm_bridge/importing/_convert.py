@@ -1,0 +1,150 @@
+"""From a PyTorch model to a Relax module and its weights."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+import tvm
+from torch import Tensor, fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from tvm import relax
+
+from tvm_bridge._tensors import to_tvm
+from tvm_bridge.importing._decompositions import decompose
+from tvm_bridge.importing._interface import INTERFACE, describe_interface
+from tvm_bridge.importing._our_ops import is_served, our_calls, use_native_twins, use_references
+from tvm_bridge.importing._translation import translate
+
+Params = dict[str, tvm.runtime.Tensor]
+
+# The function that takes the place of `main` on a GPU that runs our kernels.
+MAIN_WITH_KERNELS = "main_with_kernels"
+
+
+def convert_to_relax(
+    model: torch.nn.Module,
+    input_shape: Sequence[int] | Tensor | Sequence[Tensor],
+    input_name: str | Sequence[str] = "input0",
+    *,
+    dynamic_shapes: Any = None,
+) -> tuple[tvm.IRModule, Params]:
+    """Imports a model for inference, for any target.
+
+    Args:
+        model: A module that `torch.export` can trace. It is not changed.
+        input_shape: The shape of its one input, which has the dtype of its weights. Or an example
+            tensor, or a sequence of them.
+        input_name: The inputs' names. One name for several inputs is numbered on: input0, input1.
+        dynamic_shapes: As for `torch.export.export`.
+
+    Returns:
+        The module, and copies of the weights by their names in the model. `main` takes the inputs
+        and then the weights, and has our ops as their references. If our library serves any of
+        them, `main_with_kernels` calls it instead, and `lower` picks one of the two.
+
+    Raises:
+        NotImplementedError: TVM cannot import an operator, which the message names.
+    """
+    args = _examples(model, input_shape)
+    names = _input_names(input_name, len(args))
+    program = trace(model, args, dynamic_shapes)
+    functions, params = {}, Params()
+    if any(map(is_served, our_calls(program.graph))):
+        function = import_program(program, params, names, with_kernels=True)
+        functions[MAIN_WITH_KERNELS] = function.with_attr("global_symbol", MAIN_WITH_KERNELS)
+    functions["main"] = import_program(program, params, names, with_kernels=False)
+    return tvm.IRModule(functions), params
+
+
+def trace(model: torch.nn.Module, args: Sequence[Tensor], dynamic_shapes: Any) -> ExportedProgram:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
+    if not args or not all(isinstance(arg, Tensor) for arg in args):
+        kinds = ", ".join(type(arg).__name__ for arg in args)
+        raise TypeError(f"the example inputs are ({kinds}), but must be one or more tensors")
+    # Copies, because torch.export takes a tensor that is given twice for one input.
+    args = tuple(arg.detach().clone(memory_format=torch.contiguous_format) for arg in args)
+    with torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
+        program = torch.export.export(model, args, dynamic_shapes=dynamic_shapes, strict=False)
+    use_native_twins(program.graph)
+    return program
+
+
+def import_program(
+    program: ExportedProgram, params: Params, names: Sequence[str] | None, *, with_kernels: bool
+) -> relax.Function:
+    """Translates `program`, and adds the weights that it uses to `params`.
+
+    The ops that become references stay so in `program`: import it with kernels first.
+    """
+    use_references(program.graph_module, keep_served=with_kernels)
+    with torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
+        program = decompose(program)
+    _reject_mutation(program)
+    graph = program.graph
+    for node in graph.find_nodes(
+        op="call_function", target=torch.ops.aten._assert_tensor_metadata.default
+    ):
+        graph.erase_node(node)
+    graph.eliminate_dead_code()
+
+    placeholders = {node.name: node for node in graph.find_nodes(op="placeholder")}
+    user_inputs = [placeholders[str(name)] for name in program.graph_signature.user_inputs]
+    names = names or [node.name for node in user_inputs]
+    inputs = {name: [node] for name, node in zip(names, user_inputs, strict=True)}
+    weights = _collect_weights(program, placeholders, params)
+    if clashes := inputs.keys() & weights.keys():
+        raise ValueError(f"an input and a weight are both named {clashes.pop()!r}")
+    attrs = {"num_input": len(inputs), INTERFACE: describe_interface(program)}
+    return translate(graph, inputs | weights, attrs)
+
+
+def _collect_weights(
+    program: ExportedProgram, placeholders: dict[str, fx.Node], params: Params
+) -> dict[str, list[fx.Node]]:
+    """The placeholders of each weight in use. Tied weights are stored once."""
+    tensors: dict[str, Any] = {**program.state_dict, **program.constants}
+    first_names: dict[Hashable, str] = {}
+    weights: dict[str, list[fx.Node]] = {}
+    for spec in program.graph_signature.input_specs:
+        node = placeholders[spec.arg.name]
+        if spec.kind is InputKind.USER_INPUT or not node.users:
+            continue
+        assert spec.target is not None
+        tensor = tensors[spec.target].detach()
+        identity = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+        name = first_names.setdefault(identity, spec.target)
+        weights.setdefault(name, []).append(node)
+        if name not in params:
+            params[name] = to_tvm(tensor.to("cpu", copy=True))
+    return weights
+
+
+def _reject_mutation(program: ExportedProgram) -> None:
+    specs = program.graph_signature.output_specs
+    if changed := [str(spec.target) for spec in specs if spec.kind is not OutputKind.USER_OUTPUT]:
+        raise NotImplementedError(
+            f"the model changes {', '.join(changed[:3])} in place, which a compiled model cannot. "
+            "If it is in training mode, call model.eval() first."
+        )
+
+
+def _examples(model: torch.nn.Module, given: Any) -> Sequence[Tensor]:
+    if isinstance(given, Tensor):
+        return (given,)
+    if not all(isinstance(size, int) for size in given):
+        return tuple(given)
+    tensors = [*model.parameters(), *model.buffers()] if isinstance(model, torch.nn.Module) else []
+    like = next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
+    return (like.new_zeros(tuple(given)),)
+
+
+def _input_names(given: str | Sequence[str], count: int) -> list[str]:
+    if isinstance(given, str):
+        stem = given.removesuffix("0")
+        return [given, *(f"{stem}{index}" for index in range(1, count))]
+    if len(given) != count or len(set(given)) != count:
+        raise ValueError(f"input_name is {list(given)}, but needs {count} different names")
+    return list(given)

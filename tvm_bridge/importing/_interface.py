@@ -1,0 +1,74 @@
+"""Carries what Relax's types do not say, from a traced program to a compiled model's signature."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import tvm
+from torch import fx
+from torch.export import ExportedProgram
+from tvm import relax
+
+from tvm_bridge._signature import TENSOR, Input, Signature, Structure
+
+# An attribute of `main`, with the ranges of its sizes and the structure of its outputs as JSON.
+INTERFACE = "torch_kernels.interface"
+
+# torch.export assumes that a dynamic size is at least this, in graphs that also hold for 1.
+_TRACED_MINIMUM = 2
+
+
+def describe_interface(program: ExportedProgram) -> str:
+    ranges = {
+        str(symbol): (
+            int(bounds.lower) if bounds.lower > _TRACED_MINIMUM else 1,
+            int(bounds.upper) if bounds.upper.is_Integer else None,
+        )
+        for symbol, bounds in program.range_constraints.items()
+    }
+    leaves: Any = program.graph.output_node().args[0]
+    outputs = _structure_of_value(program.call_spec.out_spec.unflatten(leaves))
+    return json.dumps({"ranges": ranges, "outputs": outputs})
+
+
+def signature_of(function: relax.Function) -> Signature:
+    """The signature of a function whose weights are bound, from any frontend."""
+    inputs = list(map(_input, function.params))
+    if INTERFACE in function.attrs:
+        return Signature(inputs, **json.loads(str(function.attrs[INTERFACE])))
+    return Signature(inputs, {}, _structure_of_type(function.ret_ty))
+
+
+def _input(parameter: relax.Var) -> Input:
+    kind = parameter.ty
+    if not isinstance(kind, relax.TensorType) or not isinstance(kind.shape, relax.ShapeExpr):
+        raise TypeError(f"{parameter.name} is {kind}, but must be a tensor with a shape")
+    shape = [int(s) if isinstance(s, tvm.tirx.IntImm) else _size_name(s) for s in kind.shape.values]
+    return Input(str(parameter.name), str(kind.dtype.dtype), shape)
+
+
+def _size_name(size: Any) -> str:
+    return str(size.name if tvm.ir.is_prim_var(size) else size)
+
+
+def _structure_of_value(value: Any) -> Structure:
+    if isinstance(value, fx.Node):
+        if not isinstance(value.meta["val"], torch.Tensor):
+            raise NotImplementedError("the model returns a dynamic number; return it as a tensor")
+        return TENSOR
+    if value is None or isinstance(value, bool | int | float | str):
+        return {"constant": value}
+    if isinstance(value, Mapping):
+        return {"dict": [[key, _structure_of_value(child)] for key, child in value.items()]}
+    if isinstance(value, list):
+        return {"list": list(map(_structure_of_value, value))}
+    # A named tuple, or any other class that is registered as a pytree.
+    children = torch.utils._pytree.tree_leaves(value, is_leaf=lambda child: child is not value)
+    return {"tuple": list(map(_structure_of_value, children))}
+
+
+def _structure_of_type(kind: Any) -> Structure:
+    if isinstance(kind, relax.TupleType):
+        return {"tuple": list(map(_structure_of_type, kind.fields))}
+    return TENSOR

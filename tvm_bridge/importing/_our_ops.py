@@ -1,0 +1,92 @@
+"""Chooses, for each call of one of our ops, between the native library and the op's reference."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch_kernels.ops._registration import ROWS
+from torch_kernels.ops._routes import has_kernels_for, route_on_hopper
+from torch_kernels.ops._row import JitRow, NativeRow
+
+# Of the packed functions that the native library registers.
+LIBRARY_PREFIX = "torch_kernels."
+
+
+def use_native_twins(graph: fx.Graph) -> None:
+    """Makes the ops that exist only in Python call the native ops with their meaning."""
+    for node in our_calls(graph):
+        row = ROWS[node.target]
+        if isinstance(row, JitRow) and isinstance(row.native_twin, NativeRow):
+            node.target = row.native_twin.op
+
+
+def use_references(module: fx.GraphModule, *, keep_served: bool) -> None:
+    """Makes our ops call their references, which the next trace of `module` spells out."""
+    for node in our_calls(module.graph):
+        if not (keep_served and is_served(node)):
+            node.args, node.kwargs = tuple(all_arguments(node)), {}
+            node.target = _as_function(ROWS[node.target].reference)
+    module.recompile()
+
+
+def our_calls(graph: fx.Graph) -> list[fx.Node]:
+    return [node for node in graph.nodes if node.op == "call_function" and node.target in ROWS]
+
+
+def op_name(node: fx.Node) -> str:
+    return str(ROWS[node.target].op._schema.name.rpartition("::")[2])
+
+
+def all_arguments(node: fx.Node) -> list[Any]:
+    """One argument for each parameter of the op, in order."""
+    parameters = ROWS[node.target].op._schema.arguments
+    rest = parameters[len(node.args) :]
+    values = [*node.args, *(node.kwargs.get(each.name, each.default_value) for each in rest)]
+    return [
+        float(value) if isinstance(value, int) and str(each.type) == "float" else value
+        for each, value in zip(parameters, values, strict=True)
+    ]
+
+
+def is_served(node: fx.Node) -> bool:
+    """Whether the library serves the call at every size that the graph allows.
+
+    The core's choices tell a size of 1 from the larger ones, and a dynamic size is traced at 2 or
+    more, so the traced sizes speak for all.
+    """
+    # Private ops may change between releases, and a saved model outlives those.
+    if not isinstance(ROWS[node.target], NativeRow) or op_name(node).startswith("_"):
+        return False
+    values = [arg.meta["val"] if isinstance(arg, fx.Node) else arg for arg in all_arguments(node)]
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    dtypes = [value for value in values if isinstance(value, torch.dtype)]
+    if any(isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) for value in values):
+        return False
+    if any(None in _traced_shape(tensor) for tensor in tensors):
+        return False
+    if not has_kernels_for([*dtypes, *(tensor.dtype for tensor in tensors)]):
+        return False
+    return route_on_hopper(op_name(node), list(map(_example, values))) != 0
+
+
+def _traced_shape(tensor: torch.Tensor) -> list[Any]:
+    """None stands for a size that depends on data."""
+    sizes: list[Any] = list(tensor.shape)
+    return [size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes]
+
+
+def _example(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    return torch.empty(_traced_shape(value), dtype=value.dtype, device="meta")
+
+
+def _as_function(reference: Callable[..., Any]) -> Callable[..., Any]:
+    """FX needs a target with a name, which a partial lacks."""
+
+    def run_reference(*args: Any) -> Any:
+        return reference(*args)
+
+    return run_reference

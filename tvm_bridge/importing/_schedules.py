@@ -1,0 +1,41 @@
+"""Default schedules, for the TIR functions that nobody has tuned."""
+
+from typing import Any
+
+import tvm
+from tvm.s_tir import dlight
+from tvm.target import Target
+
+from tvm_bridge.importing._cpu_schedule import schedule_for_cpu
+from tvm_bridge.importing._targets import TargetLike, resolve_target
+
+_IS_SCHEDULED = "tirx.is_scheduled"
+
+
+def schedule_by_default(mod: tvm.IRModule, target: TargetLike = "auto") -> tvm.IRModule:
+    """A lowered module with every function scheduled. Those that already are stay as they are."""
+    target, mod = resolve_target(target), mod.clone()
+    schedule = _schedule_for_gpu if target.kind.name == "cuda" else schedule_for_cpu
+    with target:
+        for name, function in mod.functions_items():
+            if isinstance(function, tvm.tirx.PrimFunc) and not is_scheduled(function):
+                mod[name] = schedule(function, target).with_attr(_IS_SCHEDULED, True)
+    return mod
+
+
+def is_scheduled(function: Any) -> bool:
+    return bool(function.attrs.get(_IS_SCHEDULED, False))
+
+
+def _schedule_for_gpu(function: Any, target: Target) -> Any:
+    """TVM's own rules, in TVM's order."""
+    gpu = dlight.gpu
+    for rule in (gpu.Matmul(), gpu.GEMV(), gpu.Reduction(), gpu.GeneralReduction()):
+        try:
+            schedule = rule.apply(function, target, False)
+        except (tvm.s_tir.ScheduleError, AssertionError):
+            continue  # A rule may find out only midway that it does not fit.
+        if schedule is not None:
+            return schedule.mod["main"]
+    schedule = gpu.Fallback().apply(function, target, False)
+    return function if schedule is None else schedule.mod["main"]

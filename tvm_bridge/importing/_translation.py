@@ -1,0 +1,302 @@
+"""Translates a decomposed graph into a Relax function, node by node.
+
+TVM's converters do most of it. Around them, this file restores PyTorch's dtypes: half-precision
+arithmetic is done in float32 and rounded once, and every result has the dtype that was traced.
+"""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import tvm
+from torch import Tensor, fx
+from tvm import relax
+from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
+
+from torch_kernels.ops._registration import ROWS
+from tvm_bridge.importing._our_ops import LIBRARY_PREFIX, all_arguments, op_name
+
+aten = torch.ops.aten
+
+_HALF_DTYPES = ("float16", "bfloat16")
+
+_PRODUCTS = (aten.mm.default, aten.bmm.default, aten.mv.default, aten.dot.default)
+_SCALED_PRODUCTS = (aten.addmm.default, aten.baddbmm.default)
+
+# What computes, but is not tagged as pointwise.
+_ACCUMULATING = {
+    aten._adaptive_avg_pool2d,
+    aten._adaptive_avg_pool3d,
+    aten._log_softmax,
+    aten._softmax,
+    aten.avg_pool2d,
+    aten.avg_pool3d,
+    aten.cumprod,
+    aten.cumsum,
+    aten.gelu,
+    aten.linalg_vector_norm,
+    aten.mean,
+    aten.native_group_norm,
+    aten.prod,
+    aten.sum,
+    aten.upsample_bilinear2d,
+    aten.var,
+}
+
+# TVM gives the first result of these, and zeros or nothing for the others.
+_FIRST_RESULT_ONLY = {
+    aten.max_pool2d_with_indices,
+    aten.max_pool3d_with_indices,
+    aten.native_group_norm,
+}
+
+_SIZE_OPERATORS = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "FloorDiv": operator.floordiv,
+    "CleanDiv": operator.floordiv,
+    "Mod": operator.mod,
+    "PythonMod": operator.mod,
+    "Max": tvm.tirx.max,
+    "Min": tvm.tirx.min,
+}
+
+
+def translate(
+    graph: fx.Graph, inputs: Mapping[str, Sequence[fx.Node]], attrs: Mapping[str, Any]
+) -> relax.Function:
+    """A function that returns the graph's output tensors: one alone, or several as a tuple.
+
+    `inputs` names each parameter, and lists the placeholders that stand for it.
+    """
+    translator = _Translator()
+    translator.reject_unsupported(graph)
+    return translator.translate(graph, inputs, attrs)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+class _Translator:
+    def __init__(self) -> None:
+        self.builder = relax.BlockBuilder()
+        self.importer = ExportedProgramImporter()
+        self.importer.block_builder = self.builder
+        self.values: dict[fx.Node, Any] = self.importer.env
+        self.symbols: dict[str, Any] = {}
+        self.converters: dict[Any, Callable[[fx.Node], Any]] = {
+            **dict.fromkeys(ROWS, self.call_library),
+            **dict.fromkeys(_PRODUCTS, self.product),
+            **dict.fromkeys(_SCALED_PRODUCTS, self.scaled_product),
+            aten.convolution.default: self.convolution,
+            # Every result is cast to its traced dtype.
+            aten._to_copy.default: self.first_argument,
+            aten.clone.default: self.first_argument,
+        }
+
+    def reject_unsupported(self, graph: fx.Graph) -> None:
+        calls = [node for node in graph.nodes if node.op == "call_function"]
+        missing = {str(node.target): node for node in reversed(calls) if not self.supports(node)}
+        if missing:
+            listed = ", ".join(map(_describe, reversed(missing.values())))
+            raise NotImplementedError(f"TVM cannot import {listed}")
+
+    def supports(self, node: fx.Node) -> bool:
+        target: Any = node.target
+        if target in self.converters or isinstance(node.meta.get("val"), torch.SymInt):
+            return True
+        # TVM looks converters up by name alone, so it would take any `linear` for aten's.
+        if getattr(target, "namespace", "aten") != "aten":
+            return False
+        # TVM turns random numbers into constants, and dropout into nothing.
+        if torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()):
+            return False
+        if _packet(node) in _FIRST_RESULT_ONLY and any(u.args[1] and u.users for u in node.users):
+            return False
+        return target.__name__ in self.importer.convert_map
+
+    def translate(
+        self, graph: fx.Graph, inputs: Mapping[str, Sequence[fx.Node]], attrs: Mapping[str, Any]
+    ) -> relax.Function:
+        parameters = []
+        for name, nodes in inputs.items():
+            parameters.append(relax.Var(name, self.type_of(nodes[0].meta["val"])))
+            self.values.update(dict.fromkeys(nodes, parameters[-1]))
+        with self.builder.function("main", parameters, dict(attrs)):
+            with self.builder.dataflow():
+                for node in graph.nodes:
+                    if node.op == "call_function":
+                        self.values[node] = self.convert(node)
+                results = [self.values[node] for node in output_tensors(graph)]
+                output = self.builder.emit_output(
+                    results[0] if len(results) == 1 else relax.Tuple(results)
+                )
+            self.builder.emit_func_output(output)
+        return self.builder.get()["main"]
+
+    def convert(self, node: fx.Node) -> Any:
+        traced = node.meta.get("val")
+        try:
+            if isinstance(traced, torch.SymInt):
+                return self.size(traced)
+            if not isinstance(traced, Tensor):
+                return self.converters.get(node.target, self.convert_with_tvm)(node)
+            if _is_empty(traced):
+                return self.empty(traced)
+            result = self.converters.get(node.target, self.convert_with_tvm)(node)
+            return self.cast(self.builder.normalize(result), dtype_name(traced.dtype))
+        # TVM's converters fail with errors of every type, which do not say where.
+        except Exception as error:
+            raise NotImplementedError(f"TVM cannot import {_describe(node)}: {error}") from error
+
+    def convert_with_tvm(self, node: fx.Node) -> Any:
+        originals = {operand: self.values[operand] for operand in node.all_input_nodes}
+        if _computes(node):
+            for operand, value in originals.items():
+                self.values[operand] = self.widen(value, operand, node)
+        target: Any = node.target
+        result = self.importer.convert_map[target.__name__](node)
+        self.values.update(originals)
+        return result
+
+    def widen(self, value: Any, operand: fx.Node, node: fx.Node) -> Any:
+        """An operand of `node`, in the dtype that PyTorch computes in."""
+        traced, result = operand.meta.get("val"), node.meta.get("val")
+        if isinstance(traced, torch.SymInt) and torch.Tag.pointwise in _tags(node):
+            traced, value = torch.empty((), dtype=torch.int64), self.scalar(value)
+        is_condition = _packet(node) is aten.where and operand is node.args[0]
+        if not isinstance(traced, Tensor) or is_condition:
+            return value
+        dtype = traced.dtype
+        if isinstance(result, Tensor) and result.dtype != torch.bool:
+            dtype = torch.promote_types(dtype, result.dtype)
+        elif any(isinstance(argument, float) for argument in node.args):
+            if dtype.is_floating_point:
+                return value  # A comparison rounds its scalar to the tensor's dtype.
+            dtype = torch.float32
+        return self.cast(value, _accumulator(dtype_name(dtype)))
+
+    def call_library(self, node: fx.Node) -> Any:
+        traced = node.meta["val"]
+        types = self.type_of(traced) if isinstance(traced, Tensor) else [*map(self.type_of, traced)]
+        arguments = list(map(self.packed_argument, all_arguments(node)))
+        return self.emit(relax.call_dps_packed(LIBRARY_PREFIX + op_name(node), arguments, types))
+
+    def packed_argument(self, argument: Any) -> Any:
+        if isinstance(argument, fx.Node):
+            return self.values[argument]
+        if argument is None:
+            return relax.op.null_value()
+        if isinstance(argument, torch.dtype):
+            return relax.StringImm(dtype_name(argument))
+        if isinstance(argument, float):
+            return relax.prim_value(tvm.tirx.FloatImm("float64", argument))
+        return relax.prim_value(int(argument))
+
+    def product(self, node: fx.Node) -> Any:
+        a, b = self.importer.retrieve_args(node)[-2:]
+        return self.emit(relax.op.matmul(a, b, out_dtype=_accumulator(_dtype_of(a))))
+
+    def scaled_product(self, node: fx.Node) -> Any:
+        alpha, beta = node.kwargs.get("alpha", 1), node.kwargs.get("beta", 1)
+        out = self.scale(self.product(node), alpha)
+        if beta == 0:
+            return out
+        addend = self.cast(self.first_argument(node), _dtype_of(out))
+        return self.emit(relax.op.add(out, self.scale(addend, beta)))
+
+    def convolution(self, node: fx.Node) -> Any:
+        """TVM's converter accumulates in float32 whatever the operands, so the bias must match."""
+        bias = node.args[2]
+        if not isinstance(bias, fx.Node):
+            return self.convert_with_tvm(node)
+        original = self.values[bias]
+        self.values[bias] = self.cast(original, _accumulator(_dtype_of(original)))
+        out = self.convert_with_tvm(node)
+        self.values[bias] = original
+        return out
+
+    def first_argument(self, node: fx.Node) -> Any:
+        return self.importer.retrieve_args(node)[0]
+
+    def empty(self, traced: Tensor) -> Any:
+        """A constant where it can be: a GPU cannot launch a kernel over no elements."""
+        shape, dtype = list(map(self.size, traced.shape)), dtype_name(traced.dtype)
+        if all(isinstance(size, int) for size in shape):
+            return self.emit(relax.const(tvm.runtime.empty(shape, dtype)))
+        return self.emit(relax.op.zeros(shape, dtype))
+
+    def scalar(self, size: Any) -> Any:
+        def fill(size: Any) -> Any:
+            return tvm.te.compute((), lambda: size, name="size")
+
+        return self.builder.emit_te(fill, size)
+
+    def scale(self, value: Any, factor: Any) -> Any:
+        if factor == 1:
+            return value
+        return self.emit(relax.op.multiply(value, relax.const(factor, _dtype_of(value))))
+
+    def cast(self, value: Any, dtype: str) -> Any:
+        return value if _dtype_of(value) == dtype else self.emit(relax.op.astype(value, dtype))
+
+    def emit(self, expression: Any) -> Any:
+        return self.builder.emit(expression)
+
+    def type_of(self, traced: Tensor) -> Any:
+        return relax.TensorType(list(map(self.size, traced.shape)), dtype_name(traced.dtype))
+
+    def size(self, size: int | torch.SymInt) -> Any:
+        return self.expression(size.node.expr) if isinstance(size, torch.SymInt) else size
+
+    def expression(self, formula: Any) -> Any:
+        """A SymPy formula of sizes, in TVM's terms."""
+        if formula.is_Integer:
+            return int(formula)
+        if formula.is_Symbol:
+            return self.symbols.setdefault(formula.name, tvm.tirx.Var(formula.name, "int64"))
+        first, *rest = map(self.expression, formula.args)
+        if formula.is_Pow:
+            combine, rest = operator.mul, [first] * (rest[0] - 1)
+        else:
+            combine = _SIZE_OPERATORS[type(formula).__name__]
+        for operand in rest:
+            first = combine(first, operand)
+        return first
+
+
+def output_tensors(graph: fx.Graph) -> list[fx.Node]:
+    outputs: Any = graph.output_node().args[0]
+    return [output for output in outputs if isinstance(output, fx.Node)]
+
+
+def _accumulator(dtype: str) -> str:
+    return "float32" if dtype in _HALF_DTYPES else dtype
+
+
+def _dtype_of(value: Any) -> str:
+    return str(value.ty.dtype.dtype)
+
+
+def _is_empty(tensor: Tensor) -> bool:
+    return any(isinstance(size, int) and size == 0 for size in tensor.shape)
+
+
+def _packet(node: fx.Node) -> Any:
+    return getattr(node.target, "overloadpacket", None)
+
+
+def _tags(node: fx.Node) -> Any:
+    return getattr(node.target, "tags", ())
+
+
+def _computes(node: fx.Node) -> bool:
+    return torch.Tag.pointwise in _tags(node) or _packet(node) in _ACCUMULATING
+
+
+def _describe(node: fx.Node) -> str:
+    """The operator, and the innermost module that calls it."""
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values() if path]
+    return f"{node.target} (in {paths[-1]})" if paths else str(node.target)
