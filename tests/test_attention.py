@@ -6,6 +6,8 @@ import torch
 from accuracy import assert_matches
 from differentiation import assert_trains_alike, values_and_gradients, with_grad
 from op_table import ATTENTION_SAMPLES, Maker, pytorch_attention
+from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
@@ -60,6 +62,30 @@ def test_scores_far_from_zero_do_not_overflow(sign, causal, triton_device):
     assert all(x.isfinite().all() for x in values_and_gradients(ours, (q, k, v, None, causal))[0])
 
 
+def test_huge_scores_pick_one_value(triton_device):
+    make = Maker(triton_device, torch.float16)
+    q, k, v = make(1, 2, 70, 64, scale=1e4), make(1, 2, 150, 64, scale=1e4), make(1, 2, 150, 64)
+    (out, *_, grad_v), (grad,) = values_and_gradients(ours, (q, k, v))
+    weights = (q.double() @ k.double().mT).softmax(-1)
+    assert torch.equal(out, (weights @ v.double()).half())
+    # NumPy, behind the interpreter, rounds the transposed scores differently.
+    if triton_device == "cuda":
+        torch.testing.assert_close(grad_v, (weights.mT @ grad.double()).half())
+
+
+def test_the_first_keys_may_all_score_minus_infinity(triton_device):
+    make = Maker(triton_device, torch.float16)
+    q, k, v = make(1, 1, 9, 32).abs() + 1, make(1, 1, 200, 32), make(1, 1, 200, 32)
+    k[:, :, :128, 0] = -torch.inf
+    assert_matches(lambda *_: ours(q, k, v), pytorch_attention, q, k[:, :, 128:], v[:, :, 128:])
+
+
+def test_torch_func_checks_the_arguments_too():
+    q, k = torch.ones(1, 1, 4, 8), torch.ones(3, 1, 4, 8)
+    with pytest.raises(RuntimeError, match="flash_attention: k has shape"):
+        torch.func.grad(lambda q: flash_attention(q, k, k).sum())(q)
+
+
 def test_nans_around_the_tensors_are_not_read(triton_device):
     make = Maker(triton_device, torch.float16)
     fenced = torch.full((3, 1, 2, 80, 32), torch.nan, device=triton_device, dtype=torch.float16)
@@ -105,6 +131,17 @@ def test_the_reference_does_not_hold_the_scores(dtype):
     with LargestTensor() as largest:
         values_and_gradients(ours, args)
     assert largest.size <= 2 * 512 * 24
+
+
+def test_a_graph_traced_on_a_short_sequence_does_not_hold_the_scores_of_a_long_one():
+    def args(length):
+        return [torch.ones(1, 2, length, width) for width in (16, 16, 32)]
+
+    functional = dispatch_functionalize(lambda q, k, v: ours(q, k, v, 0.25), FunctionalTensorMode())
+    graph = make_fx(functional, tracing_mode="symbolic")(*args(24))
+    with LargestTensor() as largest:
+        graph(*args(512))
+    assert largest.size <= 2 * 512 * 32
 
 
 @pytest.mark.gpu

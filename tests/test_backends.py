@@ -53,6 +53,16 @@ def test_naming_a_backend_does_not_break_the_graph(backend):
     assert torch.equal(compiled(x, x, backend=backend), x @ x)
 
 
+def test_a_number_of_rows_that_depends_on_data_compiles(device):
+    torch.compiler.reset()
+    x = Maker(device, torch.float16)(16, 16)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        compiled = torch.compile(
+            lambda x: gemm(x[x[0] > 0], x, backend="triton"), backend="aot_eager", fullgraph=True
+        )
+        assert_matches(compiled, lambda x: x[x[0] > 0] @ x, x)
+
+
 def test_an_unknown_backend_lists_the_choices():
     with pytest.raises(ValueError, match=r"backend is 'cublas'.*'auto', 'cutlass', 'triton'"):
         gemm(torch.ones(2, 2), torch.ones(2, 2), backend="cublas")
@@ -158,6 +168,19 @@ def test_an_output_or_operand_of_70000_by_32768(backend):
     ]:
         assert_matches(lambda *_, whole=whole: whole[-8:], pytorch_gemm, *ends)
     del out, whole, ends
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.gpu
+@pytest.mark.large
+@python_backends
+def test_batches_that_lie_2_to_the_31_elements_apart(backend):
+    if torch.cuda.mem_get_info()[0] < 16 * 2**30:
+        pytest.skip("needs 16 GiB of free GPU memory")
+    make = Maker("cuda", torch.bfloat16)
+    a, b = make(2, 65536, 16), make(2, 16, 32768)
+    corner = gemm(a, b, backend=backend)[:, -8:].clone()
+    assert_matches(lambda *_: corner, pytorch_gemm, a[:, -8:], b)
     torch.cuda.empty_cache()
 
 

@@ -267,5 +267,5 @@ def test_bad_definitions_and_calls_are_explained():
     two_gradients = as_torch_op("bad", module, lambda x: x, lambda grad, x: (grad, grad))
     with pytest.raises(RuntimeError, match="returned 2 gradients, but needs to return 1"):
         two_gradients(torch.ones(2, 8, requires_grad=True)).sum().backward()
-    with pytest.raises((TypeError, ValueError), match="shape"):
+    with pytest.raises((TypeError, ValueError), match=r"Tensor\(\[rows, 8\]"):
         two_gradients(torch.ones(2, 9))

@@ -59,7 +59,8 @@ class Replay:
         with torch.cuda.stream(stream):
             function(*input_sets[0])
             # Not torch.cuda.graph, which empties the allocator's cache for every capture.
-            self._graph.capture_begin(pool)
+            # In the default mode, any other thread that allocates memory meanwhile would fail.
+            self._graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 for _ in range(passes):
                     self.outputs = [function(*inputs) for inputs in input_sets]

@@ -20,6 +20,10 @@ _MAX_STRIDE = 2**31 - 1
 def launch_gemm(product: Product, block: Block) -> None:
     _, _, c, out, alpha, beta, _ = product
     batches, m, n, _ = product.extents
+    if batches > 1 and any(x is not None and x.stride(0) > _MAX_STRIDE for x in product[:4]):
+        for index in range(batches):
+            launch_gemm(_one_of(product, index), block)
+        return
     (a, a_transposed), (b, b_transposed) = as_stored(product.a), as_stored(product.b)
     arrays = map(_as_array, (a, b, a if c is None else c, out))
     tiles = batches * ceil_div(m, block.m) * ceil_div(n, block.n)
@@ -44,9 +48,19 @@ def kernel_for(block: Block, dtype: torch.dtype) -> Any:
     return gemm
 
 
+def _one_of(product: Product, index: int) -> Product:
+    def pick(matrices: Tensor) -> Tensor:
+        return matrices if len(matrices) == 1 else matrices[index : index + 1]
+
+    a, b, c, out, *_ = product
+    return product._replace(a=pick(a), b=pick(b), c=None if c is None else pick(c), out=pick(out))
+
+
 def _as_array(matrices: Tensor) -> Tensor:
-    """Without history, and with no stride past 32 bits on a dimension that is never stepped."""
+    """Without history, and with cuTile's 32-bit strides. Only an input's rows can lie further."""
     matrices = matrices.detach()
+    if max(matrices.stride()[1:]) > _MAX_STRIDE:
+        matrices = matrices.clone(memory_format=torch.contiguous_format)
     if max(matrices.stride()) <= _MAX_STRIDE:
         return matrices
     layout = zip(matrices.shape, matrices.stride(), strict=True)

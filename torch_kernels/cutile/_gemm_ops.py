@@ -71,7 +71,7 @@ def tiled_gemm(
             raise TypeError(
                 f"tiled_gemm: {name} is a {type(array).__name__}, but needs a TileArray"
             )
-    a, b = A.to_tensor().detach(), B.to_tensor().detach()
+    a, b = (array.to_tensor().detach().resolve_neg() for array in (A, B))
     unserved_sizes = check_product("tiled_gemm", a, b, None, None)
     block = _check_block(block_shape, a.dtype)
     backends.require("tiled_gemm", "cutile", a.device)

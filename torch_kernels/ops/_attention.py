@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_kernels.ops._operands import tma_can_address, typical
+from torch_kernels.ops._operands import aligned
 
 MAX_HEAD_SIZE = 256
 
@@ -88,7 +88,8 @@ def _per_query_head(tensor: Tensor, q: Tensor) -> Tensor:
 
 def _fused(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Tensor:
     v_width = v.shape[3]
-    if math.prod(map(typical, (*q.shape[:3], k.shape[2]))) > _FEW_SCORES:
+    scores = math.prod((*q.shape[:3], k.shape[2]))
+    if isinstance(scores, torch.SymInt) or scores > _FEW_SCORES:
         # SDPA silently holds all the scores where no fused kernel takes the heads or the widths.
         width = max(q.shape[3], v_width)
         width += -width % _FUSED_WIDTH_STEP
@@ -97,7 +98,7 @@ def _fused(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Tenso
         )
         if q.is_cuda:
             k, v = _per_query_head(k, q), _per_query_head(v, q)
-    q, k, v = map(_aligned, (q, k, v))
+    q, k, v = map(_readable, (q, k, v))
     out = F.scaled_dot_product_attention(
         q,
         k,
@@ -109,10 +110,11 @@ def _fused(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Tenso
     return out if out.shape[3] == v_width else out[..., :v_width]
 
 
-def _aligned(tensor: Tensor) -> Tensor:
+def _readable(tensor: Tensor) -> Tensor:
     """SDPA's fused kernels decline a strided row, and on the GPU fault on a misaligned one."""
-    is_readable = tma_can_address(tensor) if tensor.is_cuda else tensor.stride(3) == 1
-    return tensor if is_readable else tensor.clone(memory_format=torch.contiguous_format)
+    if tensor.is_cuda:
+        return aligned(tensor)
+    return tensor if tensor.stride(3) == 1 else tensor.contiguous()
 
 
 def _spelled_out(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Tensor:

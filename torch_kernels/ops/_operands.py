@@ -45,8 +45,13 @@ def as_stored(matrices: Tensor) -> tuple[Tensor, bool]:
     """`matrices` or their transpose, copied if TMA cannot read them; and whether transposed."""
     transposed = is_column_major(matrices)
     stored = matrices.mT if transposed else matrices
-    if not tma_can_address(stored):
-        width, line = stored.shape[-1], _CACHE_LINE // stored.element_size()
-        # Never a padding of 0: Inductor would drop that copy and keep the unaligned address.
-        stored = F.pad(stored, (0, line - width % line))[..., :width]
-    return stored, transposed
+    return aligned(stored), transposed
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """`tensor`, or if TMA cannot address it, a copy whose rows start on cache lines."""
+    if tma_can_address(tensor):
+        return tensor
+    width, line = tensor.shape[-1], _CACHE_LINE // tensor.element_size()
+    # Never a padding of 0: Inductor would drop that copy and keep the unaligned address.
+    return F.pad(tensor.contiguous(), (0, line - width % line))[..., :width]

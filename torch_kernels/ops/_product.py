@@ -79,6 +79,8 @@ def check_product(
     if torch.float64 in (out_dtype, None if c is None else c.dtype) and a.dtype != torch.float64:
         return "the epilogue works in float32"
     size = math.prod(shape)
+    if isinstance(work := size * k, torch.SymInt) and work.node.hint is None:
+        return "the sizes depend on data"
     if size == 0 or k == 0:
         return "the product is empty"
     columns = b.shape[-1] if b.dim() > 1 else 1

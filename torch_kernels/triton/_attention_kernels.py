@@ -1,8 +1,11 @@
 """Attention that never holds the scores, on tensors of shape (batch, heads, rows, width).
 
-Scores are in units of log 2, so that each exponential is one instruction. The forward pass saves
-the logarithm of each row's sum of exponentials. The backward pass recomputes the weights twice,
-per query tile and per key tile, so that no sum depends on the order in which programs run.
+The forward pass saves the logarithm of each row's sum of exponentials, in the units of the unscaled
+scores. The backward pass recomputes the weights twice, per query tile and per key tile, so that no
+sum depends on the order in which programs run.
+
+Scores are scaled after their row's maximum is subtracted. One fused multiply-add would leave the
+maximum's rounding error in the exponent, which overflows once scores reach about 1e8.
 
 Each tensor is a TMA descriptor, or a pointer with the strides of its first three dimensions.
 """
@@ -127,7 +130,7 @@ def forward(
     follow_previous_kernel(OVERLAP)
 
     q_block = _load(q, batch, head, row, BLOCK_Q, QK_WIDTH)
-    highest = tl.full((BLOCK_Q,), float("-inf"), tl.float32)
+    highest = tl.full((BLOCK_Q,), -3e38, tl.float32)  # Finite, in case the first scores are -inf.
     total = tl.zeros((BLOCK_Q,), tl.float32)
     result = tl.zeros((BLOCK_Q, padded_width(V_WIDTH)), tl.float32)
     unmasked_end, end = _key_range(row, keys, BLOCK_Q, BLOCK_K, CAUSAL)
@@ -135,9 +138,9 @@ def forward(
         scores = tl.dot(q_block, _load(k, batch, head // group, key, BLOCK_K, QK_WIDTH).T)
         if key >= unmasked_end:
             scores = _mask(scores, float("-inf"), rows, key, keys, CAUSAL)
-        new_highest = tl.maximum(highest, tl.max(scores, 1) * scale)
-        weights = tl.exp2(scores * scale - new_highest[:, None])
-        decay = tl.exp2(highest - new_highest)
+        new_highest = tl.maximum(highest, tl.max(scores, 1))
+        weights = tl.exp2((scores - new_highest[:, None]) * scale)
+        decay = tl.exp2((highest - new_highest) * scale)
         total = total * decay + tl.sum(weights, 1)
         v_block = _load(v, batch, head // group, key, BLOCK_K, V_WIDTH)
         result = tl.dot(weights.to(v_block.dtype), v_block, result * decay[:, None])
@@ -146,7 +149,7 @@ def forward(
     _store(out, batch, head, row, result * (1 / total)[:, None], V_WIDTH)
     if log_sums is not None:
         log_sums += flat_head.to(tl.int64) * queries
-        tl.store(log_sums + rows, highest + tl.log2(total), rows < queries)
+        tl.store(log_sums + rows, highest + tl.log2(total) / scale, rows < queries)
 
 
 @triton.jit(do_not_specialize=["batches", "heads", "keys"])
@@ -189,7 +192,7 @@ def query_gradient(
             k_block = _load(k, batch, head // group, key, BLOCK_K, QK_WIDTH)
             v_block = _load(v, batch, head // group, key, BLOCK_K, V_WIDTH)
             scores, grad_weights = tl.dot(q_block, k_block.T), tl.dot(grad_block, v_block.T)
-            weights = tl.exp2(scores * (scale * _LOG2_E) - log_sum[:, None])
+            weights = tl.exp2((scores - log_sum[:, None]) * (scale * _LOG2_E))
             if key >= unmasked_end:
                 weights = _mask(weights, 0, rows, key, keys, CAUSAL)
             grad_scores = weights * (grad_weights - row_dot[:, None])
@@ -241,7 +244,7 @@ def key_value_gradients(
             log_sum = tl.load(log_sums + first_offset + rows, rows < queries, 0)
             row_dot = tl.load(row_dots + first_offset + rows, rows < queries, 0)
             scores, grad_weights = tl.dot(k_block, q_block.T), tl.dot(v_block, grad_block.T)
-            weights = tl.exp2(scores * (scale * _LOG2_E) - log_sum[None, :])
+            weights = tl.exp2((scores - log_sum[None, :]) * (scale * _LOG2_E))
             if CAUSAL:
                 weights = tl.where(columns[:, None] <= rows[None, :], weights, 0)
             if dv is not None:

@@ -54,6 +54,9 @@ def flash_attention(
 def _reference(
     q: Tensor, k: Tensor, v: Tensor, softmax_scale: float | None = None, causal: bool = False
 ) -> Tensor:
+    if is_transformed():
+        # Such a call comes here directly, and SDPA would broadcast what we refuse.
+        check_attention("flash_attention", q, k, v)
     return attend(q, k, v, softmax_scale, causal, fused=not is_transformed())
 
 
@@ -63,8 +66,8 @@ def _why_unserved(
     check_attention("flash_attention", q, k, v)
     if q.element_size() != 2:
         return "the kernels need float16 or bfloat16"
-    if softmax_scale is not None and not 0 < softmax_scale < math.inf:
-        return "the kernels need a positive scale"
+    if softmax_scale is not None and not 1e-30 < softmax_scale < 1e30:
+        return "the kernels need a positive scale well within float32"
     if q.numel() == 0 or k.numel() == 0:
         return "there are no queries or no keys"
     if any(math.prod(tensor.shape[:3]) > _MAX_ROWS for tensor in (q, k)):
