@@ -66,7 +66,10 @@ def run_inference(
     names = [each.name for each in session.get_inputs()]
     if len(names) != 1:
         raise ValueError(f"run_inference needs a model of one input, but this one has {names}")
-    return np.asarray(session.run(None, {names[0]: np.asarray(input_data, order="C")})[0])
+    array = np.asarray(input_data)
+    # ONNX Runtime would read the bytes of another byte order as they are.
+    array = array.astype(array.dtype.newbyteorder("="), order="C", copy=False)
+    return np.asarray(session.run(None, {names[0]: array})[0])
 
 
 def _sort_options(onnxruntime: Any, options: Mapping[str, Any]) -> tuple[Any, dict[str, str]]:

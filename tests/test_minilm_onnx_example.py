@@ -11,6 +11,7 @@ from pathlib import Path
 import onnx
 import onnxruntime
 import pytest
+from toolchain import build_with_onnxruntime, run
 from transformers import AutoConfig
 
 import ort_bridge
@@ -53,7 +54,18 @@ def test_the_command(finished):
     model = onnx.load(folder / "model.onnx")
     onnx.checker.check_model(model, full_check=True)
     assert sum(node.op_type == "Linear" for node in model.graph.node) == 36
-    assert len(model.functions) == 2
+    assert len({node.overload for node in model.graph.node if node.domain}) == 2
+
+
+def test_the_cpp_example_runs_the_file(finished, tmp_path):
+    program = build_with_onnxruntime(EXAMPLES / "onnxruntime/run_model.cpp", tmp_path)
+    path = finished[0] / "model.onnx"
+    output = run(program, ort_bridge.library_path(), path, input="1 3  101 7592 102   1 3  1 1 1")
+    feeds = {"input_ids": [[101, 7592, 102]], "attention_mask": [[1, 1, 1]]}
+    (expected,) = ort_bridge.create_session(path, "cpu").run(None, feeds)
+    shape, values = (line.split() for line in output.splitlines())
+    assert shape == ["1", "384"]
+    assert [*map(float, values)] == pytest.approx(expected[0].tolist(), abs=1e-6)
 
 
 def test_the_server_notices_a_wrong_embedding(finished, tmp_path):

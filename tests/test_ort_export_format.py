@@ -240,5 +240,12 @@ def test_bad_models_are_refused(node, x_type, versions, message):
         ort_bridge.add_function_bodies(parse(graph, **versions))
 
 
+def test_a_runtime_that_takes_the_last_function_of_a_name_finds_one_it_cannot_load(path):
+    last = {function.name: function for function in onnx.load(path).functions}
+    assert {function.node[0].op_type for function in last.values()} == {
+        "ThisFileNeedsOnnxRuntime_1_27_OrLater"
+    }
+
+
 if __name__ == "__main__":
     export_every_node_type(FIXTURES / f"version_{VERSION}.onnx")

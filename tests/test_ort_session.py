@@ -41,7 +41,9 @@ def test_the_gelu_model_may_be_dynamic_but_not_negative():
 
 @pytest.mark.parametrize("use_cuda", [False, pytest.param(True, marks=pytest.mark.ort_cuda)])
 def test_run_inference(use_cuda, model):
-    np.testing.assert_allclose(ort_bridge.run_inference(model, X, use_cuda), gelu_erf(X), atol=1e-6)
+    np.testing.assert_allclose(
+        ort_bridge.run_inference(model, X.astype(">f4"), use_cuda), gelu_erf(X), atol=1e-6
+    )
 
 
 def test_registering_returns_the_path_and_may_be_repeated(model):

@@ -1,6 +1,7 @@
 """Gives each of our nodes a model-local function, or replaces it with standard ONNX."""
 
 import ast
+import collections
 import hashlib
 import itertools
 import warnings
@@ -21,6 +22,7 @@ from ort_bridge.exporting._tracing import trace_bodies
 # PyTorch translates into this opset, and converts only whole models to older ones.
 _OLDEST_OPSET = 18
 _IR_VERSION_WITH_OVERLOADS = 10
+_REFUSAL = "ThisFileNeedsOnnxRuntime_1_27_OrLater"
 
 _Model = TypeVar("_Model", torch.onnx.ONNXProgram, ir.Model, onnx.ModelProto)
 
@@ -69,6 +71,7 @@ def complete(model: ir.Model) -> None:
                 _attach(model, node, bodies[call])
 
     NameFixPass()(model)
+    _refuse_runtimes_without_overloads(model)
     if not any(node.domain == DOMAIN for node in all_nodes(model)):
         del model.opset_imports[DOMAIN]
     if any(_misses_tensor_cores(call, route) for call, route in routes.items()):
@@ -88,8 +91,12 @@ def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
 
 def bare_nodes(model: ir.Model) -> list[ir.Node]:
     """Our nodes that have no function yet."""
-    ours = (node for node in all_nodes(model) if node.domain == DOMAIN)
+    ours = filter(_is_op, all_nodes(model))
     return [node for node in ours if node.op_identifier() not in model.functions]
+
+
+def _is_op(node: ir.Node) -> bool:
+    return node.domain == DOMAIN and node.op_type != _REFUSAL
 
 
 def check_opset(opset: int) -> None:
@@ -114,7 +121,7 @@ def _inline_callers(model: ir.Model) -> None:
     def reaches_bare_node(function: ir.Function) -> bool:
         for node in ir.traversal.RecursiveGraphIterator(function):
             callee = model.functions.get(node.op_identifier())
-            if node.domain == DOMAIN if callee is None else reaches_bare_node(callee):
+            if _is_op(node) if callee is None else reaches_bare_node(callee):
                 return True
         return False
 
@@ -167,6 +174,34 @@ def _attach(model: ir.Model, node: ir.Node, body: onnx.FunctionProto) -> None:
         function = ir.serde.deserialize_function(body)
         function.overload = node.overload
         model.functions[function.identifier()] = function
+
+
+def _refuse_runtimes_without_overloads(model: ir.Model) -> None:
+    """Before 1.27, ONNX Runtime silently gives every node the last function of its name.
+
+    Where there are several, the last is therefore one that no node calls and no runtime can load.
+    """
+    ours = [key for key in model.functions if key[0] == DOMAIN and key[2] != _REFUSAL]
+    for name, count in collections.Counter(name for _, name, _ in ours).items():
+        if count == 1:
+            continue
+        siblings = [model.functions[key] for key in ours if key[1] == name]
+        widest = max(siblings, key=lambda function: len(function.inputs))
+        inputs, outputs = (
+            [value.name for value in side] for side in (widest.inputs, widest.outputs)
+        )
+        refusal = onnx.helper.make_function(
+            DOMAIN,
+            name,
+            inputs,
+            outputs,
+            [onnx.helper.make_node(_REFUSAL, inputs[:1], outputs, domain=DOMAIN)],
+            [onnx.helper.make_opsetid(name, model.opset_imports[name]) for name in ("", DOMAIN)],
+            sorted({attribute for function in siblings for attribute in function.attributes}),
+            overload=_REFUSAL,
+        )
+        model.functions.pop((DOMAIN, name, _REFUSAL), None)
+        model.functions[DOMAIN, name, _REFUSAL] = ir.serde.deserialize_function(refusal)
 
 
 def _inline(node: ir.Node, body: onnx.FunctionProto) -> None:
