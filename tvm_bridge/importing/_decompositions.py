@@ -2,12 +2,12 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp import get_decompositions
 from torch.export import ExportedProgram
 
 aten = torch.ops.aten
@@ -15,19 +15,19 @@ aten = torch.ops.aten
 # PyTorch's decompositions of these would round each product, or widen a whole matrix.
 _KEPT = (aten.mv.default, aten.dot.default, aten.baddbmm.default)
 
-# TVM's forms of these do not fuse with their neighbours.
-_SPELLED_OUT = (aten._native_batch_norm_legit_no_training,)
-
 
 def decompose(program: ExportedProgram) -> ExportedProgram:
     table = torch.export.default_decompositions()
     for op in _KEPT:
         table.pop(op, None)
-    table.update(get_decompositions(_SPELLED_OUT))
+    table[aten._native_batch_norm_legit_no_training.default] = _batch_norm
     table[aten.native_layer_norm.default] = _layer_norm
     for op in (aten.add.Tensor, aten.add.Scalar, aten.sub.Tensor, aten.sub.Scalar):
         table[op] = functools.partial(_without_alpha, op)
-    return program.run_decompositions(table)
+    with warnings.catch_warnings():
+        # PyTorch warns of its own use of a class when it copies the program.
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+        return program.run_decompositions(table)
 
 
 def _without_alpha(op: Callable[..., Tensor], left: Tensor, right: Any, alpha: Any = 1) -> Any:
@@ -38,6 +38,28 @@ def _without_alpha(op: Callable[..., Tensor], left: Tensor, right: Any, alpha: A
     wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
     right = right.to(wide) if isinstance(right, Tensor) else right
     return op(left.to(wide), right * alpha).to(dtype)
+
+
+def _batch_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor,
+    variance: Tensor,
+    momentum: float,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """As arithmetic that fuses into a convolution, with a scale that is folded to a constant."""
+    wide = torch.promote_types(x.dtype, torch.float32)
+
+    def per_channel(vector: Tensor) -> Tensor:
+        return vector.to(wide).view(-1, *[1] * (x.dim() - 2))
+
+    scale = (per_channel(variance) + eps).rsqrt()
+    scale = scale if weight is None else scale * per_channel(weight)
+    out = (x.to(wide) - per_channel(mean)) * scale
+    out = out if bias is None else out + per_channel(bias)
+    return out.to(x.dtype), mean.new_empty(0), mean.new_empty(0)
 
 
 def _layer_norm(
