@@ -84,7 +84,13 @@ class Model:
         if self._machine.gpu is not None:
             _follow_last_stream(device.index)
         with on_current_stream(tensors[0].device):
-            inputs = [to_tvm(each.detach()) for each in tensors]
+            # TVM checks the strides even of an empty tensor, and PyTorch's are not its own.
+            inputs = [
+                to_tvm(tensor)
+                if tensor.numel()
+                else tvm.runtime.empty(tensor.shape, each.dtype, device)
+                for each, tensor in zip(self.signature.inputs, tensors, strict=True)
+            ]
             # An output may be an input or a weight, and TVM's pool knows nothing of streams.
             return [to_torch(output).clone() for output in self._run(inputs, device)]
 

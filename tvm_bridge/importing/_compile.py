@@ -1,7 +1,10 @@
 """From a model to a callable."""
 
+import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+import os
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -70,7 +73,21 @@ def compile(
 def _build(mod: tvm.IRModule, target: Target) -> Any:
     backend = cuda_pipeline if target.kind.name == "cuda" else cpu_pipeline
     passes = [*backend.dataflow_lower_passes(target), *backend.finalize_passes(target)]
-    return relax.build(mod, target, relax_pipeline=tvm.transform.Sequential(passes)).jit()
+    with target, _exact_cuda_math():
+        return relax.build(mod, target, relax_pipeline=tvm.transform.Sequential(passes)).jit()
+
+
+@contextlib.contextmanager
+def _exact_cuda_math() -> Iterator[None]:
+    """TVM compiles with fast math, which only its nvcc mode can turn off. Users' settings stay."""
+    settings = {"TVM_CUDA_COMPILE_MODE": "nvcc", "TVM_CUDA_NVCC_NO_FAST_MATH": "1"}
+    added = settings.keys() - os.environ.keys() if shutil.which("nvcc") else set()
+    os.environ.update({name: settings[name] for name in added})
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
 
 
 def _calls_our_kernels(mod: tvm.IRModule) -> bool:

@@ -11,7 +11,11 @@ from tvm.target import Target
 
 # A tile of accumulators fills 8 of AVX2's 16 registers.
 _TILE_ELEMENTS = 64
+_TILE_ROWS = 8
 _TILE_COLUMNS = 16
+
+# A long sum is cut into pieces, as a BLAS does, or its rounding errors would be larger than theirs.
+_SUMMED_AT_ONCE = 64
 
 # Fewer iterations than this take less time than waking the threads.
 _PARALLEL_WORK = 2**15
@@ -56,32 +60,46 @@ def _schedule_reduction(schedule: Schedule, block: Any, kinds: str) -> None:
     loops = schedule.get_loops(block)
     spatial = [loop for loop, kind in zip(loops, kinds, strict=True) if kind == "S"]
     reduced = [loop for loop, kind in zip(loops, kinds, strict=True) if kind == "R"]
-    if not spatial or not _is_worth_threads(schedule, loops):
+    if not spatial:
         return
-    if len(schedule.get(block).reads) < 2:
+    is_parallel = _is_worth_threads(schedule, loops)
+    if len(schedule.get(block).reads) > 1:
+        _tile_product(schedule, block, spatial, reduced, is_parallel)
+    elif is_parallel:
         schedule.reorder(*spatial, *reduced)
         schedule.parallel(schedule.fuse(*spatial))
-        return
 
-    # A product or a convolution. Its rows are filters if it has a window to reduce over.
-    row = max(len(spatial) - (3 if len(reduced) > 1 else 2), 0)
-    columns = _largest_divisor(schedule, spatial[-1], _TILE_COLUMNS)
-    rows = 1
-    tile = []
+
+def _tile_product(
+    schedule: Schedule, block: Any, spatial: list[Any], reduced: list[Any], is_parallel: bool
+) -> None:
+    """Keeps a tile of a product or a convolution in registers. The latter's rows are filters."""
+    rows, tile = 1, []
     if len(spatial) > 1:
-        rows = _largest_divisor(schedule, spatial[row], min(_TILE_ELEMENTS // columns, 8))
+        row = max(len(spatial) - (3 if len(reduced) > 1 else 2), 0)
+        columns = _largest_divisor(schedule, spatial[-1], _TILE_COLUMNS)
+        rows = _largest_divisor(schedule, spatial[row], min(_TILE_ELEMENTS // columns, _TILE_ROWS))
         spatial[row], inner = schedule.split(spatial[row], [None, rows])
         tile.append(inner)
     columns = _largest_divisor(schedule, spatial[-1], _TILE_ELEMENTS // rows)
     spatial[-1], lanes = schedule.split(spatial[-1], [None, columns])
     schedule.reorder(*spatial, *reduced, *tile, lanes)
-    outer = schedule.fuse(*spatial)
-    schedule.reverse_compute_at(schedule.cache_write(block, 0, "local"), outer)
-    schedule.parallel(outer)
-    for loop in tile:
-        schedule.unroll(loop)
-    schedule.vectorize(lanes)
-    schedule.decompose_reduction(block, reduced[0])
+
+    depth = len(spatial)
+    if len(reduced) == 1 and (_extent(schedule, reduced[0]) or 0) > 2 * _SUMMED_AT_ONCE:
+        chunk, _ = schedule.split(reduced[0], [None, _SUMMED_AT_ONCE])
+        total, block = block, schedule.rfactor(chunk, 0)
+        schedule.reverse_compute_at(total, schedule.get_loops(block)[depth - 1])
+        depth += 1
+
+    loops = schedule.get_loops(block)
+    schedule.reverse_compute_at(schedule.cache_write(block, 0, "local"), loops[depth - 1])
+    if is_parallel:
+        schedule.parallel(schedule.fuse(*loops[: len(spatial)]))
+    if tile:
+        schedule.unroll(loops[-2])
+    schedule.vectorize(loops[-1])
+    schedule.decompose_reduction(block, loops[depth])
 
 
 def _extent(schedule: Schedule, loop: Any) -> int | None:

@@ -21,6 +21,7 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
     for op in _KEPT:
         table.pop(op, None)
     table[aten._native_batch_norm_legit_no_training.default] = _batch_norm
+    table[aten.scaled_dot_product_attention.default] = _attention
     table[aten.native_layer_norm.default] = _layer_norm
     for op in (aten.add.Tensor, aten.add.Scalar, aten.sub.Tensor, aten.sub.Scalar):
         table[op] = functools.partial(_without_alpha, op)
@@ -38,6 +39,35 @@ def _without_alpha(op: Callable[..., Tensor], left: Tensor, right: Any, alpha: A
     wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
     right = right.to(wide) if isinstance(right, Tensor) else right
     return op(left.to(wide), right * alpha).to(dtype)
+
+
+def _attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """PyTorch's own form rounds q and k to scale them, and always looks for rows with no key."""
+    wide = torch.promote_types(q.dtype, torch.float32)
+    if enable_gqa:
+        k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    scores = q.to(wide) @ k.to(wide).mT * (int(q.shape[-1]) ** -0.5 if scale is None else scale)
+    if is_causal:
+        rows, columns = (torch.arange(size, device=q.device) for size in scores.shape[-2:])
+        scores = scores.masked_fill(columns > rows.unsqueeze(1), -math.inf)
+    if attn_mask is None:
+        weights = scores.softmax(-1)
+    elif attn_mask.dtype == torch.bool:
+        weights = aten._safe_softmax(scores.where(attn_mask, -math.inf), -1)
+    else:
+        weights = aten._safe_softmax(scores + attn_mask, -1)
+    weights = torch.dropout(weights, dropout_p, True) if dropout_p else weights
+    return (weights @ v.to(wide)).to(q.dtype)
 
 
 def _batch_norm(

@@ -1,5 +1,6 @@
 """Default schedules, for the TIR functions that nobody has tuned."""
 
+import inspect
 from typing import Any
 
 import tvm
@@ -29,6 +30,7 @@ def is_scheduled(function: Any) -> bool:
 
 def _schedule_for_gpu(function: Any, target: Target) -> Any:
     """TVM's own rules, in TVM's order."""
+    _name_frozen_modules()
     gpu = dlight.gpu
     for rule in (gpu.Matmul(), gpu.GEMV(), gpu.Reduction(), gpu.GeneralReduction()):
         try:
@@ -39,3 +41,13 @@ def _schedule_for_gpu(function: Any, target: Target) -> Any:
             return schedule.mod["main"]
     schedule = gpu.Fallback().apply(function, target, False)
     return function if schedule is None else schedule.mod["main"]
+
+
+def _name_frozen_modules() -> None:
+    """Cuts a minute from TVM's first import of its tensor-core intrinsics.
+
+    Each of those inspects the stack, and `inspect` searches every loaded module for each frame of
+    the import system, unless its cache has the answer.
+    """
+    for name in ("importlib._bootstrap", "importlib._bootstrap_external", "runpy"):
+        inspect.modulesbyfile.setdefault(f"<frozen {name}>", name)

@@ -91,6 +91,11 @@ class _Translator:
             **dict.fromkeys(_PRODUCTS, self.product),
             **dict.fromkeys(_SCALED_PRODUCTS, self.scaled_product),
             aten.convolution.default: self.convolution,
+            aten.silu_backward.default: self.silu_backward,
+            aten.embedding.default: self.embedding,
+            aten.select.int: self.select,
+            aten.index_select.default: self.select,
+            aten.index.Tensor: self.index,
             # Every result is cast to its traced dtype.
             aten._to_copy.default: self.first_argument,
             aten.clone.default: self.first_argument,
@@ -146,10 +151,22 @@ class _Translator:
             if _is_empty(traced):
                 return self.empty(traced)
             result = self.converters.get(node.target, self.convert_with_tvm)(node)
-            return self.cast(self.builder.normalize(result), dtype_name(traced.dtype))
+            return self.as_traced(self.builder.normalize(result), traced)
         # TVM's converters fail with errors of every type, which do not say where.
         except Exception as error:
             raise NotImplementedError(f"TVM cannot import {_describe(node)}: {error}") from error
+
+    def as_traced(self, value: Any, traced: Tensor) -> Any:
+        """TVM's own formula for a dynamic size may be one that it cannot compare with others."""
+        shape = list(map(self.size, traced.shape))
+        inferred, analyzer = value.ty.shape, tvm.sym.Analyzer()
+        is_known = isinstance(inferred, relax.ShapeExpr) and all(
+            analyzer.can_prove_equal(found, wanted)
+            for found, wanted in zip(inferred.values, relax.ShapeExpr(shape).values, strict=True)
+        )
+        if not is_known:
+            value = self.builder.match_cast(value, relax.TensorType(shape, _dtype_of(value)))
+        return self.cast(value, dtype_name(traced.dtype))
 
     def convert_with_tvm(self, node: fx.Node) -> Any:
         originals = {operand: self.values[operand] for operand in node.all_input_nodes}
@@ -197,7 +214,10 @@ class _Translator:
 
     def product(self, node: fx.Node) -> Any:
         a, b = self.importer.retrieve_args(node)[-2:]
-        return self.emit(relax.op.matmul(a, b, out_dtype=_accumulator(_dtype_of(a))))
+        dtype = _accumulator(_dtype_of(a))
+        if _is_empty(node.all_input_nodes[-1].meta["val"]):
+            return self.emit(relax.op.zeros(list(map(self.size, node.meta["val"].shape)), dtype))
+        return self.emit(relax.op.matmul(a, b, out_dtype=dtype))
 
     def scaled_product(self, node: fx.Node) -> Any:
         alpha, beta = node.kwargs.get("alpha", 1), node.kwargs.get("beta", 1)
@@ -217,6 +237,37 @@ class _Translator:
         out = self.convert_with_tvm(node)
         self.values[bias] = original
         return out
+
+    def embedding(self, node: fx.Node) -> Any:
+        """An index past the table gives NaNs, where TVM's converter would read out of bounds."""
+        table, indices = self.importer.retrieve_args(node)[:2]
+        return self.emit(relax.op.take(table, indices, 0, mode="nan"))
+
+    def select(self, node: fx.Node) -> Any:
+        x, dim, index = self.importer.retrieve_args(node)
+        if isinstance(index, int):
+            index = relax.const(index, "int64")
+        elif not isinstance(index.ty, relax.TensorType):
+            index = self.scalar(index)
+        return self.emit(relax.op.take(x, index, dim, mode="wrap"))
+
+    def index(self, node: fx.Node) -> Any:
+        """TVM's converter does not count negative indices from the end."""
+        x, indices = self.importer.retrieve_args(node)
+        given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
+        if any(_dtype_of(index) == "bool" for _, index in given):
+            raise NotImplementedError("a mask as an index gives a size that depends on data")
+        if len(given) > 1:
+            return self.convert_with_tvm(node)
+        ((dim, index),) = given
+        return self.emit(relax.op.take(x, index, dim, mode="wrap"))
+
+    def silu_backward(self, node: fx.Node) -> Any:
+        """TVM has no converter for it, and torch.export will not decompose it."""
+        arguments = self.importer.retrieve_args(node)
+        grad, x = (self.cast(each, _accumulator(_dtype_of(each))) for each in arguments)
+        one, sigmoid = relax.const(1, _dtype_of(x)), self.emit(relax.op.sigmoid(x))
+        return self.emit(grad * sigmoid * (one + x * (one - sigmoid)))
 
     def first_argument(self, node: fx.Node) -> Any:
         return self.importer.retrieve_args(node)[0]
