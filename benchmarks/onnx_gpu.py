@@ -12,41 +12,18 @@ from pathlib import Path
 import onnx
 import onnxruntime
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 import ort_bridge
-import torch_kernels
+from benchmarks.mlp_stack import BLOCKS, HIDDEN, INPUT_SHAPE, WIDTH, Stack
 from torch_kernels.benchmark import Loop, WrongResultError, format_environment_info, race
 
-BLOCKS, WIDTH, HIDDEN = 12, 768, 3072
-INPUT_SHAPE = (32, 512, WIDTH)
 OURS, IN_PYTORCH = "our export", "our ops in PyTorch"
 
 # ONNX Runtime fuses each combination differently.
 _PLAIN_OPSETS = (18, 20)
 _BATCHES = {"fixed": None, "dynamic": ({0: "batch"},)}
 _ELEMENT_TYPES = {torch.float16: onnx.TensorProto.FLOAT16, torch.float32: onnx.TensorProto.FLOAT}
-
-
-class Stack(torch.nn.Module):
-    """`x + down(gelu(up(x)))`, again and again, on our ops or on PyTorch's."""
-
-    def __init__(self, blocks: int, width: int, hidden: int) -> None:
-        super().__init__()
-        self.ups = torch.nn.ModuleList(torch.nn.Linear(width, hidden) for _ in range(blocks))
-        self.downs = torch.nn.ModuleList(torch.nn.Linear(hidden, width) for _ in range(blocks))
-        self.uses_our_ops = False
-        self.eval()
-
-    def forward(self, x: Tensor) -> Tensor:
-        for up, down in zip(self.ups, self.downs, strict=True):
-            if self.uses_our_ops:
-                hidden = torch_kernels.linear(x, up.weight, up.bias, activation="gelu")
-                x = torch_kernels.linear(hidden, down.weight, down.bias, residual=x)
-            else:
-                x = x + down(F.gelu(up(x)))
-        return x
 
 
 def _served(path: Path, x: Tensor) -> Callable[[], Tensor]:

@@ -28,7 +28,8 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
     with warnings.catch_warnings():
         # PyTorch warns of its own use of a class when it copies the program.
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
-        return program.run_decompositions(table)
+        decomposed: ExportedProgram = program.run_decompositions(table)
+    return decomposed
 
 
 def _without_alpha(op: Callable[..., Tensor], left: Tensor, right: Any, alpha: Any = 1) -> Any:
@@ -99,7 +100,9 @@ def _layer_norm(
     dims = list(range(x.dim() - len(shape), x.dim()))
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     # Summing offsets from each row's first element keeps a large mean from costing accuracy.
-    first = wide[(..., *(slice(0, 1) for _ in dims))]
+    first = wide
+    for dim in dims:
+        first = first.narrow(dim, 0, 1)
     offset = (wide - first).sum(dims, keepdim=True) / math.prod(shape)
     centred = wide - first - offset
     scale = ((centred * centred).sum(dims, keepdim=True) / math.prod(shape) + eps).rsqrt()

@@ -2,7 +2,7 @@
 
 import os
 import platform
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import tvm
@@ -10,7 +10,7 @@ from tvm.target import Target, codegen
 
 from tvm_bridge._machine import Machine, compute_capability, gpu_architecture
 
-TargetLike = str | dict[str, Any] | Target
+TargetLike: TypeAlias = str | dict[str, Any] | Target
 
 _OLDEST_GPU_WITH_KERNELS = 80
 
@@ -25,7 +25,7 @@ _CUDA_LIMITS = {
 _X86_FEATURES = ("avx", "avx2", "f16c", "fma", "avx512f", "avx512bw", "avx512dq", "avx512vl")
 
 
-def resolve_target(target: TargetLike = "auto") -> Target:
+def resolve_target(target: TargetLike: TypeAlias = "auto") -> Target:
     """A complete target.
 
     "cuda" is the current GPU, "llvm" this CPU with all its features, and "auto" the first of those
