@@ -188,7 +188,7 @@ def _refuse_runtimes_without_overloads(model: ir.Model) -> None:
         siblings = [model.functions[key] for key in ours if key[1] == name]
         widest = max(siblings, key=lambda function: len(function.inputs))
         inputs, outputs = (
-            [value.name for value in side] for side in (widest.inputs, widest.outputs)
+            [str(value.name) for value in side] for side in (widest.inputs, widest.outputs)
         )
         refusal = onnx.helper.make_function(
             DOMAIN,
