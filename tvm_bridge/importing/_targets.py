@@ -25,7 +25,7 @@ _CUDA_LIMITS = {
 _X86_FEATURES = ("avx", "avx2", "f16c", "fma", "avx512f", "avx512bw", "avx512dq", "avx512vl")
 
 
-def resolve_target(target: TargetLike: TypeAlias = "auto") -> Target:
+def resolve_target(target: TargetLike = "auto") -> Target:
     """A complete target.
 
     "cuda" is the current GPU, "llvm" this CPU with all its features, and "auto" the first of those
