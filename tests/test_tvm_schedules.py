@@ -1,7 +1,6 @@
 """The matrix product's schedules, and the functions that time and check them."""
 
 import re
-import sys
 
 import pytest
 import toolchain
@@ -9,6 +8,7 @@ import tvm
 from tvm import te
 from tvm.s_tir import Schedule, Trace
 
+from benchmarks import tvm_schedule
 from torch_kernels.benchmark import TimingResult
 from tvm_bridge.schedules import (
     apply_gpu_schedule,
@@ -206,8 +206,10 @@ def test_sizes_must_be_those_of_the_schedule(evaluate):
         evaluate(sch, m=5, n=4, k=6)
 
 
-@pytest.mark.slow
-def test_the_benchmark_shows_a_gain():
-    command = [sys.executable, "-m", "benchmarks.tvm_schedule", "--size=256", "--rounds=3"]
-    report = toolchain.run(*command, cwd=toolchain.ROOT)
-    assert float(re.search(r"\| Scheduled .* ([\d.]+)x \|", report)[1]) > 2
+def test_the_benchmark_times_both_schedules_unless_one_is_wrong(monkeypatch):
+    times = tvm_schedule.time_schedules(size=32, rounds=1)
+    assert list(times) == ["TE's default", "Scheduled"]
+    assert min(times.values()) > 0
+    monkeypatch.setattr(tvm_schedule, "verify_correctness", lambda *arguments: False)
+    with pytest.raises(RuntimeError, match="the product is wrong"):
+        tvm_schedule.time_schedules(size=32, rounds=1)

@@ -15,6 +15,7 @@ import torch
 import tvm
 
 import tvm_bridge
+from benchmarks import tvm_tuning
 from examples import tvm_tune
 from tvm_bridge.importing import lower, resolve_target
 from tvm_bridge.schedules import create_matmul_module
@@ -350,3 +351,9 @@ def test_the_example_tunes_saves_and_checks_a_library(device, tmp_path, monkeypa
     assert [trial["error"] for trial in trials] == [None] * 4
     assert all(0 < trial["seconds"] < 0.1 for trial in trials)
     assert_same_outputs(tvm_bridge.load(library), dense(48), torch.randn(SHAPE, device=device))
+
+
+def test_the_benchmark_refuses_a_wrong_output():
+    x = torch.randn(SHAPE)
+    with pytest.raises(RuntimeError, match="Tuned differs from PyTorch"):
+        tvm_tuning.time_variants({"Untuned": torch.relu, "Tuned": torch.abs}, x, x.relu())
