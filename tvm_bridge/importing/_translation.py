@@ -93,6 +93,7 @@ class _Translator:
             aten.convolution.default: self.convolution,
             aten.silu_backward.default: self.silu_backward,
             aten.embedding.default: self.embedding,
+            aten.slice.Tensor: self.slice,
             aten.select.int: self.select,
             aten.index_select.default: self.select,
             aten.index.Tensor: self.index,
@@ -160,12 +161,11 @@ class _Translator:
         """TVM's own formula for a dynamic size may be one that it cannot compare with others."""
         shape = list(map(self.size, traced.shape))
         inferred, analyzer = value.ty.shape, tvm.sym.Analyzer()
-        is_known = isinstance(inferred, relax.ShapeExpr) and all(
-            analyzer.can_prove_equal(found, wanted)
-            for found, wanted in zip(inferred.values, relax.ShapeExpr(shape).values, strict=True)
-        )
-        if not is_known:
+        if not isinstance(inferred, relax.ShapeExpr):
             value = self.builder.match_cast(value, relax.TensorType(shape, _dtype_of(value)))
+        elif not all(map(analyzer.can_prove_equal, inferred.values, relax.ShapeExpr(shape).values)):
+            # Not match_cast: TVM crashes on one that equates n with min(n, 512).
+            value = self.emit(relax.op.reshape(value, shape))
         return self.cast(value, dtype_name(traced.dtype))
 
     def convert_with_tvm(self, node: fx.Node) -> Any:
@@ -242,6 +242,16 @@ class _Translator:
         """An index past the table gives NaNs, where TVM's converter would read out of bounds."""
         table, indices = self.importer.retrieve_args(node)[:2]
         return self.emit(relax.op.take(table, indices, 0, mode="nan"))
+
+    def slice(self, node: fx.Node) -> Any:
+        """A slice of dynamic length, which tracing has shown to be in bounds, needs no clamping."""
+        x, *rest = self.importer.retrieve_args(node)
+        dim, start, _, step = *rest, *(0, 0, None, 1)[len(rest) :]
+        length, start = node.meta["val"].shape[dim], 0 if start is None else start
+        if isinstance(length, int) or not isinstance(start, int) or start < 0 or step != 1:
+            return self.convert_with_tvm(node)
+        end = start + self.size(length)
+        return self.emit(relax.op.strided_slice(x, [dim], [start], [end], assume_inbound=True))
 
     def select(self, node: fx.Node) -> Any:
         x, dim, index = self.importer.retrieve_args(node)

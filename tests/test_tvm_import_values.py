@@ -1,0 +1,124 @@
+"""Every sample of the op table, imported into TVM."""
+
+from typing import NamedTuple
+
+import pytest
+import torch
+import tvm
+from accuracy import assert_accurate, to_float64
+from op_table import HALF_DTYPES, OPS, Case, dtypes
+from test_tvm_import import HOPPER, Function, assert_cuda_compiles, library_calls
+
+import tvm_bridge
+
+pytestmark = pytest.mark.slow
+
+NATIVE_TWIN = {"gemm_triton": "gemm", "gemm_cutile": "gemm"}
+IN_LIBRARY = ("gemm", "linear", "gelu", *NATIVE_TWIN)
+
+every_op = pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+
+
+class Samples(NamedTuple):
+    """Many cases of one op as one model, which has each of their tensors as an input."""
+
+    cases: list[Case]
+    arguments: list[tuple]
+
+    @classmethod
+    def of(cls, op, names, device, *dtypes):
+        pairs = [(Case(op, name), dtype) for name in names for dtype in dtypes]
+        arguments = [case.args(device, dtype) for case, dtype in pairs]
+        return cls([case for case, _ in pairs], arguments)
+
+    @property
+    def tensors(self):
+        return [arg for args in self.arguments for arg in args if torch.is_tensor(arg)]
+
+    def run(self, *tensors):
+        remaining = iter(tensors)
+        return [
+            case.ours(*(next(remaining) if torch.is_tensor(arg) else arg for arg in args))
+            for case, args in zip(self.cases, self.arguments, strict=True)
+        ]
+
+    def compile(self, target):
+        return tvm_bridge.compile(Function(self.run), self.tensors, target)
+
+    def assert_accurate(self, results):
+        for case, args, ours in zip(self.cases, self.arguments, results, strict=True):
+            exact = case.pytorch(*map(to_float64, args))
+            assert_accurate(ours, case.pytorch(*args), exact, f"{case.sample} in {args[0].dtype}")
+
+
+@every_op
+def test_every_sample_on_llvm(op):
+    # A twin is imported as the op that it stands for, so a few samples show that.
+    samples = Samples.of(
+        op, op.typical if op.name in NATIVE_TWIN else op.samples, "cpu", torch.float
+    )
+    samples.assert_accurate(samples.compile("llvm")(*samples.tensors))
+
+
+@pytest.mark.parametrize(
+    "op", [op for op in OPS if op.name not in NATIVE_TWIN], ids=lambda op: op.name
+)
+def test_half_precision_on_llvm(op):
+    deep = [name for name in ("deep_and_thin", "decode", "wide_out") if name in op.samples]
+    samples = Samples.of(op, [op.typical[-1], *deep], "cpu", *HALF_DTYPES)
+    samples.assert_accurate(samples.compile("llvm")(*samples.tensors))
+
+
+@every_op
+def test_only_public_native_ops_call_the_library(op):
+    samples = Samples.of(op, op.typical, "cpu", torch.bfloat16)
+    mod, params = tvm_bridge.convert_to_relax(Function(samples.run), samples.tensors)
+    name = f"torch_kernels.{NATIVE_TWIN.get(op.name, op.name)}"
+    expected = [name] * len(op.typical) if op.name in IN_LIBRARY else []
+    assert library_calls(mod, params, HOPPER) == expected
+    assert library_calls(mod, params, "llvm") == []
+
+
+def test_references_compile_for_cuda():
+    ops = {op.name: op for op in OPS}
+    parts = [
+        Samples.of(ops["linear"], ["matrix_bias"], "cpu", *HALF_DTYPES),
+        Samples.of(ops["flash_attention"], ["grouped", "empty_keys"], "cpu", torch.bfloat16),
+    ]
+    samples = Samples(*(first + second for first, second in zip(*parts, strict=True)))
+    assert_cuda_compiles(samples.compile(tvm.target.Target(HOPPER)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", [op for op in OPS if op.name in IN_LIBRARY], ids=lambda op: op.name)
+@dtypes(*HALF_DTYPES, torch.float32)
+def test_our_kernels_on_the_gpu(op, dtype):
+    samples = Samples.of(op, op.typical if op.name in NATIVE_TWIN else op.samples, "cuda", dtype)
+    compiled = samples.compile("cuda")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        results = compiled(*samples.tensors)
+        torch.cuda.synchronize()
+    samples.assert_accurate(results)
+
+    native = getattr(torch.ops.Kernels, NATIVE_TWIN.get(op.name, op.name))
+    is_served = getattr(torch.ops.Kernels, f"_{native.__name__}_supported")
+    served = 0
+    for case, strided, out in zip(samples.cases, samples.arguments, results, strict=True):
+        # The layout chooses the kernel, and TVM's tensors are contiguous.
+        args = [
+            arg.clone(memory_format=torch.contiguous_format) if torch.is_tensor(arg) else arg
+            for arg in strided
+        ]
+        if is_served(*args):
+            assert torch.equal(out, native(*args)), f"{case.sample} has other bits than in PyTorch"
+            served += out.numel() > 0
+    assert len([event for event in profile.events() if "tk::" in event.name]) >= served
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "op", [op for op in OPS if op.name not in IN_LIBRARY], ids=lambda op: op.name
+)
+def test_references_on_the_gpu(op):
+    samples = Samples.of(op, op.samples, "cuda", torch.bfloat16)
+    samples.assert_accurate(samples.compile("cuda")(*samples.tensors))
