@@ -45,7 +45,7 @@ def _check_threads(mod: tvm.IRModule, target: Target) -> None:
 def _random_matrix(rng: np.random.Generator, rows: int, columns: int) -> NDArray[np.float32]:
     # No element is near zero, so no missing term can pass for rounding.
     magnitudes = rng.uniform(0.5, 1.5, (rows, columns))
-    return (magnitudes * rng.choice([-1, 1], (rows, columns))).astype(np.float32)
+    return np.asarray(magnitudes * rng.choice([-1, 1], (rows, columns)), np.float32)
 
 
 def _prepare(
