@@ -245,8 +245,9 @@ class _Translator:
 
     def slice(self, node: fx.Node) -> Any:
         """A slice of dynamic length, which tracing has shown to be in bounds, needs no clamping."""
-        x, *rest = self.importer.retrieve_args(node)
-        dim, start, _, step = *rest, *(0, 0, None, 1)[len(rest) :]
+        given = list(self.importer.retrieve_args(node))
+        defaults: list[Any] = [None, 0, 0, None, 1]
+        x, dim, start, _, step = given + defaults[len(given) :]
         length, start = node.meta["val"].shape[dim], 0 if start is None else start
         if isinstance(length, int) or not isinstance(start, int) or start < 0 or step != 1:
             return self.convert_with_tvm(node)
