@@ -13,7 +13,7 @@ import tvm
 from torch import Tensor
 
 import tvm_bridge
-from torch_kernels.benchmark import Loop, Replay, format_environment_info, race
+from torch_kernels.benchmark import Loop, format_environment_info, race
 
 _TOLERANCE = 1e-4  # Of the largest output.
 _UNLIMITED_TRIALS = 1_000_000
@@ -32,9 +32,15 @@ def seeded_resnet18() -> tuple[torch.nn.Module, tuple[int, ...]]:
 def time_variants(
     variants: Mapping[str, Callable[[Tensor], Tensor]], images: Tensor, expected: Tensor
 ) -> dict[str, float]:
-    """Each variant's microseconds per call. Raises if an output is wrong."""
-    timer = Replay if images.is_cuda else Loop
-    timers = {name: timer(variant, [(images,)]) for name, variant in variants.items()}
+    """Each variant's microseconds per call, with the wait for it. Raises if an output is wrong."""
+
+    def request(variant: Callable[[Tensor], Tensor]) -> Tensor:
+        out = variant(images)
+        if images.is_cuda:
+            torch.cuda.synchronize()
+        return out
+
+    timers = {name: Loop(request, [(variant,)]) for name, variant in variants.items()}
     times = race(timers, round_ms=100)
     for name, timed in timers.items():
         error = float((timed.outputs[0].cpu() - expected).abs().max() / expected.abs().max())

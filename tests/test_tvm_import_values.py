@@ -79,6 +79,13 @@ def test_only_public_native_ops_call_the_library(op):
     assert library_calls(mod, params, "llvm") == []
 
 
+def test_every_kind_of_argument_compiles_into_a_library_call():
+    samples = Samples.of(OPS[0], ["wide_out", "wide_out_batched"], "cpu", torch.bfloat16)
+    mod, params = tvm_bridge.convert_to_relax(Function(samples.run), samples.tensors)
+    assert library_calls(mod, params, HOPPER) == ["torch_kernels.gemm"] * 2
+    assert tvm_bridge.compile(mod, target=HOPPER, params=params).signature.outputs
+
+
 def test_references_compile_for_cuda():
     ops = {op.name: op for op in OPS}
     parts = [

@@ -1,5 +1,6 @@
 """The matrix product's schedules, and the functions that time and check them."""
 
+import math
 import re
 
 import pytest
@@ -76,6 +77,15 @@ def test_the_gpu_schedule_is_right_with_its_threads_as_loops(sizes, tiles):
         if serial.get(copy).name_hint.endswith("shared"):
             serial.set_scope(copy, 0, "global")
     assert verify_correctness(serial, "llvm", *sizes)
+
+
+def test_a_blocks_threads_together_fetch_its_whole_tiles():
+    sch = apply_gpu_schedule(create_matmul_module(256, 256, 64), 64, 32, 8)
+    fetched = {}
+    for copy in sch.get_producers(sch.get_sblock("C_update")):
+        extents = [int(sch.get(loop).extent) for loop in sch.get_loops(copy)[-3:]]
+        fetched[sch.get(copy).name_hint] = math.prod(extents)
+    assert (fetched["A_shared"], fetched["B_shared"]) == (64 * 16, 16 * 32)
 
 
 @pytest.mark.slow

@@ -133,7 +133,9 @@ def _follow_last_stream(index: int) -> None:
     import torch
 
     if torch.cuda.is_current_stream_capturing():
-        return
+        raise RuntimeError(
+            "a TVM model cannot be captured in a CUDA graph: the graph would not own its memory"
+        )
     stream = torch.cuda.current_stream(index)
     last = _last_streams.get(index, stream)
     if last != stream:

@@ -207,7 +207,7 @@ class _Translator:
         if argument is None:
             return relax.op.null_value()
         if isinstance(argument, torch.dtype):
-            return relax.StringImm(dtype_name(argument))
+            return tvm.ir.StringImm(dtype_name(argument))
         if isinstance(argument, float):
             return relax.prim_value(tvm.tirx.FloatImm("float64", argument))
         return relax.prim_value(int(argument))

@@ -71,13 +71,14 @@ def apply_gpu_schedule(
     k_outer, k_inner = sch.split(k, [None, _K_TILE])
     sch.reorder(i_block, j_block, i_thread, j_thread, k_outer, k_inner, row, column)
     sch.reverse_compute_at(c_copy, j_thread, preserve_unit_loops=True)
+    # Bound first: only then does compute_at make a shared copy cover the needs of all threads.
+    sch.bind(i_thread, "threadIdx.y")
+    sch.bind(j_thread, "threadIdx.x")
     for copy in (a_copy, b_copy):
         sch.compute_at(copy, k_outer, preserve_unit_loops=True)
 
     # One grid dimension, since the others end at 65535.
     sch.bind(sch.fuse(i_block, j_block), "blockIdx.x")
-    sch.bind(i_thread, "threadIdx.y")
-    sch.bind(j_thread, "threadIdx.x")
     for copy in (a_copy, b_copy):
         # Neighbouring threads fetch neighbouring elements, so that their loads coalesce.
         elements = sch.fuse(*sch.get_loops(copy)[-2:])
