@@ -209,9 +209,10 @@ def test_bodies_keep_gemms_accuracy_rules(tmp_path):
         [2049],
     ]
     assert outputs[5].dtype == torch.float64
-    assert sum(node.domain == DOMAIN for node in program.model.graph) == 5
+    ours = [node for node in program.model.graph if node.domain == DOMAIN]
+    assert len(ours) == 5
     # The CPU provider computes float16 in float32, and would hide a product that a GPU rounds.
-    for function in program.model.functions.values():
+    for function in (program.model.functions[node.op_identifier()] for node in ours):
         (product,) = (node for node in function if node.op_type in ("MatMul", "Gemm"))
         casts = [value.producer() for value in product.inputs]
         assert [cast.attributes["to"].value for cast in casts] == [onnx.TensorProto.FLOAT] * 2
