@@ -10,6 +10,7 @@ from op_table import HALF_DTYPES, OPS, Case, dtypes
 from test_tvm_import import HOPPER, Function, assert_cuda_compiles, library_calls
 
 import tvm_bridge
+from tvm_bridge.importing import lower
 
 pytestmark = pytest.mark.slow
 
@@ -77,6 +78,18 @@ def test_only_public_native_ops_call_the_library(op):
     expected = [name] * len(op.typical) if op.name in IN_LIBRARY else []
     assert library_calls(mod, params, HOPPER) == expected
     assert library_calls(mod, params, "llvm") == []
+
+
+@pytest.mark.parametrize("op", [op for op in OPS if op.name in NATIVE_TWIN], ids=lambda op: op.name)
+@dtypes(*HALF_DTYPES, torch.float32)
+def test_a_twin_is_imported_exactly_as_its_native_op(op, dtype):
+    def lowered(op_to_call):
+        samples = Samples.of(op_to_call, op.typical, "cpu", dtype)
+        imported = tvm_bridge.convert_to_relax(Function(samples.run), samples.tensors)
+        return lower(*imported, HOPPER)
+
+    (native,) = (each for each in OPS if each.name == NATIVE_TWIN[op.name])
+    tvm.ir.assert_structural_equal(lowered(op), lowered(native))
 
 
 def test_every_kind_of_argument_compiles_into_a_library_call():
