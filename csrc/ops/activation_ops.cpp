@@ -88,12 +88,15 @@ const char* launch(const Call& call) {
 }
 
 }  // namespace backward
+
+constexpr Op kRows[] = {
+    {signature("gelu", gelu::kParameters, 1), gelu::infer, always, gelu::launch, gelu::run_on_host},
+    {signature("_activation_backward", backward::kParameters, 1), backward::infer, always,
+     backward::launch},
+};
+
 }  // namespace
 
-constexpr Op kGeluOp{signature("gelu", gelu::kParameters, 1), gelu::infer, always, gelu::launch,
-                     gelu::run_on_host};
-
-constexpr Op kActivationBackwardOp{signature("_activation_backward", backward::kParameters, 1),
-                                   backward::infer, always, backward::launch};
+constexpr OpFamily kActivationOps = family(kRows);
 
 }  // namespace tk

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <iterator>
 #include <string>
 
 #include "kernels/gemm/block_size.h"
@@ -18,7 +17,7 @@ namespace {
 thread_local std::string last_kernel;
 
 const Op& row_of(const TkOp* op) {
-  for (const Op* row : kOpTable) {
+  for (const Op* row : op_table()) {
     if (row == op) return *row;
   }
   reject("needs an op from tk_op_at or tk_find_op");
@@ -87,7 +86,8 @@ void run(const Op& op, const TkValue* values, const DLTensor* given, const TkCon
   const Support support = restrict_to(options.backend, find_support(op, arguments, wanted));
   if (support.route == TK_ROUTE_NONE) throw Error(TK_UNSUPPORTED, support.reason);
 
-  if (outputs[0].shape.is_empty()) {
+  if (std::all_of(outputs, outputs + op.output_count,
+                  [](const Tensor& output) { return output.shape.is_empty(); })) {
     last_kernel = "none";
   } else if constexpr (kWithCuda) {
     const Device& device = query_device(arguments.device().device_id);
@@ -101,14 +101,14 @@ void run(const Op& op, const TkValue* values, const DLTensor* given, const TkCon
 }  // namespace
 }  // namespace tk
 
-int32_t tk_op_count(void) { return std::size(tk::kOpTable); }
+int32_t tk_op_count(void) { return tk::op_table().size(); }
 
 const TkOp* tk_op_at(int32_t index) {
-  return index >= 0 && index < tk_op_count() ? tk::kOpTable[index] : nullptr;
+  return index >= 0 && index < tk_op_count() ? tk::op_table()[index] : nullptr;
 }
 
 const TkOp* tk_find_op(const char* name) {
-  for (const TkOp* op : tk::kOpTable) {
+  for (const TkOp* op : tk::op_table()) {
     if (name != nullptr && std::strcmp(op->name, name) == 0) return op;
   }
   return nullptr;
@@ -143,9 +143,9 @@ TkStatus tk_gemm_with_options(const TkContext* context, const DLTensor* a, const
   const TkValue values[] = {{.tensor = a},  {.tensor = b},
                             {.tensor = c},  {.real = alpha},
                             {.real = beta}, {.dtype = out ? out->dtype : DLDataType{}}};
-  return tk::guarded(tk::kGemmOp.name, [&] {
+  return tk::guarded("gemm", [&] {
     tk::require_valid(options);
-    tk::run(tk::kGemmOp, values, out, context, *options);
+    tk::run(*tk::kGemmOps.rows, values, out, context, *options);
   });
 }
 
@@ -163,13 +163,13 @@ TkStatus tk_linear(const TkContext* context, const DLTensor* x, const DLTensor* 
                             {.tensor = bias},
                             {.tensor = residual},
                             {.integer = activation}};
-  return tk_run(&tk::kLinearOp, values, out, context);
+  return tk_run(tk::kLinearOps.rows, values, out, context);
 }
 
 TkStatus tk_gelu(const TkContext* context, const DLTensor* x, int32_t approximate,
                  const DLTensor* out) {
   const TkValue values[] = {{.tensor = x}, {.integer = approximate}};
-  return tk_run(&tk::kGeluOp, values, out, context);
+  return tk_run(tk::kActivationOps.rows, values, out, context);
 }
 
 const char* tk_last_kernel(void) { return tk::last_kernel.c_str(); }

@@ -43,8 +43,12 @@ Support supports(const Arguments& arguments, const TkOutput* outputs, const Devi
 
 const char* launch(const Call& call) { return describe(call.arguments).launch(call, nullptr); }
 
+constexpr Op kRows[] = {
+    {signature("gemm", kParameters, 1), infer, supports, launch},
+};
+
 }  // namespace
 
-constexpr Op kGemmOp{signature("gemm", kParameters, 1), infer, supports, launch};
+constexpr OpFamily kGemmOps = family(kRows);
 
 }  // namespace tk

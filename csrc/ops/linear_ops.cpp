@@ -46,11 +46,13 @@ const char* launch_forward(const Call& call) {
   return describe(call.arguments).launch(call, &call.outputs[1]);
 }
 
+constexpr Op kRows[] = {
+    {signature("linear", kParameters, 1), infer, supports, launch},
+    {signature("_linear_forward", kParameters, 2), infer_forward, supports, launch_forward},
+};
+
 }  // namespace
 
-constexpr Op kLinearOp{signature("linear", kParameters, 1), infer, supports, launch};
-
-constexpr Op kLinearForwardOp{signature("_linear_forward", kParameters, 2), infer_forward, supports,
-                              launch_forward};
+constexpr OpFamily kLinearOps = family(kRows);
 
 }  // namespace tk

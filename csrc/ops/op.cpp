@@ -4,7 +4,19 @@
 
 namespace tk {
 
-Arguments::Arguments(const TkOp& op, const TkValue* values) : op_(op), values_(values) {
+const std::vector<const Op*>& op_table() {
+  static const std::vector<const Op*> rows = [] {
+    std::vector<const Op*> all;
+    for (const OpFamily& family : {kGemmOps, kLinearOps, kActivationOps, kMlpOps, kMultiLinearOps,
+                                   kLossOps, kNormOps, kRopeOps}) {
+      for (int i = 0; i < family.count; ++i) all.push_back(family.rows + i);
+    }
+    return all;
+  }();
+  return rows;
+}
+
+Arguments::Arguments(const Op& op, const TkValue* values) : op_(op), values_(values) {
   if (values == nullptr) reject("the arguments are null");
   for (int i = 0; i < op.parameter_count; ++i) {
     const TkParameter& parameter = op.parameters[i];
@@ -13,7 +25,9 @@ Arguments::Arguments(const TkOp& op, const TkValue* values) : op_(op), values_(v
       if (parameter.kind == TK_TENSOR) reject(parameter.name, " is null, but needs a tensor");
       continue;
     }
-    const Tensor& added = tensors_[i].emplace(view_tensor(*values[i].tensor, parameter.name));
+    const Holds holds = op.holds != nullptr ? op.holds(i) : Holds::kReals;
+    const Tensor& added =
+        tensors_[i].emplace(view_tensor(*values[i].tensor, parameter.name, holds));
     require_same_device(added, tensor(0));
   }
 }

@@ -4,6 +4,7 @@
 #include <torch_kernels/c_api.h>
 
 #include <optional>
+#include <vector>
 
 #include "kernels/common/device.h"
 #include "kernels/common/host.h"
@@ -11,10 +12,12 @@
 
 namespace tk {
 
+struct Op;
+
 // A call's values by parameter position. Its tensors are valid and on one device.
 class Arguments {
  public:
-  Arguments(const TkOp& op, const TkValue* values);
+  Arguments(const Op& op, const TkValue* values);
 
   const Tensor& tensor(int index) const { return *tensors_[index]; }
   const Tensor* optional_tensor(int index) const {
@@ -39,7 +42,7 @@ struct Support {
 
 struct Call {
   const Arguments& arguments;
-  const Tensor* outputs;  // the first one is not empty
+  const Tensor* outputs;  // not all are empty
   TkRoute route;
   Queue queue;
   const TkContext& context;
@@ -58,12 +61,18 @@ struct Op : TkOp {
   const char* (*launch)(const Call&);
   // The same for contiguous tensors in host memory; null for most ops. PyTorch does not use it.
   const char* (*run_on_host)(const Arguments&, const Tensor* outputs, const HostThreads&) = nullptr;
+  // By parameter position; null if all tensors hold reals.
+  Holds (*holds)(int parameter) = nullptr;
 };
 
 constexpr TkParameter required(const char* name, TkKind kind) { return {name, kind, 0, {}}; }
 
 // The default is None, 0 or false.
 constexpr TkParameter optional(const char* name, TkKind kind) { return {name, kind, 1, {}}; }
+
+constexpr TkParameter optional_integer(const char* name, int64_t value) {
+  return {name, TK_INT, 1, {.integer = value}};
+}
 
 constexpr TkParameter optional_real(const char* name, double value) {
   return {name, TK_FLOAT, 1, {.real = value}};
@@ -75,14 +84,20 @@ constexpr TkOp signature(const char* name, const TkParameter (&parameters)[kCoun
   return {name, parameters, kCount, outputs};
 }
 
-extern const Op kGemmOp;
-extern const Op kLinearOp;
-extern const Op kLinearForwardOp;
-extern const Op kGeluOp;
-extern const Op kActivationBackwardOp;
-
-inline constexpr const Op* kOpTable[] = {
-    &kGemmOp, &kLinearOp, &kLinearForwardOp, &kGeluOp, &kActivationBackwardOp,
+// The rows that one file defines.
+struct OpFamily {
+  const Op* rows;
+  int count;
 };
+
+template <int kCount>
+constexpr OpFamily family(const Op (&rows)[kCount]) {
+  return {rows, kCount};
+}
+
+extern const OpFamily kGemmOps, kLinearOps, kActivationOps, kMlpOps, kMultiLinearOps, kLossOps,
+    kNormOps, kRopeOps;
+
+const std::vector<const Op*>& op_table();
 
 }  // namespace tk

@@ -20,9 +20,16 @@ constexpr DTypeInfo kDTypes[] = {
     {DType::kBFloat16, {kDLBfloat, 16, 1}, "bfloat16"},
     {DType::kFloat32, {kDLFloat, 32, 1}, "float32"},
     {DType::kFloat64, {kDLFloat, 64, 1}, "float64"},
+    {DType::kInt32, {kDLInt, 32, 1}, "int32"},
+    {DType::kInt64, {kDLInt, 64, 1}, "int64"},
 };
 
 const DTypeInfo& info(DType dtype) { return kDTypes[static_cast<int>(dtype)]; }
+
+bool may_hold(Holds holds, DType dtype) {
+  if (holds == Holds::kIndices) return dtype == DType::kInt32 || dtype == DType::kInt64;
+  return is_floating(dtype);
+}
 
 std::string describe(DLDataType dtype) {
   const int bits = dtype.bits;
@@ -32,6 +39,10 @@ std::string describe(DLDataType dtype) {
       return concat("int", bits);
     case kDLUInt:
       return concat("uint", bits);
+    case kDLFloat:
+      return concat("float", bits);
+    case kDLBfloat:
+      return concat("bfloat", bits);
     case kDLBool:
       return "bool";
     case kDLComplex:
@@ -103,16 +114,18 @@ bool Shape::operator==(const Shape& other) const {
   return std::equal(sizes, sizes + rank, other.sizes, other.sizes + other.rank);
 }
 
-DType from_dlpack(DLDataType dtype, const char* name) {
+DType from_dlpack(DLDataType dtype, const char* name, Holds holds) {
   for (const DTypeInfo& known : kDTypes) {
-    if (known.dlpack.code == dtype.code && known.dlpack.bits == dtype.bits && dtype.lanes == 1) {
+    if (known.dlpack.code == dtype.code && known.dlpack.bits == dtype.bits && dtype.lanes == 1 &&
+        may_hold(holds, known.dtype)) {
       return known.dtype;
     }
   }
-  reject(name, " has dtype ", describe(dtype), ", but needs float16, bfloat16, float32 or float64");
+  reject(name, " has dtype ", describe(dtype), ", but needs ",
+         holds == Holds::kIndices ? "int32 or int64" : "float16, bfloat16, float32 or float64");
 }
 
-Tensor view_tensor(const DLTensor& source, const char* name) {
+Tensor view_tensor(const DLTensor& source, const char* name, Holds holds) {
   if (source.ndim < 0 || source.ndim > TK_MAX_RANK) {
     reject(name, " has ", source.ndim, " dimensions, but can have at most ", TK_MAX_RANK);
   }
@@ -120,7 +133,7 @@ Tensor view_tensor(const DLTensor& source, const char* name) {
   Tensor tensor;
   tensor.name = name;
   tensor.data = source.data ? static_cast<char*>(source.data) + source.byte_offset : nullptr;
-  tensor.dtype = from_dlpack(source.dtype, name);
+  tensor.dtype = from_dlpack(source.dtype, name, holds);
   tensor.device = source.device;
   for (int dim = 0; dim < source.ndim; ++dim) tensor.shape.append(source.shape[dim]);
   require_countable(tensor.shape, name);
@@ -147,6 +160,8 @@ TkOutput contiguous_output(const Shape& shape, DType dtype) {
   std::iota(std::make_reverse_iterator(order + shape.rank), std::make_reverse_iterator(order), 0);
   return dense_output(shape, dtype, order);
 }
+
+TkOutput absent_output(DType dtype) { return contiguous_output({1, {0}}, dtype); }
 
 TkOutput elementwise_output(std::initializer_list<const Tensor*> inputs) {
   const Tensor& first = **inputs.begin();

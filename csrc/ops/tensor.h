@@ -38,14 +38,20 @@ struct Tensor {
   }
 };
 
-Tensor view_tensor(const DLTensor& tensor, const char* name);
+// Which dtypes a tensor may have.
+enum class Holds { kReals, kIndices };
+
+Tensor view_tensor(const DLTensor& tensor, const char* name, Holds holds = Holds::kReals);
 
 // `name` is the argument that an error should blame.
-DType from_dlpack(DLDataType dtype, const char* name);
+DType from_dlpack(DLDataType dtype, const char* name, Holds holds = Holds::kReals);
 
 Shape shape_of(const TkOutput& output);
 
 TkOutput contiguous_output(const Shape& shape, DType dtype);
+
+// An output that the caller did not ask for: it has shape [0].
+TkOutput absent_output(DType dtype);
 
 // A dense output whose dimensions lie in memory in the order of the inputs', as in PyTorch.
 TkOutput elementwise_output(std::initializer_list<const Tensor*> inputs);

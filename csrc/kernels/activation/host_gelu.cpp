@@ -174,7 +174,7 @@ Kernel choose(DType dtype) {
       return Widths<DType::kBFloat16, kApproximate>::widest();
     case DType::kFloat32:
       return Widths<DType::kFloat32, kApproximate>::widest();
-    case DType::kFloat64:
+    default:
       break;
   }
   return {in_float64<kApproximate>, "gelu_cpu float64"};

@@ -17,7 +17,7 @@ struct TypeTag {
   using Type = T;
 };
 
-// Calls `function` with the TypeTag of `dtype`.
+// Calls `function` with the TypeTag of a floating `dtype`.
 template <class Function>
 void dispatch_dtype(DType dtype, Function&& function) {
   switch (dtype) {
@@ -27,7 +27,7 @@ void dispatch_dtype(DType dtype, Function&& function) {
       return function(TypeTag<__nv_bfloat16>{});
     case DType::kFloat32:
       return function(TypeTag<float>{});
-    case DType::kFloat64:
+    default:
       return function(TypeTag<double>{});
   }
 }

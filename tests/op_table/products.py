@@ -1,53 +1,9 @@
-"""Every op, its counterpart in unfused PyTorch, and the sample inputs that all tests share.
+"""`gemm`, `linear` and the activations."""
 
-A sample is a function from a `Maker` to the op's positional arguments.
-"""
-
-import contextlib
-import contextvars
-import functools
-from collections.abc import Callable
-from typing import NamedTuple
-
-import pytest
 import torch
 import torch.nn.functional as F
-from torch.autograd import forward_ad
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-import torch_kernels  # noqa: F401 (registers the ops)
-
-NONE, GELU, GELU_TANH, RELU, SILU = range(5)
-ACTIVATIONS = {
-    NONE: lambda x: x,
-    GELU: F.gelu,
-    GELU_TANH: functools.partial(F.gelu, approximate="tanh"),
-    RELU: F.relu,
-    SILU: F.silu,
-}
-HALF_DTYPES = (torch.float16, torch.bfloat16)
-
-_MATH_ONLY = contextvars.ContextVar("math_only", default=False)
-
-
-class Maker:
-    """Makes normally distributed tensors, with the same values on every device."""
-
-    def __init__(self, device, dtype, seed=0):
-        self.device, self.dtype = device, dtype
-        self.wide = torch.promote_types(dtype, torch.float32)
-        self._generator = torch.Generator().manual_seed(seed)
-
-    def __call__(self, *shape, dtype=None, scale=1.0):
-        values = torch.randn(shape, generator=self._generator) * scale
-        return values.to(self.device, dtype or self.dtype)
-
-    def weight(self, *shape):
-        """Scaled so that pre-activations stay where activations bend."""
-        return self(*shape, scale=max(shape[-1], 1) ** -0.5)
-
-    def like(self, tensor):
-        return self(*tensor.shape, dtype=tensor.dtype)
+from op_table.base import ACTIVATIONS, GELU, GELU_TANH, HALF_DTYPES, NONE, RELU, SILU, Op
 
 
 def _widened_matmul(a, b):
@@ -91,34 +47,6 @@ def pytorch_gelu(x, approximate=False):
 @torch.enable_grad()  # Otherwise PyTorch picks a backward of SiLU that has no derivative.
 def pytorch_activation_backward(grad, x, activation):
     return torch.func.vjp(ACTIVATIONS[activation], x)[1](grad)[0]
-
-
-def pytorch_attention(q, k, v, scale=None, causal=False):
-    # The fused kernels have neither second derivatives nor tangents.
-    is_plain = q.dtype == torch.float64 or forward_ad._current_level >= 0 or _MATH_ONLY.get()
-    if is_plain or torch._C._are_functorch_transforms_active() or 0 in k.shape:
-        backends = [SDPBackend.MATH]
-    else:
-        backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-    # On the CPU, a scale that is not positive turns the causal mask into NaNs.
-    if scale is not None and scale <= 0:
-        q, scale = q * scale, 1.0
-    # The fused kernels fault on rows that are not aligned.
-    q, k, v = (x.clone(memory_format=torch.contiguous_format) for x in (q, k, v))
-    with sdpa_kernel(backends):
-        return F.scaled_dot_product_attention(
-            q, k, v, is_causal=causal, scale=scale, enable_gqa=k.shape[1] != q.shape[1]
-        )
-
-
-@contextlib.contextmanager
-def twice_differentiable():
-    """Makes the counterparts use only kernels that have second derivatives."""
-    token = _MATH_ONLY.set(True)
-    try:
-        yield
-    finally:
-        _MATH_ONLY.reset(token)
 
 
 def _channels_last(tensor):
@@ -217,46 +145,6 @@ ACTIVATION_BACKWARD_SAMPLES = {
 }
 
 
-def _qkv(t, batch, heads, key_heads, queries, keys, width, value_width=None):
-    k_shape = batch, key_heads, keys
-    return t(batch, heads, queries, width), t(*k_shape, width), t(*k_shape, value_width or width)
-
-
-ATTENTION_SAMPLES = {
-    "plain": lambda t: _qkv(t, 1, 2, 2, 128, 256, 64),
-    "causal": lambda t: (*_qkv(t, 1, 3, 3, 300, 300, 64), None, True),
-    "odd": lambda t: (*_qkv(t, 2, 1, 1, 67, 131, 128), 0.2),
-    "grouped": lambda t: (*_qkv(t, 2, 4, 2, 19, 19, 16), 0.3, True),
-    "one_key_head": lambda t: _qkv(t, 1, 3, 1, 70, 150, 32),
-    "causal_few_queries": lambda t: (*_qkv(t, 1, 2, 2, 3, 7, 16), None, True),
-    "causal_many_keys": lambda t: (*_qkv(t, 1, 1, 1, 70, 200, 128), None, True),
-    "causal_few_keys": lambda t: (*_qkv(t, 1, 1, 1, 200, 70, 128), None, True),
-    "one_query": lambda t: _qkv(t, 2, 4, 2, 1, 140, 64),
-    "width_80": lambda t: (*_qkv(t, 1, 2, 2, 70, 70, 80), None, True),
-    "width_256": lambda t: (*_qkv(t, 1, 1, 1, 140, 140, 256), None, True),
-    "unaligned_width": lambda t: _qkv(t, 1, 2, 2, 20, 70, 13),
-    "narrow_values": lambda t: (*_qkv(t, 1, 2, 2, 70, 70, 192, 128), None, True),
-    "packed": lambda t: (*t(2, 35, 3, 2, 32).permute(2, 0, 3, 1, 4), None, True),
-    "offset": lambda t: (t(1, 2, 9, 17)[..., 1:], t(1, 2, 12, 16)[:, :, 1:], t(1, 2, 11, 16)),
-    "no_unit_stride": lambda t: (t(1, 2, 16, 9).mT, t(1, 2, 11, 32)[..., ::2], t(1, 2, 11, 16)),
-    "stride_0": lambda t: (t(2, 2, 9, 16), *(t(1, 1, 11, 16).expand(2, 2, -1, -1) for _ in "kv")),
-    "negative_scale": lambda t: (*_qkv(t, 1, 2, 2, 9, 11, 16), -0.5, True),
-    "empty_batch": lambda t: _qkv(t, 0, 2, 2, 9, 11, 16),
-    "empty_queries": lambda t: _qkv(t, 1, 2, 2, 0, 11, 16),
-    "empty_keys": lambda t: _qkv(t, 1, 2, 2, 9, 0, 16),
-}
-
-
-class Op(NamedTuple):
-    name: str
-    pytorch: Callable
-    kernel: str  # How tk_last_kernel() starts.
-    samples: dict[str, Callable]
-    typical: tuple[str, ...]  # The samples that the costly tests use.
-    unserved: tuple[str, ...] = ()  # The samples that run the reference even on Hopper.
-    backend: str | None = None  # Set for the ops that are not in the native op table.
-
-
 OPS = (
     Op("gemm", pytorch_gemm, "gemm_sm90", GEMM_SAMPLES, ("batched_bias", "wide_c")),
     Op(
@@ -286,43 +174,4 @@ OPS = (
         Op(f"gemm_{name}", pytorch_gemm, f"gemm_{name}", GEMM_SAMPLES, ("batched_bias",), (), name)
         for name in ("triton", "cutile")
     ),
-    Op(
-        "flash_attention",
-        pytorch_attention,
-        "flash_attention",
-        ATTENTION_SAMPLES,
-        ("grouped",),
-        ("negative_scale",),
-        "triton",
-    ),
 )
-NATIVE_OPS = tuple(op for op in OPS if op.backend is None)
-
-
-class Case(NamedTuple):
-    op: Op
-    sample: str
-
-    @property
-    def ours(self):
-        return getattr(torch.ops.Kernels, self.op.name).default
-
-    @property
-    def pytorch(self):
-        return self.op.pytorch
-
-    def args(self, device, dtype, seed=0):
-        return self.op.samples[self.sample](Maker(device, dtype, seed))
-
-
-def _parametrize(cases):
-    return pytest.mark.parametrize("case", cases, ids=lambda case: f"{case.op.name}-{case.sample}")
-
-
-every_case = _parametrize([Case(op, name) for op in OPS for name in op.samples])
-native_cases = _parametrize([Case(op, name) for op in NATIVE_OPS for name in op.samples])
-typical_cases = _parametrize([Case(op, name) for op in OPS for name in op.typical])
-
-
-def dtypes(*choices):
-    return pytest.mark.parametrize("dtype", choices, ids=lambda dtype: str(dtype).split(".")[1])

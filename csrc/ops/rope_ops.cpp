@@ -1,0 +1,7 @@
+#include "ops/op.h"
+
+namespace tk {
+
+constexpr OpFamily kRopeOps{};
+
+}  // namespace tk

@@ -1,0 +1,55 @@
+"""Every op, its counterpart in unfused PyTorch, and the sample inputs that all tests share.
+
+A sample is a function from a `Maker` to the op's positional arguments.
+"""
+
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import torch_kernels
+from op_table import attention, layers, norms, products, rope
+from op_table.attention import ATTENTION_SAMPLES, pytorch_attention, twice_differentiable
+from op_table.base import ACTIVATIONS, GELU, GELU_TANH, HALF_DTYPES, NONE, RELU, SILU, Maker, Op
+from op_table.products import (
+    GEMM_SAMPLES,
+    LINEAR_SAMPLES,
+    pytorch_activation_backward,
+    pytorch_gelu,
+    pytorch_gemm,
+    pytorch_linear,
+    pytorch_linear_forward,
+)
+
+OPS = (*products.OPS, *attention.OPS, *layers.OPS, *norms.OPS, *rope.OPS)
+NATIVE_OPS = tuple(op for op in OPS if op.backend is None)
+
+
+class Case(NamedTuple):
+    op: Op
+    sample: str
+
+    @property
+    def ours(self):
+        return getattr(torch.ops.Kernels, self.op.name).default
+
+    @property
+    def pytorch(self):
+        return self.op.pytorch
+
+    def args(self, device, dtype, seed=0):
+        return self.op.samples[self.sample](Maker(device, dtype, seed))
+
+
+def _parametrize(cases):
+    return pytest.mark.parametrize("case", cases, ids=lambda case: f"{case.op.name}-{case.sample}")
+
+
+every_case = _parametrize([Case(op, name) for op in OPS for name in op.samples])
+native_cases = _parametrize([Case(op, name) for op in NATIVE_OPS for name in op.samples])
+typical_cases = _parametrize([Case(op, name) for op in OPS for name in op.typical])
+
+
+def dtypes(*choices):
+    return pytest.mark.parametrize("dtype", choices, ids=lambda dtype: str(dtype).split(".")[1])

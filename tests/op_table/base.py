@@ -1,0 +1,48 @@
+"""What every family of the table is made of."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+NONE, GELU, GELU_TANH, RELU, SILU = range(5)
+ACTIVATIONS = {
+    NONE: lambda x: x,
+    GELU: F.gelu,
+    GELU_TANH: functools.partial(F.gelu, approximate="tanh"),
+    RELU: F.relu,
+    SILU: F.silu,
+}
+HALF_DTYPES = (torch.float16, torch.bfloat16)
+
+
+class Maker:
+    """Makes normally distributed tensors, with the same values on every device."""
+
+    def __init__(self, device, dtype, seed=0):
+        self.device, self.dtype = device, dtype
+        self.wide = torch.promote_types(dtype, torch.float32)
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def __call__(self, *shape, dtype=None, scale=1.0):
+        values = torch.randn(shape, generator=self._generator) * scale
+        return values.to(self.device, dtype or self.dtype)
+
+    def weight(self, *shape):
+        """Scaled so that pre-activations stay where activations bend."""
+        return self(*shape, scale=max(shape[-1], 1) ** -0.5)
+
+    def like(self, tensor):
+        return self(*tensor.shape, dtype=tensor.dtype)
+
+
+class Op(NamedTuple):
+    name: str
+    pytorch: Callable
+    kernel: str  # How tk_last_kernel() starts.
+    samples: dict[str, Callable]
+    typical: tuple[str, ...]  # The samples that the costly tests use.
+    unserved: tuple[str, ...] = ()  # The samples that run the reference even on Hopper.
+    backend: str | None = None  # Set for the ops that are not in the native op table.

@@ -1,0 +1,3 @@
+"""The MLPs, `multi_linear` and the loss."""
+
+OPS = ()

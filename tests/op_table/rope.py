@@ -1,0 +1,3 @@
+"""Rotary embedding."""
+
+OPS = ()
