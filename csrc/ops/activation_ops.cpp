@@ -1,10 +1,7 @@
 // The rows `gelu` and `_activation_backward`.
-#include <algorithm>
-
-#include "kernels/activation/activation.h"
 #include "kernels/activation/host_gelu.h"
 #include "kernels/common/error.h"
-#include "ops/dimensions.h"
+#include "ops/elementwise.h"
 #include "ops/op.h"
 
 namespace tk {
@@ -12,30 +9,6 @@ namespace {
 
 Support always(const Arguments&, const TkOutput*, const Device&) {
   return {TK_ROUTE_KERNEL, nullptr};
-}
-
-const char* run(const Call& call, TkActivation activation, const Tensor& x, const Tensor* grad) {
-  const Tensor& out = call.outputs[0];
-  Dimension<3> by_out_stride[TK_MAX_RANK];
-  for (int dim = 0; dim < x.rank(); ++dim) {
-    by_out_stride[dim] = {x.shape[dim],
-                          {out.strides[dim], x.strides[dim], grad ? grad->strides[dim] : 0}};
-  }
-  std::sort(by_out_stride, by_out_stride + x.rank(),
-            [](const auto& left, const auto& right) { return left.strides[0] < right.strides[0]; });
-  Dimensions<3> loops;
-  for (int dim = 0; dim < x.rank(); ++dim) loops.wrap(by_out_stride[dim]);
-
-  ActivationProblem problem{activation,     x.dtype,      std::max(loops.count(), 1),       {},
-                            {out.data, {}}, {x.data, {}}, {grad ? grad->data : nullptr, {}}};
-  for (int dim = 0; dim < problem.rank; ++dim) {
-    problem.shape[dim] = loops[dim].size;
-    problem.out.strides[dim] = loops[dim].strides[0];
-    problem.x.strides[dim] = loops[dim].strides[1];
-    problem.grad.strides[dim] = loops[dim].strides[2];
-  }
-  if constexpr (kWithCuda) return launch_activation(call.queue, problem);
-  return nullptr;
 }
 
 namespace gelu {
@@ -49,8 +22,9 @@ void infer(const Arguments& arguments, TkOutput* outputs) {
 
 const char* launch(const Call& call) {
   const bool approximate = call.arguments.integer(kApproximate) != 0;
-  return run(call, approximate ? TK_ACTIVATION_GELU_TANH : TK_ACTIVATION_GELU,
-             call.arguments.tensor(kX), nullptr);
+  return run_elementwise(call.queue, Elementwise::kValue,
+                         approximate ? TK_ACTIVATION_GELU_TANH : TK_ACTIVATION_GELU,
+                         call.outputs[0], call.arguments.tensor(kX));
 }
 
 const char* run_on_host(const Arguments& arguments, const Tensor* outputs,
@@ -83,8 +57,8 @@ void infer(const Arguments& arguments, TkOutput* outputs) {
 }
 
 const char* launch(const Call& call) {
-  return run(call, call.arguments.activation(kActivation), call.arguments.tensor(kX),
-             &call.arguments.tensor(kGrad));
+  return run_elementwise(call.queue, Elementwise::kBackward, call.arguments.activation(kActivation),
+                         call.outputs[0], call.arguments.tensor(kX), &call.arguments.tensor(kGrad));
 }
 
 }  // namespace backward

@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "kernels/common/error.h"
-#include "kernels/gemm/gemm.h"
 #include "ops/dimensions.h"
+#include "ops/matrices.h"
 
 namespace tk {
 namespace {
@@ -118,23 +118,6 @@ class Slices {
   GemmProblem first_;
 };
 
-[[maybe_unused]] const char* run(const GemmBackend& backend, const Slices& slices,
-                                 const Call& call) {
-  const GemmOptions options{call.context.allocate != nullptr, call.context.allow_tf32 != 0,
-                            call.gemm_block};
-  size_t scratch_bytes = 0;
-  slices.for_each([&](const GemmProblem& slice) {
-    scratch_bytes =
-        std::max(scratch_bytes, backend.scratch_bytes(call.queue.device, slice, options));
-  });
-  void* scratch = call.allocate_scratch(scratch_bytes);
-  const char* kernel = nullptr;
-  slices.for_each([&](const GemmProblem& slice) {
-    kernel = backend.launch(call.queue, slice, options, scratch);
-  });
-  return kernel;
-}
-
 }  // namespace
 
 Shape Product::output_shape() const {
@@ -170,12 +153,10 @@ bool Product::repeats_over_rows(const Tensor& tensor) const {
 }
 
 Support Product::support(const TkOutput& output, const Device& device) const {
-  const auto fits_epilogue = [&](DType dtype) {
-    return dtype == a.dtype || (is_half(a.dtype) && dtype == DType::kFloat32);
-  };
-  if (!fits_epilogue(from_dlpack(output.dtype, "out")) || (bias && !fits_epilogue(bias->dtype)) ||
-      (addend && !fits_epilogue(addend->dtype))) {
-    return {TK_ROUTE_NONE, "the epilogue takes the operands' dtype, or float32 with half operands"};
+  if (!fits_epilogue(a.dtype, from_dlpack(output.dtype, "out")) ||
+      (bias && !fits_epilogue(a.dtype, bias->dtype)) ||
+      (addend && !fits_epilogue(a.dtype, addend->dtype))) {
+    return kEpilogueTypeRefusal;
   }
   if (bias && !repeats_over_rows(*bias)) {
     return {TK_ROUTE_NONE, "the bias differs from row to row"};
@@ -184,28 +165,25 @@ Support Product::support(const TkOutput& output, const Device& device) const {
   int64_t all_rows = 1;
   for (int dim = 0; dim < output.ndim - axes.has_columns; ++dim) all_rows *= output.shape[dim];
   const int64_t columns = b.shape.from_end(axes.b_column);
-  // The second bound keeps the number of tiles within 32 bits.
-  if (std::max({all_rows, columns, a.shape.from_end(0)}) > kMaxGemmExtent ||
-      all_rows * ceil_div(columns, 64) > kMaxGemmExtent) {
-    return {TK_ROUTE_NONE, "a dimension of the product is past 2^31"};
-  }
-  if (is_half(a.dtype) && device.arch == 90) return {TK_ROUTE_KERNEL, nullptr};
-  return {TK_ROUTE_VENDOR, is_half(a.dtype) ? "the matrix kernels need a Hopper GPU"
-                                            : "the matrix kernels need float16 or bfloat16"};
+  if (a.shape.from_end(0) > kMaxGemmExtent) return kExtentRefusal;
+  return matrix_support(a.dtype, all_rows, columns, device);
 }
 
-const char* Product::launch(const Call& call, const Tensor* preactivation) const {
-  for (const Tensor* output : {&call.outputs[0], preactivation}) {
+void Product::run(Sequence& sequence, const Tensor& out, const Tensor* preactivation) const {
+  for (const Tensor* output : {&out, preactivation}) {
     if (output && Axes(*this).has_columns && output->stride_from_end(0) > 1) {
       reject(output->name, " has stride ", output->stride_from_end(0),
              " in its last dimension, but needs 1");
     }
   }
-  const Slices slices(*this, call.outputs[0], preactivation);
-  if constexpr (kWithCuda) {
-    return run(call.route == TK_ROUTE_KERNEL ? kHopperGemm : kVendorGemm, slices, call);
-  }
-  return nullptr;
+  Slices(*this, out, preactivation).for_each([&](const GemmProblem& slice) {
+    sequence.multiply(slice);
+  });
+}
+
+const char* Product::launch(const Call& call, const Tensor* preactivation) const {
+  return Sequence::run(call,
+                       [&](Sequence& sequence) { run(sequence, call.outputs[0], preactivation); });
 }
 
 }  // namespace tk

@@ -1,9 +1,17 @@
 // A matrix product with NumPy's batching and a fused epilogue: what `gemm` and `linear` share.
 #pragma once
 
-#include "ops/op.h"
+#include "ops/sequence.h"
 
 namespace tk {
+
+// Whether an epilogue can read or write `dtype` beside such operands.
+constexpr bool fits_epilogue(DType operands, DType dtype) {
+  return dtype == operands || (is_half(operands) && dtype == DType::kFloat32);
+}
+
+constexpr Support kEpilogueTypeRefusal{
+    TK_ROUTE_NONE, "the epilogue takes the operands' dtype, or float32 with half operands"};
 
 // activation(alpha * (a @ b) + beta * bias) + beta * addend; `bias` and `addend` are broadcast.
 struct Product {
@@ -21,6 +29,8 @@ struct Product {
   // Whether a tensor that is broadcast to the output is the same for all rows of a matrix.
   bool repeats_over_rows(const Tensor& tensor) const;
   Support support(const TkOutput& output, const Device& device) const;
+  // `out` is not empty.
+  void run(Sequence& sequence, const Tensor& out, const Tensor* preactivation) const;
   const char* launch(const Call& call, const Tensor* preactivation) const;
 };
 

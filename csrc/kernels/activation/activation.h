@@ -7,18 +7,24 @@
 
 namespace tk {
 
-// out = activation(x), or with `grad`, out = grad * activation'(x).
+enum class Elementwise {
+  kValue,     // out = activation(x)
+  kBackward,  // out = factor * activation'(x)
+  kGate,      // out = factor * activation(x)
+};
+
 struct ActivationProblem {
   struct Operand {
     void* data;
     int64_t strides[TK_MAX_RANK];
   };
 
+  Elementwise formula;
   TkActivation activation;
   DType dtype;
   int rank;                    // at least 1
   int64_t shape[TK_MAX_RANK];  // innermost dimension first
-  Operand out, x, grad;        // grad.data is null in the forward pass
+  Operand out, x, factor;      // factor.data is null for kValue
 };
 
 // Returns the kernel's name.

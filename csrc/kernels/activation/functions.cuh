@@ -77,9 +77,10 @@ struct GeluTanh : Transcendentals<T> {
 
   static TK_DEVICE Real argument(Real x) { return x * (Real(kLinear) + Real(kCubic) * (x * x)); }
   static TK_DEVICE Real value(Real x) { return x * GeluTanh::sigmoid(argument(x)); }
+  static TK_DEVICE Real small_side(Real x) { return GeluTanh::sigmoid(-fabs(argument(x))); }
   static TK_DEVICE Real backward(Real grad, Real x) {
     // Both factors of s * (1 - s) come from the small side, where nothing cancels.
-    const Real tail = GeluTanh::sigmoid(-fabs(argument(x)));
+    const Real tail = small_side(x);
     const Real slope = tail * (1 - tail) * (Real(kLinear) + Real(3 * kCubic) * (x * x));
     return grad * ((x > 0 ? 1 - tail : tail) + x * slope);
   }
@@ -102,6 +103,25 @@ struct Silu : Transcendentals<T> {
   }
 };
 
+template <class T>
+struct Identity {
+  using Real = Compute<T>;
+  static TK_DEVICE Real value(Real x) { return x; }
+  static TK_DEVICE Real backward(Real grad, Real) { return grad; }
+};
+
+// function.value(x), in the form that shares the most work with function.backward.
+template <class Function>
+TK_DEVICE float value_beside_backward(Function function, float x) {
+  return function.value(x);
+}
+
+template <class T>
+TK_DEVICE float value_beside_backward(GeluTanh<T> function, float x) {
+  const float tail = function.small_side(x);
+  return x * (x > 0 ? 1 - tail : tail);
+}
+
 // Calls `function` with the functor of `activation`, or not at all when there is none.
 template <class T, class Function>
 TK_DEVICE void dispatch_activation(TkActivation activation, Function&& function) {
@@ -114,6 +134,15 @@ TK_DEVICE void dispatch_activation(TkActivation activation, Function&& function)
     function(Relu<T>{});
   } else {
     function(Silu<T>{});
+  }
+}
+
+template <class T, class Function>
+TK_DEVICE void dispatch_activation_or_identity(TkActivation activation, Function&& function) {
+  if (activation == TK_ACTIVATION_NONE) {
+    function(Identity<T>{});
+  } else {
+    dispatch_activation<T>(activation, function);
   }
 }
 

@@ -24,6 +24,7 @@ const BlockSizes& built_block_sizes() {
     TkBlockSize* const first = result.sizes;
     TkBlockSize* last = first;
     for (const Tile& tile : kTiles) {
+      if (!(tile.forms & kPlain)) continue;
       if (std::none_of(first, last, [&](const auto& size) { return matches(tile, size); })) {
         *last++ = {tile.m, tile.n, kBlockK};
       }
@@ -39,7 +40,7 @@ const BlockSizes& built_block_sizes() {
 
 void require_built(const TkBlockSize& size) {
   for (const Tile& tile : kTiles) {
-    if (matches(tile, size)) return;
+    if ((tile.forms & kPlain) && matches(tile, size)) return;
   }
   const BlockSizes& built = built_block_sizes();
   std::string names;

@@ -17,6 +17,10 @@ struct Workload {
   bool a_k_major = true;
   // Only the tiles that match it are considered.
   TkBlockSize block = {};
+  Fusion fusion = Fusion::kNone;
+  bool sums_rows = false;
+  // With a shared input, each part starts a tile of its own, so `extents.n` depends on the tile.
+  int64_t part_columns[kMaxParts] = {};
 };
 
 struct Costs;

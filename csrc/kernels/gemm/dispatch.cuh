@@ -19,14 +19,15 @@ struct StaticTile {
   static constexpr int kWarpgroupsPerTile = kTiles[kIndex].warpgroups_per_tile();
 };
 
-// Calls `function` with the StaticTile of `index`, instantiating it for the tiles of one kind.
-template <Kind kKind, int kIndex = 0, class Function>
+// Calls `function` with the StaticTile of `index`, instantiating it for the tiles of one kind
+// that are built for a form.
+template <Kind kKind, Form kForm, int kIndex = 0, class Function>
 void dispatch_tile(int index, Function&& function) {
   if constexpr (kIndex < kTileCount) {
-    if constexpr (kTiles[kIndex].kind == kKind) {
+    if constexpr (kTiles[kIndex].kind == kKind && (kTiles[kIndex].forms & kForm)) {
       if (index == kIndex) return function(StaticTile<kIndex>{});
     }
-    dispatch_tile<kKind, kIndex + 1>(index, function);
+    dispatch_tile<kKind, kForm, kIndex + 1>(index, function);
   }
 }
 

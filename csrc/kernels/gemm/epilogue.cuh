@@ -1,11 +1,63 @@
-// The epilogue of the persistent kernels, for one warp. Each step is a pass over the accumulators
-// behind a uniform branch, so a step that a call does not use costs it nothing.
+// The epilogues that finish a product in its accumulators, for one warp. Each step is a pass over
+// them behind a uniform branch, so a step that a call does not use costs it nothing.
 #pragma once
 
 #include "kernels/activation/functions.cuh"
 #include "kernels/gemm/staging.cuh"
 
 namespace tk::gemm {
+
+// The bias of a warp's columns. Its bits stay raw: converting them would wait for the load.
+template <class Element, class Sums>
+class WarpBias {
+ public:
+  TK_DEVICE void load(const Matrix& bias, const WarpOrigin& origin, int n) {
+    // Otherwise the last tile's bias would stay live through the whole epilogue.
+    for (uint32_t& bits : bits_) bits = 0;
+    if (!bias) return;
+    if (bias.dtype == DType::kFloat32) {
+      load_as<uint32_t>(bias, origin, n);
+    } else {
+      load_as<uint16_t>(bias, origin, n);
+    }
+  }
+
+  // sums = alpha * sums + beta * bias
+  TK_DEVICE void add_to(Sums& sums, DType dtype, float alpha, float beta) const {
+    const int first_lane = lane_index() % 4 * 2;
+    const bool is_float = dtype == DType::kFloat32;
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      const uint32_t bits = bits_[i];
+      const float held = beta * (is_float ? __uint_as_float(bits) : unpack_pair<Element>(bits).x);
+      // The warp holds 32 columns, one per lane; a thread needs eight of them.
+#pragma unroll
+      for (int j = 0; j < 8; ++j) {
+        const float bias = __shfl_sync(kAllLanes, held, first_lane + j / 2 * 8 + j % 2);
+#pragma unroll
+        for (int block = 0; block < Sums::kBlocks; ++block) {
+          float* column = &sums.values[block][16 * i + j / 2 * 4 + j % 2];
+          column[0] = fmaf(alpha, column[0], bias);
+          column[2] = fmaf(alpha, column[2], bias);
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr int kPerLane = Sums::kColumns / kWarpThreads;
+
+  template <class Bits>
+  TK_DEVICE void load_as(const Matrix& bias, const WarpOrigin& origin, int n) {
+    const int first = origin.column + lane_index();
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      bits_[i] = *bias.at<Bits>(origin.batch, 0, min(first + i * kWarpThreads, n - 1));
+    }
+  }
+
+  uint32_t bits_[kPerLane];
+};
 
 template <class Element, class Sums, int kStagingBuffers>
 class WarpEpilogue {
@@ -16,14 +68,11 @@ class WarpEpilogue {
   // Before the main loop: starts the reads whose latency it can hide.
   TK_DEVICE void prepare(const WarpOrigin& origin) {
     const Epilogue& epilogue = params_.epilogue;
-    // Otherwise the last tile's bias would stay live through the whole epilogue.
-    for (uint32_t& bits : bias_bits_) bits = 0;
-    if (epilogue.bias) {
-      with_type(epilogue.bias, [&](auto tag) { load_bias<sizeof(tag.value)>(origin); });
-    }
-
+    bias_.load(epilogue.bias, origin, params_.n);
     if (params_.addend_is_aligned) {
-      with_type(epilogue.addend, [&](auto tag) { prefetch_addend<decltype(tag.value)>(origin); });
+      with_type(epilogue.addend, [&](auto tag) {
+        prefetch_under<decltype(tag.value), Sums>(epilogue.addend, origin, params_.m, params_.n);
+      });
     }
   }
 
@@ -31,7 +80,7 @@ class WarpEpilogue {
     const Epilogue& epilogue = params_.epilogue;
     if (origin.row >= params_.m || origin.column >= params_.n) return;
     if (epilogue.bias) {
-      scale_and_add_bias(sums);
+      bias_.add_to(sums, epilogue.bias.dtype, params_.alpha, params_.beta);
     } else if (params_.alpha != 1) {
       sums.for_each([&](float& value) { value *= params_.alpha; });
     }
@@ -55,11 +104,7 @@ class WarpEpilogue {
     });
   }
 
-  TK_DEVICE void finish() const { staging_.template wait_for_stores<0>(); }
-
  private:
-  static constexpr int kBiasPerLane = Sums::kColumns / kWarpThreads;
-
   template <class T>
   struct Tag {
     T value;
@@ -74,55 +119,36 @@ class WarpEpilogue {
     }
   }
 
-  // The bits stay raw: converting them here would wait for the load.
-  template <int kBytes>
-  TK_DEVICE void load_bias(const WarpOrigin& origin) {
-    using Bits = std::conditional_t<kBytes == 2, uint16_t, uint32_t>;
-    const int first = origin.column + lane_index();
-#pragma unroll
-    for (int i = 0; i < kBiasPerLane; ++i) {
-      const int column = min(first + i * kWarpThreads, params_.n - 1);
-      bias_bits_[i] = *params_.epilogue.bias.template at<Bits>(origin.batch, 0, column);
-    }
-  }
-
-  template <class T>
-  TK_DEVICE void prefetch_addend(const WarpOrigin& origin) const {
-    const int lane = lane_index();
-    const int row = origin.row + lane / kChunkRows % Sums::kBlocks * kWgmmaRows + lane % kChunkRows;
-    const T* start =
-        params_.epilogue.addend.template at<T>(origin.batch, min(row, params_.m - 1), 0);
-#pragma unroll
-    for (int offset = 0; offset < Sums::kColumns; offset += Chunk<T>::kColumns) {
-      prefetch_to_l2(start + min(origin.column + offset, params_.n - 1));
-    }
-  }
-
-  TK_DEVICE void scale_and_add_bias(Sums& sums) const {
-    const int first_lane = lane_index() % 4 * 2;
-    const bool is_float = params_.epilogue.bias.dtype == DType::kFloat32;
-#pragma unroll
-    for (int i = 0; i < kBiasPerLane; ++i) {
-      const uint32_t bits = bias_bits_[i];
-      const float held =
-          params_.beta * (is_float ? __uint_as_float(bits) : unpack_pair<Element>(bits).x);
-      // The warp holds 32 columns, one per lane; a thread needs eight of them.
-#pragma unroll
-      for (int j = 0; j < 8; ++j) {
-        const float bias = __shfl_sync(kAllLanes, held, first_lane + j / 2 * 8 + j % 2);
-#pragma unroll
-        for (int block = 0; block < Sums::kBlocks; ++block) {
-          float* column = &sums.values[block][16 * i + j / 2 * 4 + j % 2];
-          column[0] = fmaf(params_.alpha, column[0], bias);
-          column[2] = fmaf(params_.alpha, column[2], bias);
-        }
-      }
-    }
-  }
-
   const PersistentParams& params_;
   Staging<Sums, kStagingBuffers> staging_;
-  uint32_t bias_bits_[kBiasPerLane];
+  WarpBias<Element, Sums> bias_;
+};
+
+// For joined products: the bias and the output are those of the tile's part.
+template <class Element, class Sums, int kStagingBuffers>
+class PartEpilogue {
+ public:
+  TK_DEVICE PartEpilogue(const Joined<PersistentParams>& params, uint8_t* buffers)
+      : params_(params), staging_(buffers, params.m, 0) {}
+
+  TK_DEVICE void prepare(const WarpOrigin& origin) {
+    const Part& part = params_.parts[origin.part];
+    bias_.load(part.epilogue.bias, origin, part.n);
+  }
+
+  TK_DEVICE void run(Sums& sums, const WarpOrigin& origin) {
+    const Part& part = params_.parts[origin.part];
+    if (origin.row >= params_.m || origin.column >= part.n) return;
+    if (part.epilogue.bias) bias_.add_to(sums, part.epilogue.bias.dtype, 1, 1);
+    staging_.set_columns(part.n);
+    staging_.template store<Element>(sums, part.epilogue.out,
+                                     part.out_is_aligned ? &part.out_map : nullptr, origin);
+  }
+
+ private:
+  const Joined<PersistentParams>& params_;
+  Staging<Sums, kStagingBuffers> staging_;
+  WarpBias<Element, Sums> bias_;
 };
 
 }  // namespace tk::gemm

@@ -1,4 +1,4 @@
-// The two ways to run a GemmProblem. Each is asked for its scratch size first, so that nothing is
+// The two ways to run a product. Each is asked for its scratch size first, so that nothing is
 // launched unless everything can be.
 #pragma once
 
@@ -16,15 +16,15 @@ struct GemmOptions {
 };
 
 struct GemmBackend {
-  size_t (*scratch_bytes)(const Device&, const GemmProblem&, const GemmOptions&);
+  size_t (*scratch_bytes)(const Device&, const FusedGemm&, const GemmOptions&);
   // Returns the kernel's name, valid until this thread's next call.
-  const char* (*launch)(const Queue&, const GemmProblem&, const GemmOptions&, void* scratch);
+  const char* (*launch)(const Queue&, const FusedGemm&, const GemmOptions&, void* scratch);
 };
 
 // Our kernels: half operands on sm_90.
 extern const GemmBackend kHopperGemm;
 
-// cuBLASLt's product followed by an elementwise epilogue: any dtype, any GPU.
+// cuBLASLt's product followed by an elementwise epilogue: any dtype, any GPU, no fusion.
 extern const GemmBackend kVendorGemm;
 
 constexpr size_t kScratchAlignment = 256;

@@ -1,8 +1,9 @@
 // Turns a problem and its configuration into the launch of a Hopper kernel.
 #include <atomic>
 #include <random>
+#include <utility>
 
-#include "kernels/common/driver.cuh"
+#include "kernels/common/tensor_map.cuh"
 #include "kernels/gemm/gemm.h"
 #include "kernels/gemm/pack.h"
 #include "kernels/gemm/params.cuh"
@@ -10,29 +11,6 @@
 
 namespace tk::gemm {
 namespace {
-
-// Describes `matrix`, whose columns are adjacent, for boxes of `box_rows` by 128 bytes.
-void encode(CUtensorMap& map, const Matrix& matrix, int64_t rows, int64_t columns,
-            const GemmProblem& problem, int box_rows) {
-  const int element_bytes = size_of(matrix.dtype);
-  const int64_t extents[] = {rows, problem.batch[0], problem.batch[1]};
-  const int64_t strides[] = {matrix.row_stride, matrix.batch_strides[0], matrix.batch_strides[1]};
-  cuuint64_t sizes[4] = {static_cast<cuuint64_t>(columns)}, byte_strides[3];
-  for (int dim = 0; dim < 3; ++dim) {
-    sizes[dim + 1] = strides[dim] == 0 ? 1 : extents[dim];
-    byte_strides[dim] = strides[dim] == 0 ? kVectorBytes : strides[dim] * element_bytes;
-  }
-  const cuuint32_t box[] = {static_cast<cuuint32_t>(kChunkRowBytes / element_bytes),
-                            static_cast<cuuint32_t>(box_rows), 1, 1};
-  const cuuint32_t steps[] = {1, 1, 1, 1};
-  check(driver().encode_tensor_map(
-            &map,
-            element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32, 4,
-            matrix.data, sizes, byte_strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-            CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-        "describing a tensor for TMA");
-}
 
 bool has_aligned_rows(const Matrix& matrix) {
   const int64_t strides = matrix.row_stride | matrix.batch_strides[0] | matrix.batch_strides[1];
@@ -50,127 +28,249 @@ uint64_t next_token() {
   return token.fetch_add(kStep, std::memory_order_relaxed);
 }
 
-class HopperGemm {
- public:
-  HopperGemm(const Device& device, const GemmProblem& problem, const GemmOptions& options)
-      : problem_(problem),
-        plan_(plan(workload_of(problem, options), device)),
-        config_(plan_.config),
-        // Tiles narrower than a wgmma block exist only K-major; so few rows are cheap to copy.
-        a_(problem.a, problem.m, problem, config_.realign_a ? kCacheLineBytes : kVectorBytes,
-           config_.tile().m < kWgmmaRows),
-        b_(problem.b, problem.n, problem, config_.realign_b ? kCacheLineBytes : kVectorBytes) {}
+// The memory through which the warps of cut tiles hand over their sums.
+struct PartialsLayout {
+  size_t warps, bytes_per_warp;
 
-  size_t scratch_bytes() const {
-    return a_.scratch_bytes() + b_.scratch_bytes() + partial_sum_bytes() + flag_bytes();
+  size_t bytes() const {
+    return round_up(warps * (bytes_per_warp + sizeof(uint64_t)), kScratchAlignment);
   }
 
-  const char* run(const Queue& queue, char* scratch) const {
-    if (config_.tile().kind == Kind::kSkinny) {
-      run_skinny(queue, scratch);
-    } else {
-      run_persistent(queue, scratch);
+  Partials place(char*& scratch) const {
+    if (warps == 0) return {};
+    char* start = std::exchange(scratch, scratch + bytes());
+    return {reinterpret_cast<float4*>(start),
+            reinterpret_cast<uint64_t*>(start + warps * bytes_per_warp), next_token()};
+  }
+};
+
+class HopperGemm {
+ public:
+  HopperGemm(const Device& device, const FusedGemm& gemm, const GemmOptions& options)
+      : gemm_(gemm),
+        first_(gemm.parts[0]),
+        plan_(plan(workload_of(gemm, options), device)),
+        config_(plan_.config) {
+    // Tiles narrower than a wgmma block exist only K-major; so few rows are cheap to copy.
+    bool a_needs_k_major = config_.tile().m < kWgmmaRows, b_needs_k_major = false;
+    // All parts need one layout.
+    for (int i = 0; i < gemm.part_count; ++i) {
+      a_needs_k_major |= is_k_major(gemm.parts[i].a);
+      b_needs_k_major |= is_k_major(gemm.parts[i].b);
+    }
+    const auto alignment = [](int realign) { return realign ? kCacheLineBytes : kVectorBytes; };
+    for (int i = 0; i < gemm.part_count; ++i) {
+      const GemmProblem& part = gemm.parts[i];
+      if (i == 0 || gemm.fusion == Fusion::kSharedOutput) {
+        a_[i].emplace(part.a, part.m, part, alignment(config_.realign_a), a_needs_k_major);
+      }
+      b_[i].emplace(part.b, part.n, part, alignment(config_.realign_b), b_needs_k_major);
+    }
+  }
+
+  size_t scratch_bytes() const {
+    size_t bytes = partials().bytes() + row_sum_partials().bytes();
+    for (int i = 0; i < gemm_.part_count; ++i) {
+      bytes += (a_[i] ? a_[i]->scratch_bytes() : 0) + b_[i]->scratch_bytes();
+    }
+    return bytes;
+  }
+
+  const char* run(const Queue& queue, char* scratch) {
+    queue_ = &queue;
+    scratch_ = scratch;
+    const bool is_skinny = config_.tile().kind == Kind::kSkinny;
+    switch (gemm_.fusion) {
+      case Fusion::kNone:
+        is_skinny ? run_skinny<SkinnyParams>() : run_persistent<kPlain>();
+        break;
+      case Fusion::kSharedInput:
+      case Fusion::kSharedOutput:
+        is_skinny ? run_skinny<Joined<SkinnyParams>>() : run_persistent<kJoined>();
+        break;
+      case Fusion::kGate:
+        run_persistent<kGate>();
+        break;
+      case Fusion::kActivationGradient:
+        run_persistent<kActivationGradient>();
+        break;
+      case Fusion::kGateGradient:
+        run_persistent<kGateGradient>();
+        break;
     }
     return plan_.name;
   }
 
  private:
   size_t partial_tiles() const { return plan_.schedule.slots() * config_.cluster_size(); }
-  size_t partial_sum_bytes() const {
-    return partial_tiles() * config_.tile().m * config_.tile().n * sizeof(float);
+
+  PartialsLayout partials() const {
+    const Tile& tile = config_.tile();
+    const int warps = tile.warpgroups_per_tile() * kWarpgroupThreads / 32;
+    return {partial_tiles() * warps, tile.m * tile.n * sizeof(float) / warps};
   }
-  size_t flag_bytes() const {
-    const int warps = config_.tile().warpgroups_per_tile() * kWarpgroupThreads / 32;
-    return partial_tiles() * warps * sizeof(uint64_t);
+
+  PartialsLayout row_sum_partials() const {
+    return {first_.row_sums.data ? partial_tiles() * kSummingWarps : 0, 32 * sizeof(float4)};
+  }
+
+  // Describes `matrix`, whose columns are adjacent. Without a batch, it may have two planes.
+  void encode(CUtensorMap& map, const Matrix& matrix, int64_t rows, int64_t columns,
+              int box_rows) const {
+    const int64_t inner_batch = gemm_.fusion == Fusion::kNone ? first_.batch[0] : 2;
+    encode_tensor_map(map, matrix.data, matrix.dtype, columns,
+                      {{rows, matrix.row_stride},
+                       {inner_batch, matrix.batch_strides[0]},
+                       {first_.batch[1], matrix.batch_strides[1]}},
+                      box_rows);
   }
 
   // `sharers` blocks load a tile of `tile_rows` together.
   OperandLayout describe_operand(CUtensorMap& map, const OperandSource& source, int tile_rows,
-                                 int sharers, const Queue& queue, char*& scratch) const {
-    const Matrix matrix = source.prepare(queue, scratch);
-    if (problem_.k > 0) {
-      encode(map, matrix, source.outer_extent(), source.inner_extent(), problem_,
+                                 int sharers) {
+    const Matrix matrix = source.prepare(*queue_, scratch_);
+    if (source.outer_extent() > 0 && source.inner_extent() > 0) {
+      encode(map, matrix, source.outer_extent(), source.inner_extent(),
              (source.k_major() ? tile_rows : kBlockK) / sharers);
     }
     return {source.k_major(), {matrix.batch_strides[0] != 0, matrix.batch_strides[1] != 0}};
   }
 
-  // Returns whether TMA can write the matrix.
-  bool describe_output(CUtensorMap& map, const Matrix& matrix) const {
-    if (!has_aligned_rows(matrix) || problem_.n * size_of(matrix.dtype) % kVectorBytes != 0) {
-      return false;
-    }
-    encode(map, matrix, problem_.m, problem_.n, problem_, kChunkRows);
+  OperandLayout describe_a(CUtensorMap& map, int part) {
+    return describe_operand(map, *a_[part], config_.tile().m, config_.cluster_n);
+  }
+
+  OperandLayout describe_b(CUtensorMap& map, int part) {
+    const int rows = config_.tile().n / (gemm_.fusion == Fusion::kGate ? 2 : 1);
+    return describe_operand(map, *b_[part], rows, config_.cluster_m);
+  }
+
+  // Returns whether TMA can write the matrix, which it does in whole vectors.
+  bool describe_output(CUtensorMap& map, const Matrix& matrix, int64_t columns,
+                       bool is_padded = false) const {
+    const int64_t written = round_up(columns, kVectorBytes / size_of(matrix.dtype));
+    if (!has_aligned_rows(matrix) || (written != columns && !is_padded)) return false;
+    encode(map, matrix, first_.m, written, kChunkRows);
     return true;
   }
 
   template <class Params>
-  void describe(Params& params, const Queue& queue, char*& scratch) const {
-    const Tile& tile = config_.tile();
-    params.a = describe_operand(params.a_map, a_, tile.m, config_.cluster_n, queue, scratch);
-    params.b = describe_operand(params.b_map, b_, tile.n, config_.cluster_m, queue, scratch);
-    params.m = problem_.m;
-    params.n = problem_.n;
-    params.inner_batch = Divisor(problem_.batch[0]);
+  void describe_operands(Params& params) {
+    params.a = describe_a(params.a_map, 0);
+    params.b = describe_b(params.b_map, 0);
+  }
+
+  template <class Base>
+  void describe_operands(Joined<Base>& params) {
+    params.part_count = gemm_.part_count;
+    params.shares_output = gemm_.fusion == Fusion::kSharedOutput;
+    int column = 0, block = 0;
+    for (int i = 0; i < gemm_.part_count; ++i) {
+      const GemmProblem& problem = gemm_.parts[i];
+      Part& part = params.parts[i];
+      part.epilogue = problem.epilogue;
+      part.n = problem.n;
+      part.first_column = column;
+      part.first_block = block;
+      part.end_block = block + ceil_div(problem.k, kBlockK);
+      if (params.shares_output) {
+        block = part.end_block;
+      } else {
+        column += round_up(problem.n, config_.tile().n);
+      }
+      if (a_[i]) {
+        params.a = describe_a(part.a_map, i);
+      } else {
+        part.a_map = params.parts[0].a_map;
+      }
+      params.b = describe_b(part.b_map, i);
+      if (config_.tile().kind != Kind::kSkinny) {
+        part.out_is_aligned = describe_output(part.out_map, problem.epilogue.out, problem.n);
+      }
+    }
+  }
+
+  template <class Params>
+  void describe(Params& params) {
+    describe_operands(params);
+    params.m = first_.m;
+    params.n = first_.n;
+    params.inner_batch = Divisor(first_.batch[0]);
     params.prefetch_blocks = config_.prefetch;
-    params.alpha = problem_.epilogue.alpha;
-    params.beta = problem_.epilogue.beta;
-    params.epilogue = problem_.epilogue;
+    params.alpha = first_.epilogue.alpha;
+    params.beta = first_.epilogue.beta;
+    params.epilogue = first_.epilogue;
   }
 
-  void run_skinny(const Queue& queue, char* scratch) const {
-    SkinnyParams params{};
-    describe(params, queue, scratch);
-    params.order = {{problem_.m, problem_.n, problem_.k, problem_.batch_count()}, config_};
-    params.k_blocks = ceil_div(problem_.k, kBlockK);
+  template <class Params>
+  void run_skinny() {
+    Params params{};
+    describe(params);
+    params.order = {plan_.extents, config_};
+    params.k_blocks = ceil_div(first_.k, kBlockK);
     params.splits = Divisor(config_.splits);
-
-    launch_skinny(queue, problem_.a.dtype, config_.tile_index, params);
+    launch_skinny(*queue_, first_.a.dtype, config_.tile_index, params);
   }
 
-  void run_persistent(const Queue& queue, char* scratch) const {
-    PersistentParams params{};
-    describe(params, queue, scratch);
-    params.out_is_aligned = describe_output(params.out_map, problem_.epilogue.out);
-    params.preactivation_is_aligned =
-        describe_output(params.preactivation_map, problem_.epilogue.preactivation);
-    params.addend_is_aligned = has_aligned_rows(problem_.epilogue.addend);
+  template <Form kForm>
+  void run_persistent() {
+    const Epilogue& epilogue = first_.epilogue;
+    ParamsOf<kForm> params{};
+    describe(params);
+    if constexpr (kForm != kJoined) {
+      params.out_is_aligned =
+          describe_output(params.out_map, epilogue.out, first_.n, epilogue.out_is_padded);
+    }
+    if constexpr (kForm & kGradients) {
+      params.preactivation_is_aligned = has_aligned_rows(epilogue.preactivation);
+      params.hidden = gemm_.hidden;
+      params.hidden_is_aligned = describe_output(params.hidden_map, gemm_.hidden, first_.n);
+    } else {
+      params.preactivation_is_aligned =
+          describe_output(params.preactivation_map, epilogue.preactivation, first_.n);
+    }
+    if constexpr (kForm == kGate) describe_b(params.up_map, 1);
+    params.addend_is_aligned = has_aligned_rows(epilogue.addend);
     params.cluster_m = config_.cluster_m;
     params.cluster_n = config_.cluster_n;
     params.schedule = plan_.schedule;
-    if (partial_tiles() > 0) {
-      params.partials = {reinterpret_cast<float4*>(scratch),
-                         reinterpret_cast<uint64_t*>(scratch + partial_sum_bytes()), next_token()};
-    }
-    if (problem_.a.dtype == DType::kFloat16) {
-      launch_as<DType::kFloat16>(queue, params);
+    params.partials = partials().place(scratch_);
+    params.row_sums = first_.row_sums;
+    params.row_sum_partials = row_sum_partials().place(scratch_);
+    if (first_.a.dtype == DType::kFloat16) {
+      launch_as<DType::kFloat16, kForm>(params);
     } else {
-      launch_as<DType::kBFloat16>(queue, params);
+      launch_as<DType::kBFloat16, kForm>(params);
     }
   }
 
-  template <DType kDType>
-  void launch_as(const Queue& queue, const PersistentParams& params) const {
-    if (config_.tile().kind == Kind::kPingPong) {
-      launch_persistent<kDType, Kind::kPingPong>(queue, config_.tile_index, params);
-    } else {
-      launch_persistent<kDType, Kind::kCooperative>(queue, config_.tile_index, params);
+  template <DType kDType, Form kForm>
+  void launch_as(const ParamsOf<kForm>& params) const {
+    const int tile = config_.tile_index;
+    if constexpr (kForm == kPlain || kForm == kJoined) {
+      if (config_.tile().kind == Kind::kCooperative) {
+        return launch_persistent<kDType, Kind::kCooperative, kForm>(*queue_, tile, params);
+      }
     }
+    launch_persistent<kDType, Kind::kPingPong, kForm>(*queue_, tile, params);
   }
 
-  const GemmProblem& problem_;
+  const FusedGemm& gemm_;
+  const GemmProblem& first_;
   const Plan& plan_;
   const Config& config_;
-  OperandSource a_, b_;
+  std::optional<OperandSource> a_[kMaxParts], b_[kMaxParts];
+  const Queue* queue_ = nullptr;
+  char* scratch_ = nullptr;  // what is left of it
 };
 
-size_t scratch_bytes(const Device& device, const GemmProblem& problem, const GemmOptions& options) {
-  return HopperGemm(device, problem, options).scratch_bytes();
+size_t scratch_bytes(const Device& device, const FusedGemm& gemm, const GemmOptions& options) {
+  return HopperGemm(device, gemm, options).scratch_bytes();
 }
 
-const char* run(const Queue& queue, const GemmProblem& problem, const GemmOptions& options,
+const char* run(const Queue& queue, const FusedGemm& gemm, const GemmOptions& options,
                 void* scratch) {
-  return HopperGemm(queue.device, problem, options).run(queue, static_cast<char*>(scratch));
+  return HopperGemm(queue.device, gemm, options).run(queue, static_cast<char*>(scratch));
 }
 
 }  // namespace

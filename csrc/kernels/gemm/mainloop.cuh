@@ -32,6 +32,8 @@ struct Sharing {
 template <int kRows>
 class TileLoader {
  public:
+  static constexpr int kBytes = kRows * kRowBytes;
+
   TK_DEVICE TileLoader(const CUtensorMap& map, OperandLayout layout, Sharing sharing, int first_row,
                        BatchIndex batch)
       : map_(map),
@@ -84,16 +86,35 @@ class TileLoader {
   BatchIndex batch_;
 };
 
-template <int kLeftRows, int kRightRows>
-TK_DEVICE void produce(Pipeline& pipeline, uint8_t* stages, const TileLoader<kLeftRows>& left,
-                       const TileLoader<kRightRows>& right, int first_block, int block_count) {
-  constexpr int kStageBytes = (kLeftRows + kRightRows) * kRowBytes;
+// Loads two matrices' rows as the halves of one tile.
+template <int kRows>
+struct StackedLoader {
+  using Half = TileLoader<kRows / 2>;
+  static constexpr int kBytes = 2 * Half::kBytes;
+
+  Half top, bottom;
+
+  TK_DEVICE void load(int k_block, uint8_t* tile, uint64_t* barrier) const {
+    top.load(k_block, tile, barrier);
+    bottom.load(k_block, tile + Half::kBytes, barrier);
+  }
+
+  TK_DEVICE void prefetch(int k_block) const {
+    top.prefetch(k_block);
+    bottom.prefetch(k_block);
+  }
+};
+
+template <class Left, class Right>
+TK_DEVICE void produce(Pipeline& pipeline, uint8_t* stages, const Left& left, const Right& right,
+                       int first_block, int block_count) {
+  constexpr int kStageBytes = Left::kBytes + Right::kBytes;
 #pragma unroll 1
   for (int block = first_block; block < first_block + block_count; ++block) {
     uint64_t* barrier = pipeline.acquire(kStageBytes);
     uint8_t* stage = stages + pipeline.stage() * kStageBytes;
     left.load(block, stage, barrier);
-    right.load(block, stage + kLeftRows * kRowBytes, barrier);
+    right.load(block, stage + Left::kBytes, barrier);
     pipeline.advance();
   }
 }

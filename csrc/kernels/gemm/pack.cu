@@ -53,7 +53,7 @@ OperandSource::OperandSource(const Matrix& matrix, int64_t rows, const GemmProbl
     : source_(matrix) {
   const int element_bytes = size_of(matrix.dtype);
   // A copy keeps the dimension that is contiguous, so that its reads coalesce.
-  k_major_ = needs_k_major || matrix.row_stride != 1 || matrix.column_stride == 1;
+  k_major_ = needs_k_major || is_k_major(matrix);
   inner_extent_ = k_major_ ? problem.k : rows;
   outer_extent_ = k_major_ ? rows : problem.k;
   if (!k_major_) std::swap(source_.row_stride, source_.column_stride);

@@ -3,6 +3,8 @@
 
 #include <cuda.h>
 
+#include <type_traits>
+
 #include "kernels/common/device.h"
 #include "kernels/gemm/schedule.h"
 
@@ -45,7 +47,22 @@ struct PersistentParams : KernelParams {
   int cluster_m, cluster_n;
   TileSchedule schedule;
   Partials partials;
+  RowSums row_sums;
+  Partials row_sum_partials;
   CUtensorMap a_map, b_map, preactivation_map, out_map;
+};
+
+// The warps of a block that add up rows: see row_sums.cuh.
+constexpr int kSummingWarps = 2;
+
+struct GateParams : PersistentParams {
+  CUtensorMap up_map;
+};
+
+struct GradientParams : PersistentParams {
+  Matrix hidden;
+  bool hidden_is_aligned;
+  CUtensorMap hidden_map;
 };
 
 struct SkinnyParams : KernelParams {
@@ -56,10 +73,45 @@ struct SkinnyParams : KernelParams {
   CUtensorMap a_map, b_map;
 };
 
-// Each is instantiated in a file of its own, so that they compile in parallel.
-template <DType kDType, Kind kKind>
-void launch_persistent(const Queue& queue, int tile_index, const PersistentParams& params);
+// One of several products that share their input or their output.
+struct Part {
+  Epilogue epilogue;
+  int n;
+  // Where it lies among the columns and the K blocks of the whole.
+  int first_column;
+  int first_block, end_block;
+  bool out_is_aligned;
+  CUtensorMap a_map, b_map, out_map;
+};
 
-void launch_skinny(const Queue& queue, DType dtype, int tile_index, const SkinnyParams& params);
+// Of the base's operands and epilogue, only the layouts are used.
+template <class Base>
+struct Joined : Base {
+  int part_count;
+  bool shares_output;
+  Part parts[kMaxParts];
+
+  // The part whose output a tile at `column` of the whole belongs to.
+  TK_HOST_DEVICE int part_at(int column) const {
+    int part = 0;
+    while (!shares_output && part + 1 < part_count && column >= parts[part + 1].first_column)
+      ++part;
+    return part;
+  }
+};
+static_assert(sizeof(Joined<PersistentParams>) <= 4096, "the limit on a kernel's parameters");
+
+template <Form kForm>
+using ParamsOf = std::conditional_t<
+    kForm == kPlain, PersistentParams,
+    std::conditional_t<kForm == kJoined, Joined<PersistentParams>,
+                       std::conditional_t<kForm == kGate, GateParams, GradientParams>>>;
+
+// These are instantiated in several files, so that they compile in parallel.
+template <DType kDType, Kind kKind, Form kForm>
+void launch_persistent(const Queue& queue, int tile_index, const ParamsOf<kForm>& params);
+
+template <class Params>
+void launch_skinny(const Queue& queue, DType dtype, int tile_index, const Params& params);
 
 }  // namespace tk::gemm

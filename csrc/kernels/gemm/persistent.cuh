@@ -6,13 +6,17 @@
 #include "kernels/common/launch.cuh"
 #include "kernels/gemm/dispatch.cuh"
 #include "kernels/gemm/epilogue.cuh"
+#include "kernels/gemm/gate_epilogue.cuh"
+#include "kernels/gemm/gradient_epilogue.cuh"
 #include "kernels/gemm/partials.cuh"
+#include "kernels/gemm/row_sums.cuh"
 
 namespace tk::gemm {
 
-template <class Element, class Tile>
+template <class Element, class Tile, Form kForm>
 class PersistentKernel {
  public:
+  using Params = ParamsOf<kForm>;
   static constexpr int kThreads = (1 + Tile::kConsumers) * kWarpgroupThreads;
 
   struct Shared {
@@ -22,7 +26,7 @@ class PersistentKernel {
   };
   static_assert(sizeof(Shared) <= kHopperSharedBytes);
 
-  TK_DEVICE PersistentKernel(const PersistentParams& params, Shared& shared)
+  TK_DEVICE PersistentKernel(const Params& params, Shared& shared)
       : params_(params),
         shared_(shared),
         pipeline_(shared.barriers, Tile::kStages, cluster_size()) {}
@@ -30,7 +34,9 @@ class PersistentKernel {
   TK_DEVICE void run() {
     const int warp = warp_index();
 
-    if (warp == 1 && cute::elect_one_sync()) pipeline_.initialise(kWarpsPerTile);
+    if (warp == 1 && cute::elect_one_sync()) {
+      pipeline_.initialise(kWarpsPerTile + (sums_rows() ? kSummingWarps : 0));
+    }
     if (warp == 2 && cute::elect_one_sync()) prefetch_descriptors();
     let_next_kernel_start();
     if (warp < kWarpsPerWarpgroup) {
@@ -39,7 +45,11 @@ class PersistentKernel {
       const WarpOrigin origin = tile_origin(first.tile);
       wait_for_barriers();
       if constexpr (kNeedsMoreRegisters) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
-      if (warp == 0 && cute::elect_one_sync()) run_producer(first, origin);
+      if (warp == 0) {
+        if (cute::elect_one_sync()) run_producer(first, origin);
+      } else if (sums_rows() && warp <= kSummingWarps) {
+        run_summer(warp - 1);
+      }
     } else {
       wait_for_barriers();
       if constexpr (kNeedsMoreRegisters) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
@@ -59,9 +69,20 @@ class PersistentKernel {
 
   using Sums = Accumulator<kRowsPerWarpgroup / kWgmmaRows, Tile::kN>;
 
+  using Finisher = std::conditional_t<
+      kForm == kPlain, WarpEpilogue<Element, Sums, Tile::kStagingBuffers>,
+      std::conditional_t<
+          kForm == kJoined, PartEpilogue<Element, Sums, Tile::kStagingBuffers>,
+          std::conditional_t<kForm == kGate, GateEpilogue<Element, Sums, Tile::kStagingBuffers>,
+                             GradientEpilogue<Element, Sums, Tile::kStagingBuffers,
+                                              kForm == kGateGradient ? 2 : 1>>>>;
+
+  static constexpr int kOutputColumns = kForm == kGate ? Tile::kN / 2 : Tile::kN;
+
   // Small tiles fit an even share of the registers, and start sooner without the exchange.
   static constexpr bool kNeedsMoreRegisters = Sums::kBlocks * Sums::kValuesPerBlock > 64;
 
+  TK_DEVICE bool sums_rows() const { return kForm == kPlain && params_.row_sums.data != nullptr; }
   TK_DEVICE int cluster_size() const { return params_.cluster_m * params_.cluster_n; }
   // A cluster's sides are 1 or 2, and its ranks run along M first.
   TK_DEVICE int rank_m() const { return cute::block_rank_in_cluster() & (params_.cluster_m - 1); }
@@ -74,32 +95,68 @@ class PersistentKernel {
   TK_DEVICE WarpOrigin tile_origin(int tile) const {
     const TilePosition position = params_.schedule.order.position(tile);
     const int row = (position.row * params_.cluster_m + rank_m()) * Tile::kM;
-    const int column = (position.column * params_.cluster_n + rank_n()) * Tile::kN;
-    return {params_.batch_index(position.batch), pull_inside(row, Tile::kM, params_.m, kChunkRows),
-            pull_inside(column, Tile::kN, params_.n, kChunkColumns), row, column};
+    int column = (position.column * params_.cluster_n + rank_n()) * kOutputColumns;
+    int part = 0, n = params_.n;
+    if constexpr (kForm == kJoined) {
+      part = params_.part_at(column);
+      column -= params_.parts[part].first_column;
+      n = params_.parts[part].n;
+    }
+    return {params_.batch_index(position.batch),
+            pull_inside(row, Tile::kM, params_.m, kChunkRows),
+            pull_inside(column, kOutputColumns, n, kChunkColumns),
+            row,
+            column,
+            part};
   }
 
-  TK_DEVICE TileLoader<Tile::kM> a_loader(const WarpOrigin& origin) const {
+  TK_DEVICE TileLoader<Tile::kM> a_loader(const CUtensorMap& map, const WarpOrigin& origin) const {
     const uint16_t same_rows = (1 | 1 << params_.cluster_m) << rank_m();
-    return {params_.a_map,
-            params_.a,
-            {params_.cluster_n, rank_n(), same_rows},
-            origin.row,
-            origin.batch};
+    return {map, params_.a, {params_.cluster_n, rank_n(), same_rows}, origin.row, origin.batch};
   }
 
-  TK_DEVICE TileLoader<Tile::kN> b_loader(const WarpOrigin& origin) const {
+  TK_DEVICE TileLoader<kOutputColumns> b_loader(const CUtensorMap& map,
+                                                const WarpOrigin& origin) const {
     const uint16_t same_columns = 0b11 << 2 * rank_n();
-    return {params_.b_map,
-            params_.b,
-            {params_.cluster_m, rank_m(), same_columns},
-            origin.column,
-            origin.batch};
+    return {
+        map, params_.b, {params_.cluster_m, rank_m(), same_columns}, origin.column, origin.batch};
+  }
+
+  // Calls function(left loader, right loader, first block, block count) for the K blocks of a tile
+  // from `first` on, once for each pair of operands that they lie in.
+  template <class Function>
+  TK_DEVICE void for_each_run(const WarpOrigin& origin, int first, int count,
+                              Function&& function) const {
+    if constexpr (kForm == kJoined) {
+      const int end_part = params_.shares_output ? params_.part_count : origin.part + 1;
+#pragma unroll 1
+      for (int index = origin.part; index < end_part; ++index) {
+        const Part& part = params_.parts[index];
+        const int start = max(first, part.first_block), end = min(first + count, part.end_block);
+        function(a_loader(part.a_map, origin), b_loader(part.b_map, origin),
+                 start - part.first_block, end - start);
+      }
+    } else if constexpr (kForm == kGate) {
+      const StackedLoader<Tile::kN> both{b_loader(params_.b_map, origin),
+                                         b_loader(params_.up_map, origin)};
+      function(a_loader(params_.a_map, origin), both, first, count);
+    } else {
+      function(a_loader(params_.a_map, origin), b_loader(params_.b_map, origin), first, count);
+    }
   }
 
   TK_DEVICE void prefetch_descriptors() const {
-    cute::prefetch_tma_descriptor(&params_.a_map);
-    cute::prefetch_tma_descriptor(&params_.b_map);
+    if constexpr (kForm == kJoined) {
+#pragma unroll 1
+      for (int index = 0; index < params_.part_count; ++index) {
+        cute::prefetch_tma_descriptor(&params_.parts[index].a_map);
+        cute::prefetch_tma_descriptor(&params_.parts[index].b_map);
+      }
+    } else {
+      cute::prefetch_tma_descriptor(&params_.a_map);
+      cute::prefetch_tma_descriptor(&params_.b_map);
+      if constexpr (kForm == kGate) cute::prefetch_tma_descriptor(&params_.up_map);
+    }
   }
 
   TK_DEVICE void wait_for_barriers() const {
@@ -112,21 +169,39 @@ class PersistentKernel {
   }
 
   TK_DEVICE void run_producer(Work next, WarpOrigin origin) {
+    for_each_run(origin, next.first_block, min(next.block_count, params_.prefetch_blocks),
+                 [](const auto& left, const auto& right, int first, int count) {
 #pragma unroll 1
-    for (int i = 0; i < min(next.block_count, params_.prefetch_blocks); ++i) {
-      a_loader(origin).prefetch(next.first_block + i);
-      b_loader(origin).prefetch(next.first_block + i);
-    }
+                   for (int block = first; block < first + count; ++block) {
+                     left.prefetch(block);
+                     right.prefetch(block);
+                   }
+                 });
     wait_for_previous_kernel();
 #pragma unroll 1
     for (int step = 1;; ++step) {
-      produce(pipeline_, shared_.stages, a_loader(origin), b_loader(origin), next.first_block,
-              next.block_count);
+      for_each_run(origin, next.first_block, next.block_count,
+                   [&](const auto& left, const auto& right, int first, int count) {
+                     produce(pipeline_, shared_.stages, left, right, first, count);
+                   });
       next = work(step);
       if (next.tile < 0) break;
       origin = tile_origin(next.tile);
     }
     pipeline_.drain();
+  }
+
+  TK_DEVICE void run_summer(int warp) {
+    wait_for_previous_kernel();
+#pragma unroll 1
+    for (int step = 0;; ++step) {
+      const Work next = work(step);
+      if (next.tile < 0) break;
+      RowSummer<Element, Tile> summer(params_, tile_origin(next.tile), warp);
+      summer.add_stages(pipeline_, shared_.stages, next.block_count);
+      summer.finish(next, cute::block_rank_in_cluster() * kSummingWarps + warp,
+                    cluster_size() * kSummingWarps);
+    }
   }
 
   // Ping-pong warpgroups use the tensor cores in turn. That also keeps each within one lap of the
@@ -142,7 +217,7 @@ class PersistentKernel {
     const int warpgroup = warp / kWarpsPerWarpgroup;
     const int first_row = kPingPong ? 0 : warpgroup * kRowsPerWarpgroup;
     const ConsumerView view{shared_.stages, first_row, params_.a.k_major, params_.b.k_major};
-    WarpEpilogue<Element, Sums, Tile::kStagingBuffers> epilogue(params_, shared_.staging[warp]);
+    Finisher epilogue(params_, shared_.staging[warp]);
     if (warp == 0 && params_.out_is_aligned && cute::elect_one_sync()) {
       cute::prefetch_tma_descriptor(&params_.out_map);
     }
@@ -178,33 +253,34 @@ class PersistentKernel {
         epilogue.run(sums, origin);
       }
     }
-    epilogue.finish();
+    wait_for_stores<0>();
+    if constexpr (kForm & kGradients) wait_for_loads<0>();
   }
 
-  const PersistentParams& params_;
+  const Params& params_;
   Shared& shared_;
   Pipeline pipeline_;
 };
 
 // The tile's size is repeated in the name for the sake of profiles.
-template <class Element, int kM, int kN, class Tile>
-__global__ void __launch_bounds__(PersistentKernel<Element, Tile>::kThreads, 1)
-    gemm_sm90_persistent(const __grid_constant__ PersistentParams params) {
-  using Kernel = PersistentKernel<Element, Tile>;
+template <class Element, int kM, int kN, Form kForm, class Tile>
+__global__ void __launch_bounds__(PersistentKernel<Element, Tile, kForm>::kThreads, 1)
+    gemm_sm90_persistent(const __grid_constant__ ParamsOf<kForm> params) {
+  using Kernel = PersistentKernel<Element, Tile, kForm>;
   extern __shared__ __align__(kSwizzlePeriodBytes) uint8_t shared[];
   Kernel(params, *reinterpret_cast<typename Kernel::Shared*>(shared)).run();
 }
 
-template <DType kDType, Kind kKind>
-void launch_persistent(const Queue& queue, int tile_index, const PersistentParams& params) {
+template <DType kDType, Kind kKind, Form kForm>
+void launch_persistent(const Queue& queue, int tile_index, const ParamsOf<kForm>& params) {
   using Element = std::conditional_t<kDType == DType::kFloat16, __half, __nv_bfloat16>;
-  dispatch_tile<kKind>(tile_index, [&](auto tile) {
+  dispatch_tile<kKind, kForm>(tile_index, [&](auto tile) {
     using Tile = decltype(tile);
-    using Kernel = PersistentKernel<Element, Tile>;
+    using Kernel = PersistentKernel<Element, Tile, kForm>;
     const int cluster_size = params.cluster_m * params.cluster_n;
     const Grid grid{params.schedule.workers * cluster_size, Kernel::kThreads,
                     sizeof(typename Kernel::Shared), cluster_size};
-    launch<gemm_sm90_persistent<Element, Tile::kM, Tile::kN, Tile>>(queue, grid, params);
+    launch<gemm_sm90_persistent<Element, Tile::kM, Tile::kN, kForm, Tile>>(queue, grid, params);
   });
 }
 

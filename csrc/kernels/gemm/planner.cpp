@@ -19,6 +19,25 @@ constexpr int64_t kMaxSkinnyRows = 512;
 // A band of this many rows of `a` stays in L2 while `b` streams past, up to a K of about 8192.
 constexpr int kBandRows = 1024;
 
+Form form_of(Fusion fusion) {
+  constexpr Form kForms[] = {kPlain, kJoined, kJoined, kGate, kActivationGradient, kGateGradient};
+  return kForms[static_cast<int>(fusion)];
+}
+
+bool is_built_for(const Workload& workload, const Tile& tile) {
+  const bool needs_persistent = workload.sums_rows || workload.fusion == Fusion::kSharedOutput;
+  return (tile.forms & form_of(workload.fusion)) &&
+         !(needs_persistent && tile.kind == Kind::kSkinny);
+}
+
+Workload in_whole_tiles(Workload workload, const Tile& tile) {
+  if (workload.fusion != Fusion::kSharedInput) return workload;
+  workload.extents.n = 0;
+  for (const int64_t columns : workload.part_columns)
+    workload.extents.n += round_up(columns, tile.n);
+  return workload;
+}
+
 bool suits_skinny(const Workload& workload, const Tile& tile) {
   // Tiles narrower than a wgmma block read a K-major copy of any other `a`.
   const bool can_read_a = tile.m >= kWgmmaRows || workload.a_k_major || workload.may_use_scratch;
@@ -27,7 +46,7 @@ bool suits_skinny(const Workload& workload, const Tile& tile) {
 
 bool matches_only_skinny(const TkBlockSize& block) {
   return std::none_of(std::begin(kTiles), std::end(kTiles), [&](const Tile& tile) {
-    return tile.kind != Kind::kSkinny && matches(tile, block);
+    return tile.kind != Kind::kSkinny && (tile.forms & kPlain) && matches(tile, block);
   });
 }
 
@@ -67,7 +86,8 @@ void for_each_persistent(const Workload& workload, const Device& device, Config 
 }
 
 template <class Function>
-void for_each_candidate(const Workload& workload, const Device& device, Function&& function) {
+void for_each_candidate(const Workload& given, const Device& device, Function&& function) {
+  Workload workload = given;
   const auto rate = [&](const Config& config) {
     function(Candidate{config, predict_microseconds(workload, config, device, Costs{})});
   };
@@ -85,7 +105,8 @@ void for_each_candidate(const Workload& workload, const Device& device, Function
   };
   for (int index = 0; index < kTileCount; ++index) {
     const Tile& tile = kTiles[index];
-    if (!matches(tile, workload.block)) continue;
+    if (!matches(tile, given.block) || !is_built_for(given, tile)) continue;
+    workload = in_whole_tiles(given, tile);
     if (tile.kind == Kind::kSkinny) {
       // A block size that the caller asks for must run, however poorly it suits the problem.
       if (suits_skinny(workload, tile) || matches_only_skinny(workload.block)) {
@@ -108,9 +129,9 @@ Config choose(const Workload& workload, const Device& device) {
 }
 
 Plan complete(const Config& config, const Workload& workload, const Device& device) {
-  Plan plan{config, {}, {}};
+  Plan plan{config, in_whole_tiles(workload, config.tile()).extents, {}, {}};
   if (config.tile().kind != Kind::kSkinny) {
-    plan.schedule = {workload.extents, config, device.max_clusters[config.cluster_size()]};
+    plan.schedule = {plan.extents, config, device.max_clusters[config.cluster_size()]};
   }
   std::snprintf(plan.name, sizeof(plan.name), "gemm_sm90 %s", to_string(config).c_str());
   return plan;
@@ -119,7 +140,7 @@ Plan complete(const Config& config, const Workload& workload, const Device& devi
 // Searching costs more than a launch, so each thread remembers its recent choices.
 struct Planner {
   static constexpr size_t kCapacity = 4096;
-  using Key = std::array<int64_t, 12>;
+  using Key = std::array<int64_t, 18>;
   std::map<Key, Plan> plans;
   std::optional<Config> forced;
 };
@@ -136,25 +157,48 @@ int row_alignment(const Matrix& matrix) {
   return has_long_rows && bits % kVectorBytes == 0 && bits != 0 ? bits & -bits : kCacheLineBytes;
 }
 
-}  // namespace
-
-Workload workload_of(const GemmProblem& problem, const GemmOptions& options) {
-  const Epilogue& epilogue = problem.epilogue;
+int extra_passes(Fusion fusion, const Epilogue& epilogue) {
   const auto passes = [](const Matrix& matrix) {
     if (!matrix) return 0;
     const int bytes = size_of(matrix.dtype);
     return bytes / kOperandBytes * (matrix.row_stride * bytes % kVectorBytes == 0 ? 1 : 3);
   };
-  // The pre-activation does not count: saving it must not change the bits of the output.
   const bool is_transcendental =
       epilogue.activation != TK_ACTIVATION_NONE && epilogue.activation != TK_ACTIVATION_RELU;
-  return {{problem.m, problem.n, problem.k, problem.batch_count()},
-          row_alignment(problem.a),
-          row_alignment(problem.b),
-          passes(epilogue.out) - 1 + passes(epilogue.addend) + 3 * is_transcendental,
-          options.may_use_scratch,
-          problem.a.row_stride != 1 || problem.a.column_stride == 1,
-          options.block};
+  // The optional outputs do not count: saving them must not change the bits of the others.
+  switch (fusion) {
+    case Fusion::kGate:
+      return is_transcendental;
+    case Fusion::kActivationGradient:
+      return 2 + 3 * is_transcendental;
+    case Fusion::kGateGradient:
+      return 4 + 3 * is_transcendental;
+    default:
+      return passes(epilogue.out) - 1 + passes(epilogue.addend) + 3 * is_transcendental;
+  }
+}
+
+}  // namespace
+
+Workload workload_of(const FusedGemm& gemm, const GemmOptions& options) {
+  const GemmProblem& first = gemm.parts[0];
+  Workload workload{{first.m, first.n, first.k, first.batch_count()}};
+  workload.extra_passes = extra_passes(gemm.fusion, first.epilogue);
+  workload.may_use_scratch = options.may_use_scratch;
+  workload.a_k_major = is_k_major(first.a);
+  workload.block = options.block;
+  workload.fusion = gemm.fusion;
+  workload.sums_rows = first.row_sums.data != nullptr;
+  if (gemm.fusion == Fusion::kGate) workload.extents.n = 2 * round_up(first.n, kChunkColumns);
+  if (gemm.fusion == Fusion::kSharedOutput) workload.extents.k = 0;
+  for (int i = 0; i < gemm.part_count; ++i) {
+    const GemmProblem& part = gemm.parts[i];
+    workload.a_alignment = std::min(workload.a_alignment, row_alignment(part.a));
+    workload.b_alignment = std::min(workload.b_alignment, row_alignment(part.b));
+    if (gemm.fusion == Fusion::kSharedInput) workload.part_columns[i] = part.n;
+    if (gemm.fusion == Fusion::kSharedOutput) workload.extents.k += round_up(part.k, kBlockK);
+  }
+  return workload;
 }
 
 std::vector<Candidate> rank_candidates(const Workload& workload, const Device& device) {
@@ -180,11 +224,18 @@ const Plan& plan(const Workload& workload, const Device& device) {
                             workload.a_k_major,
                             workload.block.m,
                             workload.block.n,
+                            static_cast<int>(workload.fusion),
+                            workload.sums_rows,
+                            workload.part_columns[0],
+                            workload.part_columns[1],
+                            workload.part_columns[2],
+                            workload.part_columns[3],
                             device.ordinal};
   auto& [plans, forced] = planner;
   if (const auto found = plans.find(key); found != plans.end()) return found->second;
   if (plans.size() == Planner::kCapacity) plans.clear();
-  const Config config = forced ? *forced : choose(workload, device);
+  const Config config =
+      forced && is_built_for(workload, forced->tile()) ? *forced : choose(workload, device);
   return plans.emplace(key, complete(config, workload, device)).first->second;
 }
 

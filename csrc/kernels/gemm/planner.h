@@ -9,7 +9,7 @@
 
 namespace tk::gemm {
 
-Workload workload_of(const GemmProblem& problem, const GemmOptions& options);
+Workload workload_of(const FusedGemm& gemm, const GemmOptions& options);
 
 struct Candidate {
   Config config;
@@ -21,6 +21,7 @@ std::vector<Candidate> rank_candidates(const Workload& workload, const Device& d
 
 struct Plan {
   Config config;
+  Extents extents;        // with each part rounded up to whole tiles
   TileSchedule schedule;  // all zero for a skinny tile
   char name[128];
 };
@@ -28,7 +29,8 @@ struct Plan {
 // The best candidate, or the forced configuration. Valid until this thread's next call.
 const Plan& plan(const Workload& workload, const Device& device);
 
-// For tests and tuning: overrides the choice for this thread's calls.
+// For tests and tuning: overrides the choice for this thread's calls, where its tile is built for
+// them.
 void force_config(const std::optional<Config>& config);
 
 }  // namespace tk::gemm

@@ -31,6 +31,11 @@ struct Matrix {
   }
 };
 
+// Whether an operand is read along K. If neither dimension is contiguous, its copy is.
+inline bool is_k_major(const Matrix& operand) {
+  return operand.row_stride != 1 || operand.column_stride == 1;
+}
+
 // preactivation = alpha * product + beta * bias
 // out = activation(preactivation) + beta * addend
 // `preactivation` has the operands' dtype; the others may also be float32 with half operands.
@@ -42,6 +47,16 @@ struct Epilogue {
   Matrix addend;
   Matrix preactivation;  // this and `out` have adjacent columns
   Matrix out;
+  bool out_is_padded = false;  // whether a row may be written up to the next 16 bytes
+};
+
+// alpha times the sum of each row of one operand: beside a weight's gradient, that of the bias.
+struct RowSums {
+  void* data = nullptr;  // null if they are not wanted
+  DType dtype = DType::kFloat32;
+  int64_t stride = 1;
+  bool of_b = false;
+  bool accumulates = false;  // adds to float32 sums that are there
 };
 
 // The product of a (m x k) and the transpose of b (n x k). Only k may be 0.
@@ -50,8 +65,36 @@ struct GemmProblem {
   int64_t batch[kBatchRank];
   Matrix a, b;
   Epilogue epilogue;
+  RowSums row_sums = {};  // only on Hopper, and without a batch
 
   int64_t batch_count() const { return batch[0] * batch[1]; }
+};
+
+// What one Hopper kernel makes of its products, or parts. All but kNone have no batch, and apply
+// only the epilogue's steps that are named here. A gated tensor has two planes, gate and up, which
+// lie batch_strides[0] apart.
+enum class Fusion : uint8_t {
+  kNone,
+  // The parts have one `a`, and each has its own b, bias and out.
+  kSharedInput,
+  // The first part's out is the sum of all products.
+  kSharedOutput,
+  // Two parts with one `a`. The first's out is activation(gate) * up, and its preactivation both.
+  kGate,
+  // The product is the gradient of hidden = activation(preactivation), which is read. `out` is the
+  // preactivation's gradient.
+  kActivationGradient,
+  // The same for hidden = activation(gate) * up.
+  kGateGradient,
+};
+
+constexpr int kMaxParts = 4;
+
+struct FusedGemm {
+  Fusion fusion;
+  const GemmProblem* parts;
+  int part_count = 1;
+  Matrix hidden = {};  // where the gradient kernels write it again, if anywhere
 };
 
 // Coordinates are 32-bit in TMA and in cuBLASLt; this leaves room to round up to whole tiles.

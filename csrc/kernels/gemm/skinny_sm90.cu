@@ -13,7 +13,7 @@
 namespace tk::gemm {
 namespace {
 
-template <class Element, class Tile>
+template <class Element, class Tile, class Params>
 class SkinnyKernel {
  public:
   // One consumer warpgroup and a producer warp.
@@ -22,7 +22,7 @@ class SkinnyKernel {
   // The sums replace the stages after the main loop. The padding spreads them over the banks.
   using SharedSums = float[Tile::kM][Tile::kN + 4];
 
-  TK_DEVICE SkinnyKernel(const SkinnyParams& params, uint8_t* shared)
+  TK_DEVICE SkinnyKernel(const Params& params, uint8_t* shared)
       : params_(params),
         stages_(shared),
         pipeline_(reinterpret_cast<StageBarriers*>(shared + Tile::kStages * Tile::kStageBytes),
@@ -31,6 +31,10 @@ class SkinnyKernel {
     batch_ = params.batch_index(position.batch);
     first_row_ = position.row * Tile::kM;
     first_column_ = position.column * Tile::kN;
+    if constexpr (kIsJoined) {
+      part_ = params.part_at(first_column_);
+      first_column_ -= own().first_column;
+    }
     first_block_ = piece_start(params.k_blocks, params.splits, rank());
     block_count_ = piece_start(params.k_blocks, params.splits, rank() + 1) - first_block_;
   }
@@ -56,13 +60,24 @@ class SkinnyKernel {
   using Sums = Accumulator<1, Tile::kM>;
   using Values = Vector<float, kWidth>;
 
+  static constexpr bool kIsJoined = !std::is_same_v<Params, SkinnyParams>;
+
+  // Holds the maps, the epilogue and the `n` of this block's product.
+  TK_DEVICE const auto& own() const {
+    if constexpr (kIsJoined) {
+      return params_.parts[part_];
+    } else {
+      return params_;
+    }
+  }
+
   static TK_DEVICE int rank() { return cute::block_rank_in_cluster(); }
   TK_DEVICE SharedSums& shared_sums() const { return *reinterpret_cast<SharedSums*>(stages_); }
 
   TK_DEVICE void run_producer() {
-    const TileLoader<Tile::kN> left(params_.b_map, params_.b, {}, first_column_, batch_);
-    const TileLoader<Tile::kM> right(params_.a_map, params_.a, {}, first_row_, batch_);
-    cute::prefetch_tma_descriptor(&params_.a_map);
+    const TileLoader<Tile::kN> left(own().b_map, params_.b, {}, first_column_, batch_);
+    const TileLoader<Tile::kM> right(own().a_map, params_.a, {}, first_row_, batch_);
+    cute::prefetch_tma_descriptor(&own().a_map);
 #pragma unroll 1
     for (int i = 0; i < min(block_count_, params_.prefetch_blocks); ++i) {
       left.prefetch(first_block_ + i);
@@ -77,8 +92,8 @@ class SkinnyKernel {
   TK_DEVICE void run_consumer(int warp) {
     const int column = threadIdx.x % kThreadsPerRow * kWidth;
     wait_for_previous_kernel();
-    const ElementEpilogue<Element, kWidth> epilogue(
-        params_.epilogue, batch_, first_column_ + column, params_.n, params_.alpha, params_.beta);
+    const ElementEpilogue<Element, kWidth> epilogue(own().epilogue, batch_, first_column_ + column,
+                                                    own().n, params_.alpha, params_.beta);
 
     Sums sums;
     consume<Element, Tile::kN>(pipeline_, {stages_, 0, params_.b.k_major, params_.a.k_major}, sums,
@@ -140,43 +155,49 @@ class SkinnyKernel {
     return parts[0];
   }
 
-  const SkinnyParams& params_;
+  const Params& params_;
   uint8_t* stages_;
   Pipeline pipeline_;
   BatchIndex batch_;
   int first_row_, first_column_;
   int first_block_, block_count_;
+  int part_ = 0;
 };
 
-template <class Element, int kM, int kN, class Tile>
-__global__ void __launch_bounds__(SkinnyKernel<Element, Tile>::kThreads, 2)
-    gemm_sm90_skinny(const __grid_constant__ SkinnyParams params) {
+template <class Element, int kM, int kN, class Tile, class Params>
+__global__ void __launch_bounds__(SkinnyKernel<Element, Tile, Params>::kThreads, 2)
+    gemm_sm90_skinny(const __grid_constant__ Params params) {
   extern __shared__ __align__(kSwizzlePeriodBytes) uint8_t shared[];
-  SkinnyKernel<Element, Tile>(params, shared).run();
+  SkinnyKernel<Element, Tile, Params>(params, shared).run();
 }
 
-template <class Element>
-void launch_as(const Queue& queue, int tile_index, const SkinnyParams& params) {
-  dispatch_tile<Kind::kSkinny>(tile_index, [&](auto tile) {
+template <class Element, class Params>
+void launch_as(const Queue& queue, int tile_index, const Params& params) {
+  constexpr Form kForm = std::is_same_v<Params, SkinnyParams> ? kPlain : kJoined;
+  dispatch_tile<Kind::kSkinny, kForm>(tile_index, [&](auto tile) {
     using Tile = decltype(tile);
-    using Kernel = SkinnyKernel<Element, Tile>;
+    using Kernel = SkinnyKernel<Element, Tile, Params>;
     static_assert(sizeof(typename Kernel::SharedSums) <= Tile::kStages * Tile::kStageBytes);
     constexpr int kSharedBytes = Tile::kStages * (Tile::kStageBytes + sizeof(StageBarriers));
     static_assert(kSharedBytes <= hopper_shared_bytes(2));
     const int splits = params.splits.value();
     const Grid grid{int64_t{params.order.count()} * splits, Kernel::kThreads, kSharedBytes, splits};
-    launch<gemm_sm90_skinny<Element, Tile::kM, Tile::kN, Tile>>(queue, grid, params);
+    launch<gemm_sm90_skinny<Element, Tile::kM, Tile::kN, Tile, Params>>(queue, grid, params);
   });
 }
 
 }  // namespace
 
-void launch_skinny(const Queue& queue, DType dtype, int tile_index, const SkinnyParams& params) {
+template <class Params>
+void launch_skinny(const Queue& queue, DType dtype, int tile_index, const Params& params) {
   if (dtype == DType::kFloat16) {
     launch_as<__half>(queue, tile_index, params);
   } else {
     launch_as<__nv_bfloat16>(queue, tile_index, params);
   }
 }
+
+template void launch_skinny(const Queue&, DType, int, const SkinnyParams&);
+template void launch_skinny(const Queue&, DType, int, const Joined<SkinnyParams>&);
 
 }  // namespace tk::gemm

@@ -18,6 +18,17 @@ enum class Kind {
   kSkinny,
 };
 
+// The kernels that a tile is built for, as bits: one per Fusion, but kJoined serves both that
+// share.
+enum Form : unsigned {
+  kPlain = 1,
+  kJoined = 2,
+  kGate = 4,  // half of the tile's columns are the gate's
+  kActivationGradient = 8,
+  kGateGradient = 16,
+};
+constexpr unsigned kGradients = kActivationGradient | kGateGradient;
+
 // One pipeline stage is 128 bytes deep: the width of the swizzle.
 constexpr int kBlockK = 64;
 constexpr int kOperandBytes = 2;
@@ -44,6 +55,7 @@ struct Tile {
   int consumers;  // warpgroups
   int stages;
   int staging_buffers;  // chunks of shared memory per consumer warp
+  unsigned forms;
 
   TK_HOST_DEVICE constexpr int stage_bytes() const { return (m + n) * kBlockK * kOperandBytes; }
   TK_HOST_DEVICE constexpr int warpgroups_per_tile() const {
@@ -53,20 +65,22 @@ struct Tile {
 
 // clang-format off
 inline constexpr Tile kTiles[] = {
-    // kind              m    n    consumers  stages  staging buffers
-    {Kind::kCooperative, 128, 256, 2,         4,      2},
-    {Kind::kCooperative, 192, 192, 3,         4,      1},
-    {Kind::kCooperative, 128, 192, 2,         5,      1},
-    {Kind::kCooperative, 128, 128, 2,         6,      2},
-    {Kind::kCooperative, 128, 64,  2,         8,      1},
-    {Kind::kPingPong,    128, 192, 2,         5,      1},
-    {Kind::kPingPong,    128, 192, 2,         4,      4},  // for long epilogues
-    {Kind::kPingPong,    128, 128, 2,         6,      2},
-    {Kind::kPingPong,    64,  128, 2,         8,      2},
-    {Kind::kPingPong,    64,  64,  2,         13,     1},
-    {Kind::kSkinny,      16,  64,  1,         10,     0},
-    {Kind::kSkinny,      32,  64,  1,         9,      0},
-    {Kind::kSkinny,      64,  64,  1,         7,      0},
+    // kind              m    n    consumers  stages  staging buffers  forms
+    {Kind::kCooperative, 128, 256, 2,         4,      2,               kPlain | kJoined},
+    {Kind::kCooperative, 192, 192, 3,         4,      1,               kPlain},
+    {Kind::kCooperative, 128, 192, 2,         5,      1,               kPlain},
+    {Kind::kCooperative, 128, 128, 2,         6,      2,               kPlain},
+    {Kind::kCooperative, 128, 64,  2,         8,      1,               kPlain},
+    {Kind::kPingPong,    128, 192, 2,         5,      1,               kPlain | kJoined},
+    {Kind::kPingPong,    128, 192, 2,         4,      4,               kPlain | kGradients},
+    {Kind::kPingPong,    192, 128, 2,         5,      1,               kGate},
+    {Kind::kPingPong,    128, 128, 2,         6,      2,               kPlain | kJoined | kGate},
+    {Kind::kPingPong,    64,  128, 2,         8,      2,               kPlain | kJoined | kGate},
+    {Kind::kPingPong,    64,  128, 2,         6,      4,               kGradients},
+    {Kind::kPingPong,    64,  64,  2,         13,     1,               kPlain},
+    {Kind::kSkinny,      16,  64,  1,         10,     0,               kPlain | kJoined},
+    {Kind::kSkinny,      32,  64,  1,         9,      0,               kPlain | kJoined},
+    {Kind::kSkinny,      64,  64,  1,         7,      0,               kPlain | kJoined},
 };
 // clang-format on
 constexpr int kTileCount = std::size(kTiles);

@@ -153,14 +153,14 @@ class VendorGemm {
   size_t product_bytes_ = 0;
 };
 
-size_t scratch_bytes(const Device&, const GemmProblem& problem, const GemmOptions& options) {
+size_t scratch_bytes(const Device&, const FusedGemm& gemm, const GemmOptions& options) {
   if (const char* reason = cublaslt_unavailable_reason()) throw Error(TK_UNSUPPORTED, reason);
-  return VendorGemm(problem, options).scratch_bytes();
+  return VendorGemm(*gemm.parts, options).scratch_bytes();
 }
 
-const char* run(const Queue& queue, const GemmProblem& problem, const GemmOptions& options,
+const char* run(const Queue& queue, const FusedGemm& gemm, const GemmOptions& options,
                 void* scratch) {
-  VendorGemm(problem, options).run(queue, static_cast<char*>(scratch));
+  VendorGemm(*gemm.parts, options).run(queue, static_cast<char*>(scratch));
   return "cublaslt";
 }
 

@@ -2,7 +2,7 @@
 
 namespace tk::gemm {
 
-template void launch_persistent<DType::kBFloat16, Kind::kPingPong>(const Queue&, int,
-                                                                   const PersistentParams&);
+template void launch_persistent<DType::kBFloat16, Kind::kPingPong, kPlain>(const Queue&, int,
+                                                                           const ParamsOf<kPlain>&);
 
 }  // namespace tk::gemm
