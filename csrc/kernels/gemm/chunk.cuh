@@ -32,20 +32,46 @@ struct Fragment {
   uint32_t pairs[kPairs];
 };
 
-// Registers cannot be indexed at run time, so each index has a branch.
-template <int kCount>
-TK_DEVICE Fragment select(const Fragment (&fragments)[kCount], int index) {
-  Fragment chosen = {};
+// A thread's accumulators, rounded as an unfused product's would be. That frees half the registers,
+// so what follows can be one loop over chunks, which stays in the instruction cache.
+template <class Element, class Sums>
+class RoundedSums {
+ public:
+  static constexpr int kChunksPerBlock = Sums::kColumns / kChunkColumns;
+  static constexpr int kChunks = Sums::kBlocks * kChunksPerBlock;
+
+  TK_DEVICE explicit RoundedSums(const Sums& sums) {
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    if (i != index) continue;
+    for (int index = 0; index < kChunks; ++index) {
+      const float* values =
+          &sums.values[index / kChunksPerBlock][index % kChunksPerBlock * 2 * Fragment::kPairs];
 #pragma unroll
-    for (int j = 0; j < Fragment::kPairs; ++j) {
-      asm volatile("mov.b32 %0, %1;" : "=r"(chosen.pairs[j]) : "r"(fragments[i].pairs[j]));
+      for (int i = 0; i < Fragment::kPairs; ++i) {
+        fragments_[index].pairs[i] = pack_pair<Element>(values[2 * i], values[2 * i + 1]);
+      }
     }
   }
-  return chosen;
-}
+
+  // Copies the kCount chunks from group * kCount on. Registers cannot be indexed at run time, so
+  // each group has a branch.
+  template <int kCount>
+  TK_DEVICE void select(int group, Fragment* const (&chosen)[kCount]) const {
+    for (Fragment* fragment : chosen) *fragment = {};
+#pragma unroll
+    for (int index = 0; index < kChunks; ++index) {
+      if (index / kCount != group) continue;
+#pragma unroll
+      for (int i = 0; i < Fragment::kPairs; ++i) {
+        asm volatile("mov.b32 %0, %1;"
+                     : "=r"(chosen[index % kCount]->pairs[i])
+                     : "r"(fragments_[index].pairs[i]));
+      }
+    }
+  }
+
+ private:
+  Fragment fragments_[kChunks];
+};
 
 // 16 rows of 128 bytes in TMA's swizzle. A thread's part of it is kValues consecutive accumulators.
 template <class T>

@@ -18,46 +18,44 @@ class GateEpilogue {
   TK_DEVICE void run(Sums& sums, const WarpOrigin& origin) {
     const Epilogue& epilogue = params_.epilogue;
     if (origin.row >= params_.m || origin.column >= params_.n) return;
-    // The outputs, then the gates, then the ups.
-    Fragment fragments[3 * kBlocks];
-    dispatch_activation_or_identity<Element>(epilogue.activation, [&](auto function) {
-#pragma unroll
-      for (int block = 0; block < kBlocks; ++block) {
+    const RoundedSums<Element, Sums> products(sums);
+#pragma unroll 1
+    for (int block = 0; block < Sums::kBlocks; ++block) {
+      Fragment gate, up;
+      products.template select<2>(block, {&gate, &up});
+      const WarpOrigin corner = origin.moved(block * kWgmmaRows, 0);
+      if (epilogue.preactivation) {
+        const auto* map = params_.preactivation_is_aligned ? &params_.preactivation_map : nullptr;
+        store(gate, epilogue.preactivation, map, corner.in_plane(0));
+        store(up, epilogue.preactivation, map, corner.in_plane(1));
+      }
+      dispatch_activation_or_identity<Element>(epilogue.activation, [&](auto function) {
 #pragma unroll
         for (int i = 0; i < Fragment::kPairs; ++i) {
-          const float* gate = &sums.values[block][2 * i];
-          const float* up = gate + Chunk<Element>::kValues;
-          fragments[block].pairs[i] =
-              pack_pair<Element>(function.value(gate[0]) * up[0], function.value(gate[1]) * up[1]);
-          fragments[kBlocks + block].pairs[i] = pack_pair<Element>(gate[0], gate[1]);
-          fragments[2 * kBlocks + block].pairs[i] = pack_pair<Element>(up[0], up[1]);
+          const float2 x = unpack_pair<Element>(gate.pairs[i]);
+          const float2 factor = unpack_pair<Element>(up.pairs[i]);
+          up.pairs[i] =
+              pack_pair<Element>(function.value(x.x) * factor.x, function.value(x.y) * factor.y);
         }
-      }
-    });
-
-    const int count = epilogue.preactivation ? 3 * kBlocks : kBlocks;
-#pragma unroll 1
-    for (int index = 0; index < count; ++index) {
-      const Fragment fragment = select(fragments, index);
-      const Chunk<Element> chunk{buffers_ + next_buffer_++ % kStagingBuffers * kChunkBytes,
-                                 lane_index()};
-      wait_for_stores<kStagingBuffers - 1>();
-      chunk.write(fragment);
-      cute::tma_store_fence();
-      __syncwarp();
-      const bool is_out = index < kBlocks;
-      const bool is_aligned = is_out ? params_.out_is_aligned : params_.preactivation_is_aligned;
-      const CUtensorMap& map = is_out ? params_.out_map : params_.preactivation_map;
-      chunk.send(is_out ? epilogue.out : epilogue.preactivation, is_aligned ? &map : nullptr,
-                 origin.moved(index % kBlocks * kWgmmaRows, 0).in_plane(index >= 2 * kBlocks),
-                 params_.m, params_.n);
-      cute::tma_store_arrive();
+      });
+      store(up, epilogue.out, params_.out_is_aligned ? &params_.out_map : nullptr, corner);
     }
   }
 
  private:
   static_assert(Sums::kColumns == 2 * kChunkColumns);
-  static constexpr int kBlocks = Sums::kBlocks;
+
+  TK_DEVICE void store(const Fragment& fragment, const Matrix& matrix, const CUtensorMap* map,
+                       const WarpOrigin& corner) {
+    const Chunk<Element> chunk{buffers_ + next_buffer_++ % kStagingBuffers * kChunkBytes,
+                               lane_index()};
+    wait_for_stores<kStagingBuffers - 1>();
+    chunk.write(fragment);
+    cute::tma_store_fence();
+    __syncwarp();
+    chunk.send(matrix, map, corner, params_.m, params_.n);
+    cute::tma_store_arrive();
+  }
 
   const GateParams& params_;
   uint8_t* buffers_;

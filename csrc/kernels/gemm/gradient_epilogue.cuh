@@ -1,7 +1,4 @@
 // The epilogue of Fusion::kActivationGradient (one plane) and kGateGradient (two), for one warp.
-//
-// The product is rounded first, as an unfused backward rounds it. That frees half the registers,
-// so the arithmetic can be one loop over chunks, which stays in the instruction cache.
 #pragma once
 
 #include "kernels/activation/functions.cuh"
@@ -31,17 +28,7 @@ class GradientEpilogue {
 
   TK_DEVICE void run(Sums& sums, const WarpOrigin& origin) const {
     if (origin.row >= params_.m || origin.column >= params_.n) return;
-    Fragment products[kChunks];
-#pragma unroll
-    for (int index = 0; index < kChunks; ++index) {
-      const float* values =
-          &sums.values[index / kChunksPerBlock][index % kChunksPerBlock * Chunk<Element>::kValues];
-#pragma unroll
-      for (int i = 0; i < Fragment::kPairs; ++i) {
-        products[index].pairs[i] = pack_pair<Element>(values[2 * i], values[2 * i + 1]);
-      }
-    }
-
+    const Products products(sums);
 #pragma unroll 1
     for (int index = 0; index < kChunks; ++index) {
       Fragment planes[kPlanes];
@@ -51,7 +38,8 @@ class GradientEpilogue {
       __syncwarp();
       fetch(index + kLookahead, origin);
 
-      Fragment hidden = select(products, index);
+      Fragment hidden;
+      products.template select<1>(index, {&hidden});
       dispatch_activation_or_identity<Element>(params_.epilogue.activation, [&](auto function) {
         differentiate(function, planes, hidden);
       });
@@ -63,8 +51,8 @@ class GradientEpilogue {
   // Two buffers take the pre-activation in, and two send the results out.
   static_assert(kStagingBuffers == 4);
   static constexpr int kLookahead = 2 / kPlanes;
-  static constexpr int kChunksPerBlock = Sums::kColumns / kChunkColumns;
-  static constexpr int kChunks = Sums::kBlocks * kChunksPerBlock;
+  using Products = RoundedSums<Element, Sums>;
+  static constexpr int kChunksPerBlock = Products::kChunksPerBlock, kChunks = Products::kChunks;
 
   TK_DEVICE Chunk<Element> incoming(unsigned index, int plane) const {
     return {buffers_ + (index % kLookahead + plane) * kChunkBytes, lane_index()};
