@@ -1,0 +1,176 @@
+// The one-pass forward: a row stays in registers between its one read and its one write.
+#include "kernels/common/launch.cuh"
+#include "kernels/norm/access.cuh"
+#include "kernels/norm/launchers.h"
+#include "kernels/norm/row.cuh"
+
+namespace tk::norm {
+namespace {
+
+struct Params : RowParams {
+  Rows x, residual, out, sum;
+  const char *weight, *bias;
+  bool has_float_parameters;
+};
+
+// A term of a float32 sum may have a half type, and then fills half a vector.
+template <class T>
+TK_DEVICE Packed<T> load_term(const char* row, DType dtype, int vector) {
+  if (sizeof(T) == 2 || !is_half(dtype)) return reinterpret_cast<const Packed<T>*>(row)[vector];
+  const uint2 words = reinterpret_cast<const uint2*>(row)[vector];
+  return {{words.x, words.y}};
+}
+
+template <class T>
+TK_DEVICE void unpack_term(const Packed<T>& term, DType dtype, float (&values)[kPerVector<T>]) {
+  if constexpr (sizeof(T) == 4) {
+    if (dtype == DType::kBFloat16) {
+      return Packed<__nv_bfloat16, 4>{{term.words[0], term.words[1]}}.unpack(values);
+    }
+    if (dtype == DType::kFloat16) {
+      return Packed<__half, 4>{{term.words[0], term.words[1]}}.unpack(values);
+    }
+  }
+  term.unpack(values);
+}
+
+template <class T>
+TK_DEVICE void load_and_add(const Params& params, int64_t row, Share share,
+                            Packed<T> (&held)[kMaxVectors]) {
+  Packed<T> residual[kMaxVectors];
+  share.for_each([&](int i, int vector) {
+    held[i] = load_term<T>(params.x[row], params.x.dtype, vector);
+    residual[i] = load_term<T>(params.residual[row], params.residual.dtype, vector);
+  });
+  share.for_each([&](int i, int vector) {
+    float sum[kPerVector<T>], term[kPerVector<T>];
+    unpack_term(held[i], params.x.dtype, sum);
+    unpack_term(residual[i], params.residual.dtype, term);
+#pragma unroll
+    for (int j = 0; j < kPerVector<T>; ++j) sum[j] += term[j];
+    reinterpret_cast<Packed<T>*>(params.sum[row])[vector] = held[i] = Packed<T>::from(sum);
+  });
+}
+
+// Makes the compiler unpack a row again instead of keeping its floats, in twice the registers.
+template <class T>
+TK_DEVICE void forget_unpacked(Packed<T> (&held)[kMaxVectors]) {
+#pragma unroll
+  for (Packed<T>& packed : held) {
+#pragma unroll
+    for (uint32_t& word : packed.words) asm volatile("" : "+r"(word));
+  }
+}
+
+template <class Parameter, class T, bool kCentered>
+TK_DEVICE void write_row(const Params& params, int64_t row, Share share,
+                         const Packed<T> (&held)[kMaxVectors], Statistics<kCentered> statistics) {
+  using Parameters = Packed<Parameter, kPerVector<T>>;
+  const auto* weights = reinterpret_cast<const Parameters*>(params.weight);
+  const auto* biases = reinterpret_cast<const Parameters*>(params.bias);
+  const float offset = weights ? params.norm.weight_offset : 1;
+  auto* out = reinterpret_cast<Packed<T>*>(params.out[row]);
+  share.for_each([&](int i, int vector) {
+    Parameters weight{}, bias{};
+    if (weights) weight = weights[vector];
+    if (kCentered && biases) bias = biases[vector];
+    float values[kPerVector<T>];
+#pragma unroll
+    for (int j = 0; j < kPerVector<T>; ++j) {
+      values[j] = statistics.normalize(held[i][j]) * (weight[j] + offset);
+      if constexpr (kCentered) values[j] += bias[j];
+    }
+    out[vector] = Packed<T>::from(values);
+  });
+}
+
+// With few rows, the parameters' trip from DRAM would follow the row's. A prefetch reads nothing,
+// so it need not wait for the previous kernel.
+TK_DEVICE void prefetch(const char* parameter, int bytes) {
+  if (parameter == nullptr) return;
+#pragma unroll 1
+  for (int at = threadIdx.x * kCacheLineBytes; at < bytes; at += blockDim.x * kCacheLineBytes) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(parameter + at));
+  }
+}
+
+template <class T, bool kCentered, bool kAdds>
+__global__ void __launch_bounds__(kMaxThreads, kAdds ? 2 : 3)
+    norm_forward_kernel(const __grid_constant__ Params params) {
+  __shared__ float4 exchange[kExchangeBytes / sizeof(float4)];
+  RowGroup<> group(params, exchange);
+  const int width = params.norm.width;
+  const int64_t row = int64_t{blockIdx.x} * params.rows_per_block + group.slot;
+  const Share share{group.lane, group.size, row < params.norm.rows ? width / kPerVector<T> : 0};
+  let_next_kernel_start();
+  if (blockIdx.x == 0) {
+    const int bytes = width * (params.has_float_parameters ? sizeof(float) : sizeof(T));
+    prefetch(params.weight, bytes);
+    prefetch(params.bias, bytes);
+  }
+  wait_for_previous_kernel();
+
+  Packed<T> held[kMaxVectors] = {};
+  if constexpr (kAdds) {
+    load_and_add(params, row, share, held);
+  } else {
+    const auto* x = reinterpret_cast<const Packed<T>*>(params.x[row]);
+    share.for_each([&](int i, int vector) { held[i] = x[vector]; });
+  }
+
+  Statistics<kCentered> statistics;
+  if constexpr (kCentered) {
+    float total[1] = {};
+    share.for_each([&](int i, int) {
+#pragma unroll
+      for (int j = 0; j < kPerVector<T>; ++j) total[0] += held[i][j];
+    });
+    group.sum(total);
+    statistics.estimate = total[0] * params.inverse_width;
+    forget_unpacked(held);
+  }
+  float sums[kCentered ? 2 : 1] = {};  // of squares, and of deviations
+  share.for_each([&](int i, int) {
+#pragma unroll
+    for (int j = 0; j < kPerVector<T>; ++j) {
+      const float deviation = statistics.deviation(held[i][j]);
+      sums[0] += deviation * deviation;
+      if constexpr (kCentered) sums[1] += deviation;
+    }
+  });
+  group.sum(sums);
+  statistics.template finish<T>(params, sums[kCentered], sums[0]);
+  forget_unpacked(held);
+
+  if (sizeof(T) == 4 || params.has_float_parameters) {
+    write_row<float>(params, row, share, held, statistics);
+  } else {
+    write_row<T>(params, row, share, held, statistics);
+  }
+}
+
+template <class T, bool kCentered>
+void launch_for(const Queue& queue, const Grid& grid, const Params& params) {
+  if (params.residual.data != nullptr) {
+    launch<norm_forward_kernel<T, kCentered, true>>(queue, grid, params);
+  } else {
+    launch<norm_forward_kernel<T, kCentered, false>>(queue, grid, params);
+  }
+}
+
+}  // namespace
+
+void launch_one_pass(const Queue& queue, const Forward& problem, const Plan& plan) {
+  const Matrix& parameter = problem.weight.data ? problem.weight : problem.bias;
+  const Params params{{problem.norm, plan}, problem.x,
+                      problem.residual,     problem.out,
+                      problem.sum,          problem.weight.data,
+                      problem.bias.data,    parameter.dtype == DType::kFloat32};
+  const Grid grid{plan.blocks, plan.threads()};
+  with_type(problem.out.dtype, [&](auto tag) {
+    using T = typename decltype(tag)::Type;
+    (problem.norm.centered ? launch_for<T, true> : launch_for<T, false>)(queue, grid, params);
+  });
+}
+
+}  // namespace tk::norm
