@@ -112,6 +112,8 @@ _DTYPES = {
     torch.bfloat16: (4, 16, 1),
     torch.float32: (2, 32, 1),
     torch.float64: (2, 64, 1),
+    torch.int32: (0, 32, 1),
+    torch.int64: (0, 64, 1),
 }
 _TORCH_DTYPES = {fields: dtype for dtype, fields in _DTYPES.items()}
 _DEVICE_TYPES = {"cpu": 1, "cuda": 2}

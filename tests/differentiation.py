@@ -41,9 +41,23 @@ def tensors(args):
     return [arg for arg in args if isinstance(arg, torch.Tensor)]
 
 
+def is_floating(arg):
+    return isinstance(arg, torch.Tensor) and arg.is_floating_point()
+
+
+def floating(args):
+    """The tensors that can have a gradient."""
+    return [*filter(is_floating, args)]
+
+
 def with_grad(args):
-    """The arguments, each tensor as a new leaf with the same strides that requires grad."""
-    return tuple(a.detach().requires_grad_() if isinstance(a, torch.Tensor) else a for a in args)
+    """The arguments, each floating tensor as a leaf with the same strides that requires grad."""
+    return tuple(arg.detach().requires_grad_() if is_floating(arg) else arg for arg in args)
+
+
+def is_absent(output):
+    """Whether `output` stands for one that was not wanted."""
+    return output.shape == (0,) and not output.requires_grad
 
 
 def random_like(outputs):
@@ -56,7 +70,9 @@ def values_and_gradients(function, args, grads=None):
     args = with_grad(args)
     outputs = as_tuple(function(*args))
     grads = grads or random_like(outputs)
-    return (*outputs, *torch.autograd.grad(outputs, tensors(args), grads)), grads
+    present = [pair for pair in zip(outputs, grads, strict=True) if not is_absent(pair[0])]
+    roots, incoming = zip(*present, strict=True)
+    return (*outputs, *torch.autograd.grad(roots, floating(args), incoming)), grads
 
 
 def assert_trains_alike(ours, pytorch, *args):

@@ -8,6 +8,8 @@ from differentiation import (
     RecordOps,
     as_tuple,
     assert_trains_alike,
+    floating,
+    is_floating,
     our_backward,
     tensors,
     values_and_gradients,
@@ -55,9 +57,9 @@ def penalty_gradients(function, args):
     """The gradients of a loss made of gradients. Squaring involves the incoming gradient too."""
     args = with_grad(args)
     loss = sum(out.double().square().sum() for out in as_tuple(function(*args)))
-    first = torch.autograd.grad(loss, tensors(args), create_graph=True)
+    first = torch.autograd.grad(loss, floating(args), create_graph=True)
     penalty = sum(grad.double().square().sum() for grad in first)
-    return torch.autograd.grad(penalty, tensors(args), materialize_grads=True)
+    return torch.autograd.grad(penalty, floating(args), materialize_grads=True)
 
 
 @every_case
@@ -102,10 +104,10 @@ def test_each_argument_alone_may_need_a_gradient(case):
 
     def gradient(function, index):
         leaf = args[index].detach().requires_grad_()
-        out = as_tuple(function(*args[:index], leaf, *args[index + 1 :]))[0]
-        return torch.autograd.grad(out.square().sum(), leaf)
+        outputs = as_tuple(function(*args[:index], leaf, *args[index + 1 :]))
+        return torch.autograd.grad(sum(out.square().sum() for out in outputs), leaf)
 
-    for index in (i for i, arg in enumerate(args) if isinstance(arg, torch.Tensor)):
+    for index in (i for i, arg in enumerate(args) if is_floating(arg)):
         with RecordOps():
             ours = gradient(case.ours, index)
         torch.testing.assert_close(ours, gradient(case.pytorch, index))
@@ -141,15 +143,18 @@ def test_shared_incoming_gradient(device):
 def test_strided_incoming_gradient(case, incoming, device):
     def consumed(function):
         def run(*args):
-            out = as_tuple(function(*args))[0]
             # The backward of a sum expands, and that of a transpose transposes.
-            return out.sum() if incoming == "stride_0" else out.mT
+            return [
+                out.sum() if incoming == "stride_0" or out.dim() < 2 else out.mT
+                for out in as_tuple(function(*args))
+            ]
 
-        return lambda *args: values_and_gradients(run, args, ones(run, args))[0][1:]
+        def gradients(*args):
+            make = Maker(device, torch.bfloat16)
+            grads = [make(*out.shape).to(out.dtype) for out in run(*args)]
+            return values_and_gradients(run, args, grads)[0][len(grads) :]
 
-    def ones(run, args):
-        out = run(*args)
-        return [Maker(device, torch.bfloat16)(*out.shape).to(out.dtype)]
+        return gradients
 
     args = case.args(device, torch.bfloat16)
     with our_backward(device):
@@ -185,7 +190,7 @@ def test_the_output_may_be_modified_in_place(case, device):
         pytest.skip("its backward reads the output, as SDPA's does")
 
     def doubled(function):
-        return lambda *args: as_tuple(function(*args))[0].mul_(2)
+        return lambda *args: [out.mul_(2) for out in as_tuple(function(*args))]
 
     with our_backward(device):
         assert_trains_alike(

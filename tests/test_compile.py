@@ -84,7 +84,10 @@ def test_traced_graphs_keep_our_ops_whole():
     values_and_gradients(compiled, model_args("cpu", 2, torch.float32))
     assert graphs == [
         ["_linear_forward", "gemm", "gelu"],
-        ["_activation_backward", "gemm", "gemm"] * 2,
+        [
+            *("_activation_backward", "gemm", "gemm"),
+            *("_activation_backward", "gemm", "_linear_weight_backward"),
+        ],
     ]
 
 

@@ -5,7 +5,14 @@ import itertools
 import pytest
 import torch
 from accuracy import assert_accurate, to_float64
-from differentiation import RecordOps, as_tuple, assert_trains_alike, our_backward, tensors
+from differentiation import (
+    RecordOps,
+    as_tuple,
+    assert_trains_alike,
+    floating,
+    is_floating,
+    our_backward,
+)
 from op_table import Maker, every_case, typical_cases
 from torch.autograd import forward_ad
 
@@ -39,9 +46,11 @@ def looped(function, dims):
 
 
 def mapped_dims(args, dim):
-    """Every way to map some of the tensors."""
+    """Every way to map some of the tensors; of more than four, each alone and all together."""
     choices = [(None, dim) if isinstance(arg, torch.Tensor) else (None,) for arg in args]
-    return [dims for dims in itertools.product(*choices) if dim in dims]
+    count = sum(dim in choice for choice in choices)
+    counts = range(1, count + 1) if count <= 4 else (1, count)
+    return [dims for dims in itertools.product(*choices) if dims.count(dim) in counts]
 
 
 @every_case
@@ -64,6 +73,8 @@ def test_vmap_values_and_gradients_in_half_precision(case, device):
 @typical_cases
 def test_vmap_makes_one_call(case):
     dims = mapped_dims(case.args("cpu", torch.float32), 0)[-1]
+    if case.op.mapped_in_one_call is not None:
+        dims = tuple(d if i in case.op.mapped_in_one_call else None for i, d in enumerate(dims))
     args = mapped_args(case, "cpu", torch.float32, dims)
     with RecordOps() as record:
         torch.vmap(case.ours, dims)(*args)
@@ -79,11 +90,11 @@ def test_vmap_does_not_mistake_an_extra_dimension_for_its_own():
 
 
 def on_tensors(function, args):
-    """`function` of its tensors alone, with its other arguments fixed."""
+    """`function` of its floating tensors alone, with its other arguments fixed."""
 
     def run(*new):
         new = iter(new)
-        return as_tuple(function(*(next(new) if torch.is_tensor(a) else a for a in args)))[0]
+        return as_tuple(function(*(next(new) if is_floating(a) else a for a in args)))[0]
 
     return run
 
@@ -121,7 +132,7 @@ def hessian_vector_product(function, *primals):
 def test_first_order_transforms(case, transform, device):
     args = case.args(device, torch.bfloat16)
     ours, pytorch = on_tensors(case.ours, args), on_tensors(case.pytorch, args)
-    primals = tensors(args)
+    primals = floating(args)
     exact = transform(pytorch, *map(to_float64, primals))
     assert_accurate(transform(ours, *primals), transform(pytorch, *primals), exact)
 
@@ -131,4 +142,6 @@ def test_first_order_transforms(case, transform, device):
 def test_nested_transforms(case, transform):
     args = case.args("cpu", torch.float64)
     ours, pytorch = on_tensors(case.ours, args), on_tensors(case.pytorch, args)
-    torch.testing.assert_close(transform(ours, *tensors(args)), transform(pytorch, *tensors(args)))
+    torch.testing.assert_close(
+        transform(ours, *floating(args)), transform(pytorch, *floating(args))
+    )

@@ -16,11 +16,15 @@ __all__ = [
     "core_library_path",
     "cutile",
     "flash_attention",
+    "gated_mlp",
     "gelu",
     "gemm",
     "include_dir",
     "library_path",
     "linear",
+    "linear_cross_entropy",
+    "mlp",
+    "multi_linear",
     "nn",
     "triton",
 ]
@@ -28,8 +32,12 @@ __all__ = [
 if TYPE_CHECKING or importlib.util.find_spec("torch") is not None:
     from torch_kernels import cutile, nn, triton
     from torch_kernels.ops.activation import gelu
+    from torch_kernels.ops.gated_mlp import gated_mlp
     from torch_kernels.ops.gemm import gemm
     from torch_kernels.ops.linear import linear
+    from torch_kernels.ops.loss import linear_cross_entropy
+    from torch_kernels.ops.mlp import mlp
+    from torch_kernels.ops.multi_linear import multi_linear
     from torch_kernels.triton import flash_attention
 
 if not TYPE_CHECKING:

@@ -34,6 +34,12 @@ class Maker:
         """Scaled so that pre-activations stay where activations bend."""
         return self(*shape, scale=max(shape[-1], 1) ** -0.5)
 
+    def targets(self, classes, *shape, ignored=-100, dtype=torch.int64):
+        """Class indices, of which every fourth is `ignored`."""
+        values = torch.randint(classes, shape, generator=self._generator)
+        values.view(-1)[3::4] = ignored
+        return values.to(self.device, dtype)
+
     def like(self, tensor):
         return self(*tensor.shape, dtype=tensor.dtype)
 
@@ -46,3 +52,9 @@ class Op(NamedTuple):
     typical: tuple[str, ...]  # The samples that the costly tests use.
     unserved: tuple[str, ...] = ()  # The samples that run the reference even on Hopper.
     backend: str | None = None  # Set for the ops that are not in the native op table.
+    mapped_in_one_call: tuple[int, ...] | None = None  # Positions, if vmap cannot map them all so.
+
+    @property
+    def needs_hopper(self):
+        """Whether other GPUs run the reference."""
+        return self.kernel in ("gemm_sm90", "cross_entropy")

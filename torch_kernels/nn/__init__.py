@@ -1,6 +1,9 @@
-"""Drop-in replacements for `torch.nn` modules, with the same state-dict keys."""
+"""Replacements for `torch.nn` modules and for common groups of them, with their state-dict keys."""
 
 from torch_kernels.nn._activation import GELU
 from torch_kernels.nn._linear import Linear
+from torch_kernels.nn._loss import LinearCrossEntropy
+from torch_kernels.nn._mlp import MLP, GatedMLP
+from torch_kernels.nn._multi_linear import MultiLinear
 
-__all__ = ["GELU", "Linear"]
+__all__ = ["GELU", "MLP", "GatedMLP", "Linear", "LinearCrossEntropy", "MultiLinear"]

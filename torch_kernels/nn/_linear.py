@@ -1,3 +1,5 @@
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
@@ -38,3 +40,14 @@ class Linear(torch.nn.Linear):
     def extra_repr(self) -> str:
         fused = f", activation={self.activation!r}" if self.activation else ""
         return super().extra_repr() + fused
+
+
+def require_plain_linear(owner: str, layers: Mapping[str, torch.nn.Module]) -> None:
+    """Refuses a layer that computes more than its weight and bias say, as an adapter does."""
+    for name, layer in layers.items():
+        is_ours = type(layer).forward is Linear.forward and layer.activation is None
+        if not (is_ours or type(layer).forward is torch.nn.Linear.forward):
+            raise TypeError(
+                f"{owner}: {name} is a {type(layer).__name__} that computes more than a linear "
+                "layer, but only its weight and bias would be used"
+            )

@@ -32,13 +32,19 @@ class Derivative(NamedTuple):
     on only under `create_graph=True`. A saved intermediate has no history and would then give a
     silently wrong second order, so a formula that reads one uses `differentiate_reference`.
 
-    `has_own_kernel(*args)` tells whether `backward` launches one of our kernels even where the op
-    itself has none. Eager calls then use it too, and keep the gradients of a compiled graph.
+    `beats_reference(*args)` tells whether eager calls use this derivative even where the op has no
+    kernel: because it saves less than PyTorch's autograd would, or because `backward` launches one
+    of our kernels there and must give the gradients of a compiled graph.
     """
 
     forward: Callable[..., Any]
     backward: Callable[..., Gradients]
-    has_own_kernel: Callable[..., bool] | None = None
+    beats_reference: Callable[..., bool] | None = None
+
+
+def always(*args: Any) -> bool:
+    """The `beats_reference` of a derivative that saves memory on every device."""
+    return True
 
 
 def differentiate_reference(
@@ -114,10 +120,10 @@ def _with_gradients(row: Row, derivative: Derivative | None) -> Callable[..., An
 
 def make_autograd_kernel(row: Row, derivative: Derivative | None) -> Callable[..., Any]:
     """Routes a call to our kernel and derivative, or to the reference under PyTorch's autograd."""
-    reference, redispatch, check = row.reference, row.redispatch, row.check
+    reference, fallback, redispatch, check = row.reference, row.fallback, row.redispatch, row.check
     is_grad_enabled = torch.is_grad_enabled
     with_gradients = _with_gradients(row, derivative)
-    has_own_kernel = derivative.has_own_kernel if derivative else None
+    beats_reference = derivative.beats_reference if derivative else None
     # A compiled graph opens its dual levels behind forward_ad's back. A Function still notices.
     refusing_tangents = _make_apply(row, forward=lambda ctx, *args: redispatch(*args))
 
@@ -142,7 +148,9 @@ def make_autograd_kernel(row: Row, derivative: Derivative | None) -> Callable[..
                 return run(keyset & _BELOW_AUTOGRAD, *args)
             if not check(*args):
                 routes.setdefault(kind, None)
-                if not (needs_gradients and has_own_kernel and has_own_kernel(*args)):
+                if not needs_gradients:
+                    return fallback(*args)
+                if not (beats_reference and beats_reference(*args)):
                     return reference(*args)
             below = keyset & _BELOW_AUTOGRAD
             routes.setdefault(kind, below)

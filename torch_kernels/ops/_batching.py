@@ -1,6 +1,42 @@
 """Parts of vmap rules. `dim` is a tensor's mapped dimension, or None if it has none."""
 
+from collections.abc import Sequence
+from typing import Any
+
+import torch
 from torch import Tensor
+from torch._C import _functorch
+
+from torch_kernels.ops._row import Row
+
+
+def map_reference(row: Row, info: Any, dims: Sequence[int | None], *args: Any) -> tuple[Any, Any]:
+    """The rule for a batch that the op cannot take in one call, such as one of weights."""
+    # A rule cannot call torch.vmap, so it goes back into the one that called it.
+    level = _functorch.current_level()
+    batched = [
+        arg if dim is None else _functorch._add_batch_dim(arg, dim, level)
+        for arg, dim in zip(args, dims, strict=True)
+    ]
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.FuncTorchBatched, False):
+        outputs = row.reference(*batched)
+    if isinstance(outputs, Tensor):
+        return _functorch._unwrap_batched(outputs, level)
+    values, out_dims = zip(
+        *(_functorch._unwrap_batched(out, level) for out in outputs), strict=True
+    )
+    return values, out_dims
+
+
+def is_any_mapped(dims: Sequence[int | None]) -> bool:
+    return any(dim is not None for dim in dims)
+
+
+def mapped_rows(op_name: str, x: Tensor, dim: int | None, batch_size: int) -> Tensor:
+    """A layer's input, with the mapped dimension as one more dimension of rows."""
+    if sample_rank(x, dim) == 0:
+        raise RuntimeError(f"{op_name}: x has rank 0, but needs at least 1")
+    return batch_first(x, dim, batch_size)
 
 
 def sample_rank(tensor: Tensor, dim: int | None) -> int:

@@ -1,5 +1,6 @@
 """Registers everything that PyTorch needs of an op and that the stable ABI cannot provide."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_kernels.ops._autograd import Derivative, make_autograd_kernel
+from torch_kernels.ops._batching import map_reference
 from torch_kernels.ops._row import DEVICE_TYPES, Row
 
 Cast = Callable[[Tensor | None], Tensor | None]
@@ -42,6 +44,19 @@ def register(
     if autocast is not None:
         for device_type in DEVICE_TYPES:
             _register_autocast(row, autocast, device_type)
+
+
+def register_backward(row: Row) -> None:
+    """Completes a row that only backward formulas call, with operands that are already cast."""
+    # A rule that casts nothing still keeps autocast out of the reference.
+    register(row, vmap=functools.partial(map_reference, row), autocast=lambda cast, *args: args)
+
+
+def register_composite(schema: str, function: Callable[..., Any]) -> None:
+    """Defines an op that only calls others, and so has all that they have."""
+    name = _library.define(schema)
+    for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
+        _library.impl(name, function, key)
 
 
 def _register_autocast(row: Row, rule: Callable[..., tuple[Any, ...]], device_type: str) -> None:

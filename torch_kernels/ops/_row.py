@@ -18,15 +18,28 @@ def _find(name: str) -> Any:
     return getattr(torch.ops.Kernels, name).default
 
 
+def _below_autograd(function: Callable[..., Any], *args: Any) -> Any:
+    # An op's output must not be known as a view of one of the function's temporaries: autograd
+    # would refuse to let it be modified in place.
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        return function(*args)
+
+
 class Row(abc.ABC):
     """One op of `torch.ops.Kernels`.
 
     `reference` is plain, differentiable PyTorch with the op's parameters and defaults: the
     dispatcher drops trailing arguments that equal their defaults before it calls Python.
+
+    `fallback` takes its place for real tensors that no kernel serves and no autodiff follows. It
+    may loop over sizes and work in place, to save memory.
     """
 
-    def __init__(self, name: str, reference: Callable[..., Any]) -> None:
+    def __init__(
+        self, name: str, reference: Callable[..., Any], fallback: Callable[..., Any] | None = None
+    ) -> None:
         self.reference = reference
+        self.fallback = fallback or reference
         self.op = _find(name)
         # `op.redispatch`, less one Python frame.
         self.redispatch: Callable[..., Any] = self.op._handle.redispatch_boxed
@@ -41,17 +54,16 @@ class Row(abc.ABC):
 
     def run_reference(self, *args: Any) -> Any:
         """The reference as a kernel below autograd."""
-        # An op's output must not be known as a view of one of the reference's temporaries:
-        # autograd would refuse to let it be modified in place.
-        with torch._C._AutoDispatchBelowADInplaceOrView():
-            return self.reference(*args)
+        return _below_autograd(self.reference, *args)
 
 
 class NativeRow(Row):
     """A row of the native op table, for which the binding defines three operators."""
 
-    def __init__(self, name: str, reference: Callable[..., Any]) -> None:
-        super().__init__(name, reference)
+    def __init__(
+        self, name: str, reference: Callable[..., Any], fallback: Callable[..., Any] | None = None
+    ) -> None:
+        super().__init__(name, reference, fallback)
         stem = name.removeprefix("_")
         self._reference_op = _find(f"_{stem}_reference")
         self._supported_op = _find(f"_{stem}_supported")
@@ -65,11 +77,11 @@ class NativeRow(Row):
     def attach(self, library: torch.library.Library, autograd_kernel: Callable[..., Any]) -> None:
         def on_other_devices(*args: Any) -> Any:
             self.check(*args)
-            return self.run_reference(*args)
+            return _below_autograd(self.fallback, *args)
 
         def when_declined(*args: Any) -> Any:
             _warn_if_cuda_is_unusable(args[0])
-            return self.run_reference(*args)
+            return _below_autograd(self.fallback, *args)
 
         library.impl(self.op, on_other_devices, "CompositeExplicitAutograd")
         library.impl(self._reference_op, when_declined, "CompositeExplicitAutograd")

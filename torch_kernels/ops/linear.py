@@ -10,6 +10,7 @@ from torch._C import DispatchKeySet
 
 from torch_kernels.ops._autograd import Derivative, Gradients, differentiate_reference
 from torch_kernels.ops._batching import batch_first, broadcastable, sample_rank
+from torch_kernels.ops._layer import is_transposed, weight_backward
 from torch_kernels.ops._matmul_gradients import matmul_gradients
 from torch_kernels.ops._registration import Cast, register
 from torch_kernels.ops._row import NativeRow, Row
@@ -45,8 +46,12 @@ def linear(
     return out
 
 
+def _is_per_column(bias: Tensor | None, weight: Tensor) -> bool:
+    return bias is not None and weight.dim() == 2 and bias.shape == weight.shape[:1]
+
+
 def _preactivation(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if bias is None or (weight.dim() == 2 and bias.shape == weight.shape[:1]):
+    if bias is None or _is_per_column(bias, weight):
         return F.linear(x, weight, bias)
     # F.linear takes these biases for some ranks of x only.
     product = F.linear(x, weight)
@@ -96,7 +101,7 @@ def _forward(
     activation: int = NONE,
 ) -> Any:
     needs = ctx.needs_input_grad
-    ctx.problem = x.dtype, x.stride(), weight.stride(), activation
+    ctx.problem = x.dtype, x.stride(), weight.stride(), _is_per_column(bias, weight), activation
     if activation == NONE or not any(needs[1:4]):
         ctx.save_for_backward(x if needs[2] else None, weight if needs[1] else None)
         return _linear.redispatch(keyset, x, weight, bias, residual, activation)
@@ -118,7 +123,7 @@ def _backward(ctx: Any, needs: Sequence[bool], grad: Tensor) -> Gradients:
     if not (needs_x or needs_weight or needs_bias):
         return None, None, None, grad_residual
 
-    dtype, x_strides, weight_strides, activation = ctx.problem
+    dtype, x_strides, weight_strides, bias_is_per_column, activation = ctx.problem
     grad = grad.to(dtype)
     if activation == NONE:
         x, weight = ctx.saved_tensors
@@ -130,14 +135,17 @@ def _backward(ctx: Any, needs: Sequence[bool], grad: Tensor) -> Gradients:
             return *grads[:3], grad_residual
         grad = activation_backward.op(grad, preactivation, activation)
 
+    in_one_kernel = needs_weight and needs_bias and bias_is_per_column
     grad_x, grad_transposed = matmul_gradients(
         gemm_row.op,
         grad,
-        x if needs_weight else None,
+        x if needs_weight and not in_one_kernel else None,
         weight.t() if needs_x else None,
         x_strides,
         weight_strides[::-1],
     )
+    if in_one_kernel:
+        return grad_x, *weight_backward.op(grad, x, is_transposed(weight_strides)), grad_residual
     grad_weight = None if grad_transposed is None else grad_transposed.t()
     return grad_x, grad_weight, grad if needs_bias else None, grad_residual
 

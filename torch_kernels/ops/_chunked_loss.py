@@ -1,0 +1,119 @@
+"""The loss and its gradients on PyTorch's kernels, holding the logits of a few rows at a time."""
+
+import torch
+from torch import Tensor
+
+from torch_kernels.ops._cross_entropy import (
+    MEAN,
+    is_counted,
+    log_probabilities,
+    reduce_losses,
+    row_losses,
+    row_weights,
+    target_columns,
+    wide_dtype,
+)
+from torch_kernels.ops._matmul_gradients import as_matrix
+
+# Fewer logits than this are not worth another round of launches.
+_FEW_LOGITS = 2**22
+# A probability of 1e-5 would be subnormal in float16. The products undo the scale.
+_FLOAT16_GRADIENT_SCALE = 2.0**14
+
+
+def chunked_loss(
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: int = MEAN,
+    label_smoothing: float = 0.0,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    options = ignore_index, reduction, label_smoothing, out_dtype
+    return chunked_gradients(x, weight, target, bias, None, *options, False, False, False, False)[0]
+
+
+def chunked_gradients(
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None,
+    grad_losses: Tensor | None,
+    ignore_index: int,
+    reduction: int,
+    label_smoothing: float,
+    out_dtype: torch.dtype | None,
+    needs_x: bool,
+    needs_weight: bool,
+    needs_bias: bool,
+    transposed: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    wide, classes = wide_dtype(x), weight.shape[0]
+    rows, targets = as_matrix(x), target.reshape(-1)
+    counted = is_counted(targets, ignore_index)
+    _check_range(targets, counted, classes, ignore_index)
+
+    losses = x.new_empty(target.shape, dtype=wide)
+    grad_x = x.new_zeros(x.shape if needs_x else 0, dtype=wide)
+    stored = weight.mT if transposed else weight
+    grad_stored = x.new_zeros(stored.shape if needs_weight else 0, dtype=wide)
+    grad_bias = x.new_zeros(classes if needs_bias else 0, dtype=wide)
+
+    # Only cuBLAS multiplies half operands into a float32 result.
+    operand_dtype = x.dtype if x.is_cuda else wide
+    weight_operand = weight.to(operand_dtype) if needs_x else weight
+    # The caller's own weights already hold a loss scale, if one is needed.
+    is_scaled = operand_dtype == torch.float16 and grad_losses is None
+    scale = _FLOAT16_GRADIENT_SCALE if is_scaled else 1.0
+    factors = scale * row_weights(counted.view(target.shape), grad_losses, wide).reshape(-1, 1)
+
+    step = _rows_per_chunk(len(rows), classes)
+    for start in range(0, len(rows), step):
+        chunk = slice(start, start + step)
+        values = log_probabilities(rows[chunk], weight, bias)
+        losses.view(-1)[chunk] = row_losses(values, targets[chunk], counted[chunk], label_smoothing)
+        if needs_x or needs_weight or needs_bias:
+            columns = target_columns(targets[chunk], counted[chunk])
+            _turn_into_gradient(values, columns, label_smoothing).mul_(factors[chunk])
+            if needs_bias:
+                grad_bias.add_(values.sum(0), alpha=1 / scale)
+            values = values.to(operand_dtype)
+        if needs_x:
+            _add_product(as_matrix(grad_x)[chunk], values, weight_operand, 1 / scale)
+        if needs_weight and transposed:
+            _add_product(grad_stored, rows[chunk].to(operand_dtype).mT, values, 1 / scale)
+        elif needs_weight:
+            _add_product(grad_stored, values.mT, rows[chunk].to(operand_dtype), 1 / scale)
+        del values  # Before the next chunk's are allocated.
+
+    loss = reduce_losses(losses, counted, reduction, out_dtype or x.dtype)
+    return loss, grad_x, grad_stored.t() if transposed else grad_stored, grad_bias
+
+
+def _rows_per_chunk(rows: int, classes: int) -> int:
+    # Each chunk reads and writes the whole weight gradient, which thin products cannot hide.
+    return max(min(rows // 8, 1024), 256, _FEW_LOGITS // max(classes, 1))
+
+
+def _check_range(targets: Tensor, counted: Tensor, classes: int, ignore_index: int) -> None:
+    is_bad = counted & ((targets < 0) | (targets >= classes))
+    need = f"needs to be from 0 to {classes - 1}, or ignore_index ({ignore_index})"
+    if targets.is_cuda:
+        torch._assert_async(~is_bad.any(), f"linear_cross_entropy: each target {need}")
+    elif is_bad.any():
+        raise IndexError(f"linear_cross_entropy: a target is {int(targets[is_bad][0])}, but {need}")
+
+
+def _turn_into_gradient(log_probs: Tensor, columns: Tensor, smoothing: float) -> Tensor:
+    probs = log_probs.exp_()
+    probs.scatter_(1, columns, probs.gather(1, columns) - (1 - smoothing))
+    return probs if smoothing == 0 else probs.sub_(smoothing / probs.shape[1])
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor, alpha: float) -> None:
+    if a.dtype == total.dtype:
+        total.addmm_(a, b, alpha=alpha)
+    elif total.numel() > 0:
+        torch.addmm(total, a, b, out_dtype=total.dtype, alpha=alpha, out=total)
