@@ -81,3 +81,13 @@ def assert_trains_alike(ours, pytorch, *args):
     exact, _ = values_and_gradients(pytorch, map(to_float64, args), [*map(to_float64, grads)])
     actual, _ = values_and_gradients(ours, args, grads)
     assert_accurate(actual, theirs, exact, "outputs, then gradients")
+
+
+def backward_ops(function, *args):
+    """What `.backward()` computes, including any copy on the way into `.grad`."""
+    with RecordOps():
+        out = function(*args)
+    grad = torch.ones_like(out)
+    with RecordOps() as record:
+        out.backward(grad)
+    return record.computing()

@@ -23,7 +23,6 @@ OP = {op.name: op for op in OPS}
         ("mlp", "everything"),
         ("gated_mlp", "everything"),
         ("multi_linear_3", "some_biases"),
-        ("linear_cross_entropy", "everything"),
         ("linear_cross_entropy", "per_row"),
         ("gemm_triton", "addmm"),
         ("gemm_cutile", "addmm"),

@@ -8,6 +8,7 @@ from differentiation import (
     RecordOps,
     as_tuple,
     assert_trains_alike,
+    backward_ops,
     floating,
     is_floating,
     our_backward,
@@ -198,22 +199,20 @@ def test_the_output_may_be_modified_in_place(case, device):
         )
 
 
-def backward_ops(function, *args):
-    """What `.backward()` computes, including any copy on the way into `.grad`."""
-    with RecordOps():
-        out = function(*args)
-    grad = torch.ones_like(out)
-    with RecordOps() as record:
-        out.backward(grad)
-    return record.computing()
-
-
 @pytest.mark.parametrize("transposed", [False, True])
 def test_backward_is_two_products_and_no_copy(transposed):
     make = Maker("cpu", torch.float32)
     weight = make(8, 16).T if transposed else make(16, 8)
     for op, args in ((K.linear, (make(2, 3, 8), weight)), (K.gemm, (make(2, 3, 16), weight))):
         assert backward_ops(op, *with_grad(args)) == ["Kernels::gemm"] * 2
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_bias_gradient_costs_no_pass_of_its_own(transposed):
+    make = Maker("cpu", torch.float32)
+    args = make(2, 3, 8), make(8, 16).T if transposed else make(16, 8), make(16)
+    expected = ["Kernels::gemm", "Kernels::_linear_weight_backward"]
+    assert backward_ops(K.linear, *with_grad(args)) == expected
 
 
 def test_a_frozen_weight_gets_no_gradient_and_x_is_not_saved_for_it():

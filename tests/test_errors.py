@@ -8,6 +8,7 @@ from op_table import GELU, Maker
 import torch_kernels
 
 K = torch.ops.Kernels
+LOSS = "linear_cross_entropy"
 
 # name: (op, its arguments, what the message must mention)
 BAD_SHAPES = {
@@ -24,8 +25,25 @@ BAD_SHAPES = {
     "residual": ("linear", lambda t: (t(4, 4), t(4, 4), None, t(3, 4, 4)), ("residual", "3")),
     "activation": ("linear", lambda t: (t(4, 4), t(4, 4), None, None, 9), ("activation", "9")),
     "no activation": ("_activation_backward", lambda t: (t(4), t(4), 0), ("activation", "0")),
+    "w2": ("mlp", lambda t: (t(4, 4), t(6, 4), None, t(4, 5), None), ("w2", "5")),
+    "b1": ("mlp", lambda t: (t(4, 4), t(6, 4), t(5), t(4, 6), None), ("b1", "5")),
+    "w_up": ("gated_mlp", lambda t: (t(4, 4), t(6, 4), t(5, 4), t(4, 6)), ("w_up", "5")),
+    "second weight": ("multi_linear_2", lambda t: (t(4, 4), t(6, 4), t(6, 5)), ("weight1", "5")),
+    "targets": (LOSS, lambda t: (t(4, 4), t(6, 4), t.targets(6, 3)), ("target", "3")),
+    "soft targets": (LOSS, lambda t: (t(4, 4), t(6, 4), t(4)), ("target", "bfloat16")),
 }
 BAD_CALLS = BAD_SHAPES | {
+    "w_down dtype": (
+        "gated_mlp",
+        lambda t: (t(4, 4), t(6, 4), t(6, 4), t(4, 6).float()),
+        ("w_down", "float32"),
+    ),
+    "vector w2": ("mlp", lambda t: (t(4, 4), t(6, 4), None, t(6), None), ("w2",)),
+    "smoothing": (
+        LOSS,
+        lambda t: (t(4, 4), t(6, 4), t.targets(6, 4), None, -100, 1, 2.0),
+        ("label_smoothing", "2"),
+    ),
     "operand dtypes": ("gemm", lambda t: (t(4, 4), t(4, 4).float()), ("b", "float32")),
     "integers": ("gemm", lambda t: (t(4, 4).int(), t(4, 4).int()), ("a", "int32")),
     "out_dtype": ("gemm", lambda t: (t(4, 4), t(4, 4), None, 1, 1, torch.half), ("out_dtype",)),
@@ -92,6 +110,8 @@ def test_unknown_names_list_the_choices():
         torch_kernels.nn.Linear(4, 4, activation="swish")
     with pytest.raises(ValueError, match="approximate is 'erf'"):
         torch_kernels.nn.GELU("erf")
+    with pytest.raises(ValueError, match=r"linear_cross_entropy: reduction is 'max'.*'none'"):
+        torch_kernels.linear_cross_entropy(x, x, x[0].long(), reduction="max")
 
 
 def test_an_output_with_overlapping_rows_is_refused():

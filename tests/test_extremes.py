@@ -3,8 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from accuracy import assert_accurate, assert_matches
-from differentiation import assert_trains_alike, our_backward, with_grad
+from accuracy import assert_accurate, assert_matches, to_float64
+from differentiation import assert_trains_alike, our_backward, values_and_gradients, with_grad
 from op_table import (
     ACTIVATIONS,
     GELU,
@@ -20,6 +20,7 @@ from op_table import (
     pytorch_gemm,
     pytorch_linear,
 )
+from op_table.layers import NO_REDUCTION, SUM, pytorch_gated_mlp, pytorch_loss, pytorch_mlp
 
 K = torch.ops.Kernels
 INF, NAN = float("inf"), float("nan")
@@ -28,8 +29,8 @@ INF, NAN = float("inf"), float("nan")
 @pytest.fixture
 def _room_for_large_tensors():
     torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < 16 * 2**30:
-        pytest.skip("needs 16 GiB of free GPU memory")
+    if torch.cuda.mem_get_info()[0] < 32 * 2**30:
+        pytest.skip("needs 32 GiB of free GPU memory")
     yield
     torch.cuda.empty_cache()
 
@@ -73,6 +74,54 @@ def test_products_with_an_output_or_operand_of_70000_by_32768():
     assert_part_matches(K.gemm(out.T, x)[-64:], pytorch_gemm, out[:, -64:].T, x)
     summed = K.gemm(x, weight.T, out)
     assert_part_matches(summed[-8:], pytorch_gemm, x[-8:], weight.T, out[-8:])
+
+
+@large
+@pytest.mark.parametrize("gated", [False, True], ids=["mlp", "gated_mlp"])
+def test_a_hidden_layer_past_2_to_the_31_elements(gated):
+    make = Maker("cuda", torch.bfloat16)
+    hidden = 16384 if gated else 32768  # The gated MLP saves two planes.
+    x, first, second = make(70000, 16), make.weight(hidden, 16), make.weight(16, hidden)
+    ours, pytorch = (K.gated_mlp, pytorch_gated_mlp) if gated else (K.mlp, pytorch_mlp)
+    rest = (first, make.like(first), second) if gated else (first, make(hidden), second, make(16))
+    # Only the last rows have a gradient, so they alone give the weights' gradients too.
+    grad = make(64, 16)
+    padded = [F.pad(grad, (0, 0, len(x) - 64, 0))]
+    (out, grad_x, *others), _ = values_and_gradients(ours, (x, *rest), padded)
+    theirs, _ = values_and_gradients(pytorch, (x[-64:], *rest), [grad])
+    exact, _ = values_and_gradients(pytorch, map(to_float64, (x[-64:], *rest)), [grad.double()])
+    assert_accurate((out[-64:], grad_x[-64:], *others), theirs, exact)
+
+
+@large
+def test_multi_linear_with_an_output_of_70000_by_32768():
+    make = Maker("cuda", torch.bfloat16)
+    x, narrow, wide = make(70000, 16), make.weight(24, 16), make.weight(32768, 16)
+    first, second = K.multi_linear_2(x, narrow, wide)
+    assert_part_matches(first[-8:], F.linear, x[-8:], narrow)
+    assert_part_matches(second[-8:], F.linear, x[-8:], wide)
+    assert_part_matches(
+        K._multi_linear_backward(first, narrow, second, wide)[-64:],
+        lambda a, b, c, d: a @ b + c @ d,
+        *(first[-64:], narrow, second[-64:], wide),
+    )
+
+
+@large
+def test_a_loss_over_more_than_2_to_the_31_logits():
+    make = Maker("cuda", torch.bfloat16)
+    x, weight, target = make(70000, 16), make.weight(32768, 16), make.targets(32768, 70000)
+    losses = K.linear_cross_entropy(x, weight, target, None, -100, NO_REDUCTION)
+    tail = x[-64:], weight, target[-64:], None, -100
+    assert_part_matches(losses[-64:], pytorch_loss, *tail, NO_REDUCTION)
+    target[:-64] = -100
+    assert_trains_alike(
+        lambda end, weight: K.linear_cross_entropy(
+            torch.cat([x[:-64], end]), weight, target, None, -100, SUM
+        ),
+        lambda end, weight: pytorch_loss(end, weight, *tail[2:], SUM),
+        *tail[:2],
+    )
 
 
 def test_a_batch_larger_than_a_grid_dimension(device):

@@ -13,6 +13,8 @@ from torch_kernels._native import core_library_path, include_dir, library_path
 __version__ = "0.1.0"
 
 __all__ = [
+    "add_layer_norm",
+    "add_rms_norm",
     "core_library_path",
     "cutile",
     "flash_attention",
@@ -20,12 +22,14 @@ __all__ = [
     "gelu",
     "gemm",
     "include_dir",
+    "layer_norm",
     "library_path",
     "linear",
     "linear_cross_entropy",
     "mlp",
     "multi_linear",
     "nn",
+    "rms_norm",
     "triton",
 ]
 
@@ -38,6 +42,7 @@ if TYPE_CHECKING or importlib.util.find_spec("torch") is not None:
     from torch_kernels.ops.loss import linear_cross_entropy
     from torch_kernels.ops.mlp import mlp
     from torch_kernels.ops.multi_linear import multi_linear
+    from torch_kernels.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
     from torch_kernels.triton import flash_attention
 
 if not TYPE_CHECKING:

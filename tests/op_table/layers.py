@@ -26,8 +26,8 @@ def pytorch_mlp_forward(x, w1, b1, w2, b2, residual=None, activation=GELU):
     return _plus(out, residual), preactivation
 
 
-def pytorch_mlp(*args):
-    return pytorch_mlp_forward(*args)[0]
+def pytorch_mlp(*args, **options):
+    return pytorch_mlp_forward(*args, **options)[0]
 
 
 @torch.enable_grad()  # Otherwise PyTorch picks a backward of SiLU that has no derivative.

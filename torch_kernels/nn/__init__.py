@@ -5,5 +5,15 @@ from torch_kernels.nn._linear import Linear
 from torch_kernels.nn._loss import LinearCrossEntropy
 from torch_kernels.nn._mlp import MLP, GatedMLP
 from torch_kernels.nn._multi_linear import MultiLinear
+from torch_kernels.nn._norm import LayerNorm, RMSNorm
 
-__all__ = ["GELU", "MLP", "GatedMLP", "Linear", "LinearCrossEntropy", "MultiLinear"]
+__all__ = [
+    "GELU",
+    "MLP",
+    "GatedMLP",
+    "LayerNorm",
+    "Linear",
+    "LinearCrossEntropy",
+    "MultiLinear",
+    "RMSNorm",
+]

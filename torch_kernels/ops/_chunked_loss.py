@@ -88,6 +88,8 @@ def chunked_gradients(
             _add_product(grad_stored, values.mT, rows[chunk].to(operand_dtype), 1 / scale)
         del values  # Before the next chunk's are allocated.
 
+    if x.is_cpu or x.is_cuda:  # Where float64 exists, the mean is rounded only once.
+        losses = losses.double()
     loss = reduce_losses(losses, counted, reduction, out_dtype or x.dtype)
     return loss, grad_x, grad_stored.t() if transposed else grad_stored, grad_bias
 

@@ -1,5 +1,6 @@
 """Linear layers that share an input, such as attention's Q, K and V."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -56,11 +57,10 @@ def _backward_reference(
     grad3: Tensor | None = None,
     weight3: Tensor | None = None,
 ) -> Tensor:
-    out = grad0 @ weight0
-    for grad, weight in ((grad1, weight1), (grad2, weight2), (grad3, weight3)):
-        if grad is not None and weight is not None:
-            out = out + grad @ weight
-    return out.contiguous()
+    # Last to first, as autograd adds them, so that compiling changes no bit.
+    pairs = (grad3, weight3), (grad2, weight2), (grad1, weight1), (grad0, weight0)
+    products = (grad @ weight for grad, weight in pairs if grad is not None and weight is not None)
+    return functools.reduce(Tensor.add, products).contiguous()
 
 
 def _input_gradient(grads: Sequence[Tensor | None], weights: Sequence[Tensor]) -> Tensor | None:
