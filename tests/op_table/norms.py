@@ -78,7 +78,7 @@ RMS_NORM_SAMPLES = {
 
 ADD_LAYER_NORM_SAMPLES = {
     "affine": lambda t: (t(2, 9, 40), t(2, 9, 40), t(40), t(40)),
-    "broadcast_residual": lambda t: (t(9, 2, 24).transpose(0, 1), t(9, 24), None, t(24)),
+    "broadcast_residual": lambda t: (t(9, 2, 24).transpose(0, 1), t(9, 24), t(24)),
 }
 
 ADD_RMS_NORM_SAMPLES = {
@@ -108,5 +108,6 @@ OPS = (
         ("affine",),
     ),
     Op("add_rms_norm", pytorch_add_rms_norm, "norm forward", ADD_RMS_NORM_SAMPLES, ("weight",)),
-    Op("_norm_backward", pytorch_norm_backward, "norm backward", NORM_BACKWARD_SAMPLES, ("rms",)),
+    # The costly tests reach it through the other four.
+    Op("_norm_backward", pytorch_norm_backward, "norm backward", NORM_BACKWARD_SAMPLES, ()),
 )

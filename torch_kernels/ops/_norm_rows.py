@@ -56,6 +56,11 @@ def _to_float32(tensor: Tensor | None) -> Tensor | None:
     return tensor.float() if tensor is not None and tensor.dtype in _HALF_DTYPES else tensor
 
 
+def _is_half_on_cpu(x: Tensor, *rest: Any) -> bool:
+    # There PyTorch's backward rounds intermediates, and would disagree with a compiled graph.
+    return x.is_cpu and x.dtype in _HALF_DTYPES
+
+
 class Norm:
     """Registers one of the ops. An `add_` form is given the plain one."""
 
@@ -65,7 +70,8 @@ class Norm:
         self._plain: Norm = plain or self
         self._row = NativeRow(name, self._reference)
         self.op = self._row.op
-        register(self._row, derivative=Derivative(self._forward, self._backward), vmap=self._vmap)
+        derivative = Derivative(self._forward, self._backward, _is_half_on_cpu)
+        register(self._row, derivative=derivative, vmap=self._vmap)
         for device_type in DEVICE_TYPES:
             self._register_autocast(f"Autocast{device_type.upper()}")
 

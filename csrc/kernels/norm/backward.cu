@@ -136,7 +136,7 @@ TK_DEVICE void differentiate_row(const Params& params, RowGroup<true>& group, in
       for (int j = 0; j < kCount; ++j) total[0] += x[j];
     });
     group.sum(total);
-    statistics.estimate = total[0] * params.inverse_width;
+    statistics.start(params, total[0]);
     forget_loads();
   }
 

@@ -10,7 +10,6 @@ namespace {
 struct Params : RowParams {
   Rows x, residual, out, sum;
   const char *weight, *bias;
-  bool has_float_parameters;
 };
 
 // A term of a float32 sum may have a half type, and then fills half a vector.
@@ -94,8 +93,9 @@ TK_DEVICE void prefetch(const char* parameter, int bytes) {
   }
 }
 
-template <class T, bool kCentered, bool kAdds>
-__global__ void __launch_bounds__(kMaxThreads, kAdds ? 2 : 3)
+// The fewer registers, the more rows are on their way from DRAM. Most instances fit in 40.
+template <class T, class Parameter, bool kCentered, bool kAdds>
+__global__ void __launch_bounds__(kMaxThreads, kAdds || sizeof(Parameter) > sizeof(T) ? 2 : 3)
     norm_forward_kernel(const __grid_constant__ Params params) {
   __shared__ float4 exchange[kExchangeBytes / sizeof(float4)];
   RowGroup<> group(params, exchange);
@@ -104,9 +104,8 @@ __global__ void __launch_bounds__(kMaxThreads, kAdds ? 2 : 3)
   const Share share{group.lane, group.size, row < params.norm.rows ? width / kPerVector<T> : 0};
   let_next_kernel_start();
   if (blockIdx.x == 0) {
-    const int bytes = width * (params.has_float_parameters ? sizeof(float) : sizeof(T));
-    prefetch(params.weight, bytes);
-    prefetch(params.bias, bytes);
+    prefetch(params.weight, width * sizeof(Parameter));
+    prefetch(params.bias, width * sizeof(Parameter));
   }
   wait_for_previous_kernel();
 
@@ -126,7 +125,7 @@ __global__ void __launch_bounds__(kMaxThreads, kAdds ? 2 : 3)
       for (int j = 0; j < kPerVector<T>; ++j) total[0] += held[i][j];
     });
     group.sum(total);
-    statistics.estimate = total[0] * params.inverse_width;
+    statistics.start(params, total[0]);
     forget_unpacked(held);
   }
   float sums[kCentered ? 2 : 1] = {};  // of squares, and of deviations
@@ -141,20 +140,20 @@ __global__ void __launch_bounds__(kMaxThreads, kAdds ? 2 : 3)
   group.sum(sums);
   statistics.template finish<T>(params, sums[kCentered], sums[0]);
   forget_unpacked(held);
-
-  if (sizeof(T) == 4 || params.has_float_parameters) {
-    write_row<float>(params, row, share, held, statistics);
-  } else {
-    write_row<T>(params, row, share, held, statistics);
-  }
+  write_row<Parameter>(params, row, share, held, statistics);
 }
 
-template <class T, bool kCentered>
+template <class T, class Parameter>
 void launch_for(const Queue& queue, const Grid& grid, const Params& params) {
-  if (params.residual.data != nullptr) {
-    launch<norm_forward_kernel<T, kCentered, true>>(queue, grid, params);
+  const bool centered = params.norm.centered, adds = params.residual.data != nullptr;
+  if (centered && adds) {
+    launch<norm_forward_kernel<T, Parameter, true, true>>(queue, grid, params);
+  } else if (centered) {
+    launch<norm_forward_kernel<T, Parameter, true, false>>(queue, grid, params);
+  } else if (adds) {
+    launch<norm_forward_kernel<T, Parameter, false, true>>(queue, grid, params);
   } else {
-    launch<norm_forward_kernel<T, kCentered, false>>(queue, grid, params);
+    launch<norm_forward_kernel<T, Parameter, false, false>>(queue, grid, params);
   }
 }
 
@@ -162,14 +161,13 @@ void launch_for(const Queue& queue, const Grid& grid, const Params& params) {
 
 void launch_one_pass(const Queue& queue, const Forward& problem, const Plan& plan) {
   const Matrix& parameter = problem.weight.data ? problem.weight : problem.bias;
-  const Params params{{problem.norm, plan}, problem.x,
-                      problem.residual,     problem.out,
-                      problem.sum,          problem.weight.data,
-                      problem.bias.data,    parameter.dtype == DType::kFloat32};
+  const bool has_floats = parameter.data != nullptr && parameter.dtype == DType::kFloat32;
+  const Params params{{problem.norm, plan}, problem.x,           problem.residual, problem.out,
+                      problem.sum,          problem.weight.data, problem.bias.data};
   const Grid grid{plan.blocks, plan.threads()};
   with_type(problem.out.dtype, [&](auto tag) {
     using T = typename decltype(tag)::Type;
-    (problem.norm.centered ? launch_for<T, true> : launch_for<T, false>)(queue, grid, params);
+    (has_floats ? launch_for<T, float> : launch_for<T, T>)(queue, grid, params);
   });
 }
 

@@ -142,7 +142,7 @@ __global__ void __launch_bounds__(kMaxThreads)
       total[0] += chunk.sum(values);
     });
     group.sum(total);
-    if (centered) statistics.estimate = total[0] * params.inverse_width;
+    if (centered) statistics.start(params, total[0]);
   }
 
   float sums[2] = {};
@@ -203,7 +203,7 @@ __global__ void __launch_bounds__(kMaxThreads)
       total[0] += chunk.sum(values);
     });
     group.sum(total);
-    statistics.estimate = total[0] * params.inverse_width;
+    statistics.start(params, total[0]);
   }
 
   GradientSums<true> sums;

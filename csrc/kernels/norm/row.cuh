@@ -101,6 +101,11 @@ struct alignas(kVectorBytes) Statistics {
   float error = 0;
   float scale = 0;  // 1 / sqrt(variance + eps)
 
+  // Takes the row's sum. The product must not be fused into only some of the subtractions.
+  TK_DEVICE void start(const RowParams& params, float total) {
+    estimate = __fmul_rn(total, params.inverse_width);
+  }
+
   TK_DEVICE float deviation(float x) const { return kCentered ? x - estimate : x; }
   TK_DEVICE float normalize(float x) const {
     return (kCentered ? deviation(x) - error : x) * scale;
@@ -111,7 +116,7 @@ struct alignas(kVectorBytes) Statistics {
   TK_DEVICE void finish(const RowParams& params, float deviations, float squares) {
     float variance = squares * params.inverse_width;
     if constexpr (kCentered) {
-      error = deviations * params.inverse_width;
+      error = __fmul_rn(deviations, params.inverse_width);
       variance -= error * error;
       if (variance < 0) variance = 0;  // fmaxf would drop a NaN
     }
