@@ -191,7 +191,11 @@ def test_the_output_may_be_modified_in_place(case, device):
         pytest.skip("its backward reads the output, as SDPA's does")
 
     def doubled(function):
-        return lambda *args: [out.mul_(2) for out in as_tuple(function(*args))]
+        def run(*args):
+            first, *others = as_tuple(function(*args))
+            return first.mul_(2), *others
+
+        return run
 
     with our_backward(device):
         assert_trains_alike(

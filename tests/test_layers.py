@@ -307,6 +307,16 @@ def test_ten_batch_sizes_make_one_graph(device):
             torch.testing.assert_close(values_and_gradients(compiled, args, grads)[0], expected)
 
 
+@pytest.mark.usefixtures("_fresh_compiler")
+def test_compiled_autograd():
+    args = with_grad(block_args("cpu", dtype=torch.float64))
+    loss = our_block(*args)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    expected = torch.autograd.grad(pytorch_block(*args), floating(args))
+    torch.testing.assert_close([arg.grad for arg in floating(args)], expected)
+
+
 @pytest.mark.gpu
 @pytest.mark.slow
 @pytest.mark.usefixtures("_fresh_compiler")

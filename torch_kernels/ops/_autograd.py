@@ -60,6 +60,12 @@ def differentiate_reference(
     return tuple(next(found) if need else None for need in needs)
 
 
+def release_saved_tensors(ctx: Any) -> None:
+    """Lets a backward formula free what was saved before it returns, unless the graph is kept."""
+    if not torch.compiler.is_compiling():  # Compiled autograd cannot trace the call.
+        ctx.maybe_clear_saved_tensors()
+
+
 def is_differentiating(*args: Any) -> bool:
     """Whether any kind of autodiff, or a `torch.func` transform, follows a call on `args`."""
     return (torch.is_grad_enabled() and _any_requires_grad(*args)) or is_transformed()

@@ -9,7 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._C import DispatchKeySet
 
-from torch_kernels.ops._autograd import Derivative, Gradients, always, differentiate_reference
+from torch_kernels.ops._autograd import (
+    Derivative,
+    Gradients,
+    always,
+    differentiate_reference,
+    release_saved_tensors,
+)
 from torch_kernels.ops._batching import broadcastable, is_any_mapped, map_reference, mapped_rows
 from torch_kernels.ops._layer import (
     absent,
@@ -129,7 +135,7 @@ def _backward(ctx: Any, needs: Sequence[bool], grad: Tensor) -> Gradients:
         return *grads[:4], grad_residual
 
     # Each tensor of the hidden size is freed as soon as it has been read.
-    ctx.maybe_clear_saved_tensors()
+    release_saved_tensors(ctx)
     both, hidden = _gated_mlp_backward.op(grad, preactivations, w_down, activation, needs_down)
     del preactivations
     grad_down, _ = parameter_gradients(

@@ -84,16 +84,10 @@ def _forward(
         return _loss.redispatch(keyset, *operands, *options)
 
     # A scalar's incoming gradient only scales the others, so they are formed while the logits last.
-    _, needs_x, needs_weight, _, needs_bias, *_ = *ctx.needs_input_grad, False
+    needs = ctx.needs_input_grad
+    wanted = needs[1], needs[2], bias is not None and needs[4]
     loss, *gradients = _gradients.redispatch(
-        keyset,
-        *operands,
-        None,
-        *options,
-        needs_x,
-        needs_weight,
-        needs_bias,
-        is_transposed(weight.stride()),
+        keyset, *operands, None, *options, *wanted, is_transposed(weight.stride())
     )
     ctx.save_for_backward(*operands, *gradients)
     return loss
@@ -119,15 +113,17 @@ def _backward(ctx: Any, needs: Sequence[bool], grad: Tensor) -> Gradients:
         if reduction == MEAN:
             scale = scale / is_counted(target, ignore_index).sum().clamp(min=1)
 
-    if scale is not None or x.dtype != wide_dtype(x):
-        ctx.maybe_clear_saved_tensors()  # Each is then freed before the next is rounded.
-        for i in range(3):
-            if wanted[i]:
-                gradients[i] = _scale_and_round.op(gradients[i], scale, x.dtype)
     grad_x, grad_weight, grad_bias = (
-        gradient if need else None for gradient, need in zip(gradients, wanted, strict=True)
+        _finish(gradient, scale, x.dtype) if need else None
+        for gradient, need in zip(gradients, wanted, strict=True)
     )
     return grad_x, grad_weight, None, grad_bias
+
+
+def _finish(gradient: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+    if scale is not None or gradient.dtype != dtype:
+        gradient = _scale_and_round.op(gradient, scale, dtype)
+    return gradient
 
 
 def _autocast(

@@ -9,7 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._C import DispatchKeySet
 
-from torch_kernels.ops._autograd import Derivative, Gradients, always, differentiate_reference
+from torch_kernels.ops._autograd import (
+    Derivative,
+    Gradients,
+    always,
+    differentiate_reference,
+    release_saved_tensors,
+)
 from torch_kernels.ops._batching import broadcastable, is_any_mapped, map_reference, mapped_rows
 from torch_kernels.ops._layer import (
     absent,
@@ -125,7 +131,7 @@ def _backward(ctx: Any, needs: Sequence[bool], grad: Tensor) -> Gradients:
         return *grads[:4], grad if needs_b2 else None, grad_residual
 
     # Each tensor of the hidden size is freed as soon as it has been read.
-    ctx.maybe_clear_saved_tensors()
+    release_saved_tensors(ctx)
     grad_first, hidden = _mlp_backward.op(grad, preactivation, w2, activation, needs_w2)
     del preactivation
     second = parameter_gradients(grad, hidden if needs_w2 else None, w2_is_transposed, needs_b2)
