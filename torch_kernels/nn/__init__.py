@@ -6,6 +6,7 @@ from torch_kernels.nn._loss import LinearCrossEntropy
 from torch_kernels.nn._mlp import MLP, GatedMLP
 from torch_kernels.nn._multi_linear import MultiLinear
 from torch_kernels.nn._norm import LayerNorm, RMSNorm
+from torch_kernels.nn._rope import RotaryEmbedding
 
 __all__ = [
     "GELU",
@@ -16,4 +17,5 @@ __all__ = [
     "LinearCrossEntropy",
     "MultiLinear",
     "RMSNorm",
+    "RotaryEmbedding",
 ]
