@@ -1,6 +1,7 @@
 """The op table's samples as ONNX files, and sessions that take and give torch tensors."""
 
 import ctypes
+import itertools
 import warnings
 from pathlib import Path
 from typing import NamedTuple
@@ -9,6 +10,7 @@ import onnx
 import onnxruntime
 import torch
 from accuracy import assert_accurate, to_float64
+from bridge_table import contiguous
 from op_table import Case
 
 import ort_bridge
@@ -18,6 +20,8 @@ ELEMENT_TYPES = {
     torch.bfloat16: onnx.TensorProto.BFLOAT16,
     torch.float32: onnx.TensorProto.FLOAT,
     torch.float64: onnx.TensorProto.DOUBLE,
+    torch.uint8: onnx.TensorProto.UINT8,
+    torch.int32: onnx.TensorProto.INT32,
     torch.int64: onnx.TensorProto.INT64,
     torch.bool: onnx.TensorProto.BOOL,
 }
@@ -44,7 +48,7 @@ def export_quietly(model, args, path, **options):
 
 
 class Samples(NamedTuple):
-    """A file that runs many cases of one op. Its outputs are those of each case in turn."""
+    """A file that runs many cases. Its outputs are those of each case in turn."""
 
     path: Path
     feeds: dict[str, torch.Tensor]
@@ -54,33 +58,35 @@ class Samples(NamedTuple):
     def run(self, session):
         """Each case's result, as the op returns it, on the device of the feeds."""
         device = next(iter(self.feeds.values())).device
-        outputs = [output.to(device) for output in run_session(session, self.feeds)]
-        count = len(outputs) // len(self.cases)
-        groups = [tuple(outputs[start : start + count]) for start in range(0, len(outputs), count)]
-        return outputs if count == 1 else groups
+        outputs = (output.to(device) for output in run_session(session, self.feeds))
+        counts = [len(case.ours._schema.returns) for case in self.cases]
+        groups = [tuple(itertools.islice(outputs, count)) for count in counts]
+        return [group[0] if len(group) == 1 else group for group in groups]
 
     def assert_accurate(self, session):
         for case, args, ours in zip(self.cases, self.arguments, self.run(session), strict=True):
-            expected = case.pytorch(*args)
+            expected, what = case.pytorch(*args), f"{case.op.name} of {case.sample}"
             if args[0].dtype == torch.float64:
                 torch.testing.assert_close(
-                    ours, expected, rtol=1e-12, atol=1e-12, msg=f"{case.sample}: {{}}".format
+                    ours, expected, rtol=1e-12, atol=1e-12, msg=f"{what}: {{}}".format
                 )
             else:
-                assert_accurate(ours, expected, case.pytorch(*map(to_float64, args)), case.sample)
+                assert_accurate(ours, expected, case.pytorch(*map(to_float64, args)), what)
 
 
 def export_samples(op, dtype, path, *, device="cpu", samples=None):
     """Exports the named samples of `op`, by default all, with every tensor as an input."""
-    cases = [Case(op, sample) for sample in samples or op.samples]
-    feeds, arguments = {}, []
-    for case in cases:
-        args = list(case.args(device, dtype))
-        for index, arg in enumerate(args):
-            if isinstance(arg, torch.Tensor):
-                args[index] = arg.clone(memory_format=torch.contiguous_format)
-                feeds[f"{case.sample}_{index}"] = args[index]
-        arguments.append(tuple(args))
+    return export_cases([Case(op, sample) for sample in samples or op.samples], dtype, path, device)
+
+
+def export_cases(cases, dtype, path, device="cpu"):
+    arguments = [contiguous(case.args(device, dtype)) for case in cases]
+    feeds = {
+        f"{case.op.name}_{case.sample}_{index}": arg
+        for case, args in zip(cases, arguments, strict=True)
+        for index, arg in enumerate(args)
+        if isinstance(arg, torch.Tensor)
+    }
 
     def run_cases(*tensors):
         remaining = iter(tensors)
@@ -91,6 +97,16 @@ def export_samples(op, dtype, path, *, device="cpu", samples=None):
 
     export_quietly(Function(run_cases), tuple(feeds.values()), path, input_names=list(feeds))
     return Samples(Path(path), feeds, cases, arguments)
+
+
+def export_block(block, path, *, is_dynamic=True):
+    """One of `transformer_blocks`, in grad mode and with weights that need gradients."""
+    shapes = block.dynamic_shapes() if is_dynamic else None
+    return export_quietly(block, block.inputs(*block.example_sizes), path, dynamic_shapes=shapes)
+
+
+def node_type_of(row):
+    return row.title().replace("_", "")
 
 
 def cpu_session(path, *, with_library=False, disabled_optimizers=()):

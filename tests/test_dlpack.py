@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from accuracy import assert_accurate, assert_matches, to_float64
+from op_table import NATIVE_OPS, Case
 
 from torch_kernels import _native, dlpack
 
@@ -162,6 +163,23 @@ class TestValues:
         )
 
 
+PUBLIC_OPS = [op for op in NATIVE_OPS if not op.name.startswith("_")]
+
+
+def test_the_module_has_exactly_the_public_ops():
+    functions = {name for name in dir(dlpack) if inspect.isbuiltin(getattr(dlpack, name))}
+    assert functions - {"synchronize"} == {op.name for op in PUBLIC_OPS}
+
+
+@gpu
+@pytest.mark.parametrize("op", PUBLIC_OPS, ids=lambda op: op.name)
+@pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
+def test_every_op(op, dtype):
+    for sample in op.typical or op.samples:
+        args = Case(op, sample).args("cuda", dtype)
+        assert_matches(getattr(dlpack, op.name), op.pytorch, *args)
+
+
 @gpu
 def test_batch_past_the_grid_limit():
     a, b = randn(2, 70000, 4, 4, dtype=torch.float32)
@@ -179,6 +197,8 @@ def test_out_dtype():
 def test_statuses_become_exceptions():
     with pytest.raises(ValueError, match=r"gemm: b has shape \[4, 5\]"):
         dlpack.gemm(randn(2, 3), randn(4, 5))
+    with pytest.raises(ValueError, match="target has dtype float16, but needs int32 or int64"):
+        dlpack.linear_cross_entropy(randn(2, 3), randn(4, 3), randn(2))
     with pytest.raises(MemoryError, match="has no room for"):
         dlpack.gelu(randn(1).expand(2**40))
     assert_right(dlpack.gelu, F.gelu, randn(8))

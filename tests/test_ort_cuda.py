@@ -1,27 +1,30 @@
 """Exported files on ONNX Runtime's CUDA provider."""
 
+import onnx
 import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
 from accuracy import assert_matches
+from bridge_table import BASIC_OPS, FUSED_OPS, NATIVE_TWIN, count_served, is_in_library
 from onnx_models import (
     ELEMENT_TYPES,
     Function,
     cpu_session,
+    export_block,
     export_quietly,
     export_samples,
+    node_type_of,
     run_session,
 )
-from op_table import HALF_DTYPES, OPS, Maker, dtypes
+from op_table import HALF_DTYPES, Maker, dtypes
+from transformer_blocks import every_block
 
 import ort_bridge
 import torch_kernels
+from ort_bridge._format import DOMAIN
 
 pytestmark = [pytest.mark.ort_cuda, pytest.mark.slow]
-
-NATIVE_TWIN = {"gemm_triton": "gemm", "gemm_cutile": "gemm"}
-NODES = ("gemm", "linear", "gelu", *NATIVE_TWIN)
 
 
 def kernels_launched_by(function):
@@ -30,7 +33,9 @@ def kernels_launched_by(function):
     return [event.name for event in profile.events()]
 
 
-@pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+@pytest.mark.parametrize(
+    "op", [*BASIC_OPS, *filter(is_in_library, FUSED_OPS)], ids=lambda op: op.name
+)
 @dtypes(*HALF_DTYPES, torch.float32)
 def test_every_sample(op, dtype, tmp_path):
     names = op.typical if op.name in NATIVE_TWIN else None
@@ -43,16 +48,10 @@ def test_every_sample(op, dtype, tmp_path):
     )
     session = ort_bridge.create_session(samples.path, "cuda", use_tf32=False)
     samples.assert_accurate(session)
-    if op.name not in NODES:
+    if not is_in_library(op):
         return
 
-    native = getattr(torch.ops.Kernels, NATIVE_TWIN.get(op.name, op.name))
-    is_served = getattr(torch.ops.Kernels, f"_{native.__name__}_supported")
-    served = 0
-    for case, args, out in zip(samples.cases, samples.arguments, samples.run(session), strict=True):
-        if is_served(*args):
-            assert torch.equal(out, native(*args)), f"{case.sample} has other bits than in PyTorch"
-            served += out.numel() > 0
+    served = count_served(samples.cases, samples.arguments, samples.run(session))
     ours = [name for name in kernels_launched_by(lambda: samples.run(session)) if "tk::" in name]
     assert len(ours) >= max(served, 1)
 
@@ -85,18 +84,24 @@ def block_file(tmp_path_factory):
     return path
 
 
-def bind(session, args):
-    """A binding of `args` and of a new output, which is returned with it."""
-    binding, out = session.io_binding(), torch.full_like(args[0], torch.nan)
+def bind_tensors(session, inputs, outputs):
+    binding = session.io_binding()
 
     def layout(tensor):
         return "cuda", 0, ELEMENT_TYPES[tensor.dtype], tensor.shape, tensor.data_ptr()
 
-    for each, tensor in zip(session.get_inputs(), args, strict=True):
+    for each, tensor in zip(session.get_inputs(), inputs, strict=True):
         binding.bind_input(each.name, *layout(tensor))
-    binding.bind_output(session.get_outputs()[0].name, *layout(out))
+    for each, tensor in zip(session.get_outputs(), outputs, strict=True):
+        binding.bind_output(each.name, *layout(tensor))
     torch.cuda.synchronize()
-    return binding, out
+    return binding
+
+
+def bind(session, args):
+    """A binding of `args` and of a new output, which is returned with it."""
+    out = torch.full_like(args[0], torch.nan)
+    return bind_tensors(session, args, [out]), out
 
 
 def test_io_binding_at_other_batch_sizes(block_file):
@@ -141,3 +146,42 @@ def test_a_cpu_session_on_a_machine_with_a_gpu(block_file):
     args = [tensor.cpu() for tensor in block_args(5)]
     (out,) = run_session(cpu_session(block_file, with_library=True), args)
     assert_matches(lambda *_: out, pytorch_block, *args)
+
+
+@every_block
+@dtypes(*HALF_DTYPES, torch.float32)
+@pytest.mark.parametrize("device", ["cuda"])
+def test_a_transformer_runs_our_kernels(block_type, dtype, device, on_hopper, tmp_path):
+    model, path, optimized = block_type("cpu", dtype), tmp_path / "in.onnx", tmp_path / "out.onnx"
+    export_block(model, path)
+    options = {"use_tf32": False, "optimized_model_filepath": str(optimized)}
+    session = ort_bridge.create_session(path, device, **options)
+    # The session would have inlined a node that it has no kernel for.
+    kept = [node.op_type for node in onnx.load(optimized).graph.node if node.domain == DOMAIN]
+    assert kept == list(map(node_type_of, model.rows))
+
+    model.to(device)
+    for sizes in (1, 37), (5, 131):
+        inputs = model.inputs(*sizes)
+        model.assert_accurate(run_session(session, inputs), inputs)
+    with_products = on_hopper and dtype in HALF_DTYPES
+    model.assert_our_kernels_ran(lambda: run_session(session, inputs), with_products)
+
+
+@every_block
+@dtypes(*HALF_DTYPES, torch.float32)
+def test_a_transformer_replays_in_a_cuda_graph(block_type, dtype, tmp_path):
+    model, path = block_type("cpu", dtype), tmp_path / "model.onnx"
+    export_block(model, path, is_dynamic=False)
+    session = ort_bridge.create_session(path, "cuda", use_tf32=False, enable_cuda_graph=True)
+    model.cuda()
+    inputs = model.inputs(*model.example_sizes)
+    with torch.no_grad():
+        outputs = [torch.full_like(out, torch.nan) for out in model(*inputs)]
+    binding = bind_tensors(session, inputs, outputs)
+    for seed in range(5):
+        for tensor, values in zip(inputs, model.inputs(*model.example_sizes, seed), strict=True):
+            tensor.copy_(values)
+        torch.cuda.synchronize()
+        session.run_with_iobinding(binding)
+        model.assert_accurate(outputs, inputs)

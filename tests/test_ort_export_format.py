@@ -1,6 +1,6 @@
 """What an exported file holds. Every later release has to run these nodes as they are.
 
-`python tests/test_ort_export_format.py` writes the fixture of a new format version.
+`python tests/test_ort_export_format.py` writes the fixtures of a new format version.
 """
 
 from pathlib import Path
@@ -10,6 +10,8 @@ import onnx_ir as ir
 import pytest
 import torch
 from accuracy import assert_accurate, to_float64
+from bridge_table import OPS_BY_NAME
+from differentiation import as_tuple
 from onnx import AttributeProto, TensorProto, helper
 from onnx_models import Function, cpu_session, export_quietly, run_session
 from op_table import (
@@ -113,7 +115,8 @@ def test_every_node_has_a_standard_function(path):
         "Gelu": (["x"], ["approximate"]),
         "Attention": (["q", "k", "v"], ["is_causal", "scale", "enable_gqa"]),
     }
-    assert set(signatures) == {name for name, each in node_types().items() if each.may_be_stored}
+    stored = {name for name, each in node_types().items() if each.may_be_stored}
+    assert stored == {*signatures, *LAYER_SIGNATURES}
     onnx.checker.check_model(path, full_check=True)
     model = onnx.load(path)
     functions = {(each.domain, each.name, each.overload): each for each in model.functions}
@@ -130,6 +133,78 @@ def test_the_file_runs(path, batch, with_library):
     ours = run_session(cpu_session(path, with_library=with_library), inputs)
     exact = every_node_type(PYTORCH, *map(to_float64, inputs))
     assert_accurate(ours, every_node_type(PYTORCH, *inputs), exact)
+
+
+def layer_signature(inputs, attributes=""):
+    return inputs.split(), attributes.split()
+
+
+LAYER_SIGNATURES = {
+    "Mlp": layer_signature("x w1 b1 w2 b2 residual", "activation"),
+    "GatedMlp": layer_signature("x w_gate w_up w_down residual", "activation"),
+    "MultiLinear2": layer_signature("x weight0 weight1 bias0 bias1"),
+    "MultiLinear3": layer_signature("x weight0 weight1 weight2 bias0 bias1 bias2"),
+    "MultiLinear4": layer_signature("x weight0 weight1 weight2 weight3 bias0 bias1 bias2 bias3"),
+    "LinearCrossEntropy": layer_signature(
+        "x weight target bias", "ignore_index reduction label_smoothing out_dtype"
+    ),
+    "LayerNorm": layer_signature("x weight bias", "dims eps weight_offset"),
+    "RmsNorm": layer_signature("x weight", "dims eps weight_offset"),
+    "AddLayerNorm": layer_signature("x residual weight bias", "dims eps weight_offset"),
+    "AddRmsNorm": layer_signature("x residual weight", "dims eps weight_offset"),
+    "Rope": layer_signature("q k cos sin", "interleaved"),
+}
+
+
+def every_layer(find_op, x, w, bias, skip, target):
+    calls = {
+        "mlp": (x, w, None, w, bias, skip, SILU),
+        "gated_mlp": (x, w, w, w, None, GELU),
+        "multi_linear_2": (x, w, w, None, bias),
+        "multi_linear_3": (x, w, w, w),
+        "multi_linear_4": (x, w, w, w, w, bias, None, None, bias),
+        "linear_cross_entropy": (x, w, target, bias, 1, 0, 0.125),
+        "layer_norm": (x, None, bias, 1, 0.25),
+        "rms_norm": (x, bias, 1, 0.25, 1.0),
+        "add_layer_norm": (x, skip, bias, bias),
+        "add_rms_norm": (x, skip, None, 1, 0.25),
+        "rope": (x, skip, skip, x, True),
+    }
+    return [out for name, args in calls.items() for out in as_tuple(find_op(name)(*args))]
+
+
+def layer_inputs_of(batch):
+    return *inputs_of(batch)[:4], torch.arange(batch) % 8
+
+
+def export_every_layer(path):
+    batch = {0: torch.export.Dim("batch")}
+    export_quietly(
+        Function(lambda *tensors: every_layer(lambda name: getattr(KERNELS, name), *tensors)),
+        layer_inputs_of(2),
+        path,
+        input_names=[*INPUT_NAMES[:4], "target"],
+        dynamic_shapes=((batch, None, None, batch, batch),),
+    )
+
+
+def test_the_stored_layers_have_the_signatures_of_the_ops():
+    functions = onnx.load(FIXTURES / "version_1_layers.onnx").functions
+    assert {each.name: (each.input, each.attribute) for each in functions} == LAYER_SIGNATURES
+    for name, signature in LAYER_SIGNATURES.items():
+        sides = node_types()[name].inputs, node_types()[name].attributes
+        assert tuple([parameter.name for parameter in side] for side in sides) == signature
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.ort_cuda)])
+def test_the_stored_layers_run(device):
+    def pytorch(*tensors):
+        return every_layer(lambda name: OPS_BY_NAME[name].pytorch, *tensors)
+
+    session = ort_bridge.create_session(FIXTURES / "version_1_layers.onnx", device)
+    inputs = layer_inputs_of(37)
+    exact = pytorch(*map(to_float64, inputs))
+    assert_accurate(run_session(session, inputs), pytorch(*inputs), exact)
 
 
 def test_shapes_are_inferred_through_the_bodies(path):
@@ -249,3 +324,4 @@ def test_a_runtime_that_takes_the_last_function_of_a_name_finds_one_it_cannot_lo
 
 if __name__ == "__main__":
     export_every_node_type(FIXTURES / f"version_{VERSION}.onnx")
+    export_every_layer(FIXTURES / f"version_{VERSION}_layers.onnx")

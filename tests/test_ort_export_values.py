@@ -7,11 +7,11 @@ import onnx
 import pytest
 import torch
 from accuracy import assert_accurate, to_float64
+from bridge_table import BASIC_OPS, OPS_BY_NAME
 from onnx_models import Function, cpu_session, export_quietly, export_samples, run_session
 from op_table import (
     GELU,
     HALF_DTYPES,
-    OPS,
     Maker,
     pytorch_attention,
     pytorch_gelu,
@@ -24,7 +24,6 @@ from ort_bridge._format import DOMAIN
 pytestmark = pytest.mark.slow
 
 KERNELS = torch.ops.Kernels
-OPS_BY_NAME = {op.name: op for op in OPS}
 NODE_TYPES = {"gemm_triton": "Gemm", "gemm_cutile": "Gemm", "flash_attention": "Attention"}
 
 # Exports are slow. These ops share their nodes or their references with one that gets every dtype.
@@ -37,7 +36,7 @@ every_file = pytest.mark.parametrize(
     ("name", "dtype"),
     [
         pytest.param(op.name, dtype, id=f"{op.name}-{str(dtype).removeprefix('torch.')}")
-        for op in OPS
+        for op in BASIC_OPS
         for dtype in _FEWER_DTYPES.get(op.name, (torch.float32, *HALF_DTYPES))
     ],
 )

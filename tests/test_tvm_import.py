@@ -191,6 +191,17 @@ def test_negative_and_bad_indices():
     assert compiled(table, torch.tensor([5, 10**9]))[2].isnan().all()
 
 
+def test_a_dynamic_size_as_a_number():
+    def function(x, columns):
+        return x / x.shape[1], x.gather(1, columns)
+
+    args = torch.randn(2, 3), torch.tensor([[0], [4]])
+    compiled = tvm_bridge.compile(Function(function), args, "llvm", (({1: Dim("width")}, None),))
+    assert compiled(*args)[1].isnan().tolist() == [[False], [True]]
+    wider = torch.randn(2, 5), args[1]
+    torch.testing.assert_close(compiled(*wider), function(*wider))
+
+
 @dtypes(*HALF_DTYPES)
 def test_pytorchs_own_layers_in_half_precision(dtype, device):
     model = nn.Sequential(

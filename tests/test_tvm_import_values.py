@@ -6,6 +6,7 @@ import pytest
 import torch
 import tvm
 from accuracy import assert_accurate, to_float64
+from bridge_table import BASIC_OPS, NATIVE_TWIN, count_served, is_in_library, native_name
 from op_table import HALF_DTYPES, OPS, Case, dtypes
 from test_tvm_import import HOPPER, Function, assert_cuda_compiles, library_calls
 
@@ -14,21 +15,22 @@ from tvm_bridge.importing import lower
 
 pytestmark = pytest.mark.slow
 
-NATIVE_TWIN = {"gemm_triton": "gemm", "gemm_cutile": "gemm"}
-IN_LIBRARY = ("gemm", "linear", "gelu", *NATIVE_TWIN)
-
-every_op = pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+every_op = pytest.mark.parametrize("op", BASIC_OPS, ids=lambda op: op.name)
 
 
 class Samples(NamedTuple):
-    """Many cases of one op as one model, which has each of their tensors as an input."""
+    """Many cases as one model, which has each of their tensors as an input."""
 
     cases: list[Case]
     arguments: list[tuple]
 
     @classmethod
     def of(cls, op, names, device, *dtypes):
-        pairs = [(Case(op, name), dtype) for name in names for dtype in dtypes]
+        return cls.of_cases([Case(op, name) for name in names], device, *dtypes)
+
+    @classmethod
+    def of_cases(cls, cases, device, *dtypes):
+        pairs = [(case, dtype) for case in cases for dtype in dtypes]
         arguments = [case.args(device, dtype) for case, dtype in pairs]
         return cls([case for case, _ in pairs], arguments)
 
@@ -49,7 +51,8 @@ class Samples(NamedTuple):
     def assert_accurate(self, results):
         for case, args, ours in zip(self.cases, self.arguments, results, strict=True):
             exact = case.pytorch(*map(to_float64, args))
-            assert_accurate(ours, case.pytorch(*args), exact, f"{case.sample} in {args[0].dtype}")
+            what = f"{case.op.name} of {case.sample} in {args[0].dtype}"
+            assert_accurate(ours, case.pytorch(*args), exact, what)
 
 
 @every_op
@@ -62,7 +65,7 @@ def test_every_sample_on_llvm(op):
 
 
 @pytest.mark.parametrize(
-    "op", [op for op in OPS if op.name not in NATIVE_TWIN], ids=lambda op: op.name
+    "op", [op for op in BASIC_OPS if op.name not in NATIVE_TWIN], ids=lambda op: op.name
 )
 def test_half_precision_on_llvm(op):
     deep = [name for name in ("deep_and_thin", "decode", "wide_out") if name in op.samples]
@@ -74,8 +77,8 @@ def test_half_precision_on_llvm(op):
 def test_only_public_native_ops_call_the_library(op):
     samples = Samples.of(op, op.typical, "cpu", torch.bfloat16)
     mod, params = tvm_bridge.convert_to_relax(Function(samples.run), samples.tensors)
-    name = f"torch_kernels.{NATIVE_TWIN.get(op.name, op.name)}"
-    expected = [name] * len(op.typical) if op.name in IN_LIBRARY else []
+    name = f"torch_kernels.{native_name(op)}"
+    expected = [name] * len(op.typical) if is_in_library(op) else []
     assert library_calls(mod, params, HOPPER) == expected
     assert library_calls(mod, params, "llvm") == []
 
@@ -110,7 +113,7 @@ def test_references_compile_for_cuda():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("op", [op for op in OPS if op.name in IN_LIBRARY], ids=lambda op: op.name)
+@pytest.mark.parametrize("op", [*filter(is_in_library, OPS)], ids=lambda op: op.name)
 @dtypes(*HALF_DTYPES, torch.float32)
 def test_our_kernels_on_the_gpu(op, dtype):
     samples = Samples.of(op, op.typical if op.name in NATIVE_TWIN else op.samples, "cuda", dtype)
@@ -120,24 +123,13 @@ def test_our_kernels_on_the_gpu(op, dtype):
         torch.cuda.synchronize()
     samples.assert_accurate(results)
 
-    native = getattr(torch.ops.Kernels, NATIVE_TWIN.get(op.name, op.name))
-    is_served = getattr(torch.ops.Kernels, f"_{native.__name__}_supported")
-    served = 0
-    for case, strided, out in zip(samples.cases, samples.arguments, results, strict=True):
-        # The layout chooses the kernel, and TVM's tensors are contiguous.
-        args = [
-            arg.clone(memory_format=torch.contiguous_format) if torch.is_tensor(arg) else arg
-            for arg in strided
-        ]
-        if is_served(*args):
-            assert torch.equal(out, native(*args)), f"{case.sample} has other bits than in PyTorch"
-            served += out.numel() > 0
+    served = count_served(samples.cases, samples.arguments, results)
     assert len([event for event in profile.events() if "tk::" in event.name]) >= served
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "op", [op for op in OPS if op.name not in IN_LIBRARY], ids=lambda op: op.name
+    "op", [op for op in BASIC_OPS if not is_in_library(op)], ids=lambda op: op.name
 )
 def test_references_on_the_gpu(op):
     samples = Samples.of(op, op.samples, "cuda", torch.bfloat16)

@@ -67,5 +67,142 @@ def linear(
 def gelu(x: _T, approximate: bool = False, *, stream: _Stream = None) -> _T:
     """GELU: the tanh form if `approximate`, else the erf form."""
 
+def mlp(
+    x: _T,
+    w1: _Tensor,
+    b1: _Tensor | None,
+    w2: _Tensor,
+    b2: _Tensor | None,
+    residual: _Tensor | None = None,
+    activation: int = 1,
+    *,
+    stream: _Stream = None,
+) -> _T:
+    """`activation(x @ w1.T + b1) @ w2.T + b2 + residual`, by default with GELU."""
+
+def gated_mlp(
+    x: _T,
+    w_gate: _Tensor,
+    w_up: _Tensor,
+    w_down: _Tensor,
+    residual: _Tensor | None = None,
+    activation: int = 4,
+    *,
+    stream: _Stream = None,
+) -> _T:
+    """`(activation(x @ w_gate.T) * (x @ w_up.T)) @ w_down.T + residual`, by default with SiLU."""
+
+def multi_linear_2(
+    x: _T,
+    weight0: _Tensor,
+    weight1: _Tensor,
+    bias0: _Tensor | None = None,
+    bias1: _Tensor | None = None,
+    *,
+    stream: _Stream = None,
+) -> tuple[_T, _T]:
+    """`x @ weight.T + bias` for two layers."""
+
+def multi_linear_3(
+    x: _T,
+    weight0: _Tensor,
+    weight1: _Tensor,
+    weight2: _Tensor,
+    bias0: _Tensor | None = None,
+    bias1: _Tensor | None = None,
+    bias2: _Tensor | None = None,
+    *,
+    stream: _Stream = None,
+) -> tuple[_T, _T, _T]:
+    """`x @ weight.T + bias` for three layers."""
+
+def multi_linear_4(
+    x: _T,
+    weight0: _Tensor,
+    weight1: _Tensor,
+    weight2: _Tensor,
+    weight3: _Tensor,
+    bias0: _Tensor | None = None,
+    bias1: _Tensor | None = None,
+    bias2: _Tensor | None = None,
+    bias3: _Tensor | None = None,
+    *,
+    stream: _Stream = None,
+) -> tuple[_T, _T, _T, _T]:
+    """`x @ weight.T + bias` for four layers."""
+
+def linear_cross_entropy(
+    x: _T,
+    weight: _Tensor,
+    target: _Tensor,
+    bias: _Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: int = 1,
+    label_smoothing: float = 0.0,
+    out_dtype: object = None,
+    *,
+    stream: _Stream = None,
+) -> _T:
+    """The cross entropy of `x @ weight.T + bias`. `reduction` is 0 (none), 1 (mean) or 2 (sum)."""
+
+def layer_norm(
+    x: _T,
+    weight: _Tensor | None = None,
+    bias: _Tensor | None = None,
+    dims: int = 1,
+    eps: float = 1e-5,
+    weight_offset: float = 0.0,
+    *,
+    stream: _Stream = None,
+) -> _T:
+    """LayerNorm over the last `dims` dimensions, scaled by `weight + weight_offset`."""
+
+def rms_norm(
+    x: _T,
+    weight: _Tensor | None,
+    dims: int,
+    eps: float,
+    weight_offset: float = 0.0,
+    *,
+    stream: _Stream = None,
+) -> _T:
+    """RMSNorm over the last `dims` dimensions, scaled by `weight + weight_offset`."""
+
+def add_layer_norm(
+    x: _T,
+    residual: _Tensor,
+    weight: _Tensor | None = None,
+    bias: _Tensor | None = None,
+    dims: int = 1,
+    eps: float = 1e-5,
+    weight_offset: float = 0.0,
+    *,
+    stream: _Stream = None,
+) -> tuple[_T, _T]:
+    """`layer_norm(x + residual, ...)` and `x + residual`."""
+
+def add_rms_norm(
+    x: _T,
+    residual: _Tensor,
+    weight: _Tensor | None,
+    dims: int,
+    eps: float,
+    weight_offset: float = 0.0,
+    *,
+    stream: _Stream = None,
+) -> tuple[_T, _T]:
+    """`rms_norm(x + residual, ...)` and `x + residual`."""
+
+def rope(
+    q: _T,
+    k: _Tensor,
+    cos: _Tensor,
+    sin: _Tensor,
+    interleaved: bool = False,
+    *,
+    stream: _Stream = None,
+) -> tuple[_T, _T]:
+    """`q` and `k` with their first `cos.shape[-1]` features rotated."""
+
 def synchronize() -> None:
     """Waits for every queued op, and lets go of their inputs."""

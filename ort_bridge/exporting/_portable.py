@@ -3,6 +3,7 @@
 The corrections are to PyTorch's functions, not to our ops, so they hold for every reference.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -76,6 +77,39 @@ def _silu(x: Tensor, inplace: bool = False) -> Tensor:
     )
 
 
+def _layer_norm(
+    x: Tensor,
+    shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Centred first: after an addition, ONNX Runtime picks a kernel that a large mean defeats."""
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    wide = x.to(dtype)
+    centred = wide - wide.mean(list(range(-len(shape), 0)), keepdim=True)
+    weight, bias = (None if each is None else each.to(dtype) for each in (weight, bias))
+    return F.layer_norm(centred, shape, weight, bias, eps).to(x.dtype)
+
+
+def _rms_norm(
+    x: Tensor, shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
+) -> Tensor:
+    """One form for every opset, in which half values are squared in float32."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    mean_square = wide.pow(2).mean(list(range(-len(shape), 0)), keepdim=True)
+    out = wide / (mean_square + (torch.finfo(wide.dtype).eps if eps is None else eps)).sqrt()
+    return (out if weight is None else out * weight.to(wide.dtype)).to(x.dtype)
+
+
+def _gather(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    """A bad index gives NaN. ONNX counts a negative one from the end, and a GPU checks none."""
+    if not x.is_floating_point():
+        return x.gather(dim, index)
+    is_valid = (index >= 0) & (index < x.shape[dim])
+    return x.gather(dim, index.where(is_valid, 0)).where(is_valid, math.nan)
+
+
 def _scaled(tensor: Tensor, factor: float) -> Tensor:
     return tensor if factor == 1 else tensor * factor
 
@@ -95,6 +129,9 @@ _REPLACEMENTS: dict[Callable[..., Any], Callable[..., Tensor]] = {
     torch.baddbmm: _add_product,
     torch.add: _add,
     F.silu: _silu,
+    F.layer_norm: _layer_norm,
+    F.rms_norm: _rms_norm,
+    Tensor.gather: _gather,
     torch.ops.aten.gelu_backward: _gelu_backward,
     torch.ops.aten.silu_backward: silu_backward,  # The exporter has no translation for it.
     Tensor.reshape: _with_explicit_sizes(Tensor.reshape),

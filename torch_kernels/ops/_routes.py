@@ -8,8 +8,16 @@ import torch
 
 from torch_kernels._native import _core
 
-# The dtypes that the library has kernels for, as DLPack's code, bits and lanes.
-_DLPACK_DTYPES = {torch.float16: (2, 16, 1), torch.bfloat16: (4, 16, 1), torch.float32: (2, 32, 1)}
+# The dtypes of the calls that exporters leave to the library, as DLPack's code, bits and lanes. The
+# core decides which of them an argument may have.
+_DLPACK_DTYPES = {
+    torch.float16: (2, 16, 1),
+    torch.bfloat16: (4, 16, 1),
+    torch.float32: (2, 32, 1),
+    torch.int32: (0, 32, 1),
+    torch.int64: (0, 64, 1),
+    torch.bool: (6, 8, 1),
+}
 _DLPACK_CPU = 1
 
 

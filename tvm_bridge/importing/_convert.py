@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tvm import relax
 
 from tvm_bridge._tensors import to_tvm
-from tvm_bridge.importing._decompositions import decompose
+from tvm_bridge.importing._decompositions import decompose, expand_our_composites
 from tvm_bridge.importing._interface import INTERFACE, describe_interface
 from tvm_bridge.importing._our_ops import is_served, our_calls, use_native_twins, use_references
 from tvm_bridge.importing._translation import translate
@@ -68,6 +68,7 @@ def trace(model: torch.nn.Module, args: Sequence[Tensor], dynamic_shapes: Any) -
     args = tuple(arg.detach().clone(memory_format=torch.contiguous_format) for arg in args)
     with torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
         program = torch.export.export(model, args, dynamic_shapes=dynamic_shapes, strict=False)
+        program = expand_our_composites(program)
     use_native_twins(program.graph)
     return program
 

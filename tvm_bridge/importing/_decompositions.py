@@ -12,6 +12,8 @@ from torch.export import ExportedProgram
 
 aten = torch.ops.aten
 
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
 # PyTorch's decompositions of these would round each product, or widen a whole matrix.
 _KEPT = (aten.mv.default, aten.dot.default, aten.baddbmm.default)
 
@@ -23,8 +25,24 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
     table[aten._native_batch_norm_legit_no_training.default] = _batch_norm
     table[aten.scaled_dot_product_attention.default] = _attention
     table[aten.native_layer_norm.default] = _layer_norm
+    table[aten.rms_norm.default] = _rms_norm
     for op in (aten.add.Tensor, aten.add.Scalar, aten.sub.Tensor, aten.sub.Scalar):
         table[op] = functools.partial(_without_alpha, op)
+    return _run_decompositions(program, table)
+
+
+def expand_our_composites(program: ExportedProgram) -> ExportedProgram:
+    """Replaces those of our ops that only call others with these calls."""
+    targets: list[Any] = [node.target for node in program.graph.nodes]
+    ours = [target for target in targets if getattr(target, "namespace", None) == "Kernels"]
+    composites = {op for op in ours if op.has_kernel_for_dispatch_key(_COMPOSITE)}
+    if not composites:
+        return program
+    defaults = torch.export.default_decompositions()
+    return _run_decompositions(program, {op: defaults[op] for op in composites})
+
+
+def _run_decompositions(program: ExportedProgram, table: Any) -> ExportedProgram:
     with warnings.catch_warnings():
         # PyTorch warns of its own use of a class when it copies the program.
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
@@ -110,3 +128,14 @@ def _layer_norm(
     out = out if weight is None else out * weight
     out = out if bias is None else out + bias
     return out.to(x.dtype), first + offset, scale
+
+
+def _rms_norm(
+    x: Tensor, shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
+) -> Tensor:
+    """PyTorch's own form depends on the device that the model is traced on."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    squares = (wide * wide).sum(list(range(x.dim() - len(shape), x.dim())), keepdim=True)
+    eps = torch.finfo(wide.dtype).eps if eps is None else eps
+    out = wide * (squares / math.prod(shape) + eps).rsqrt()
+    return (out if weight is None else out * weight).to(x.dtype)

@@ -4,6 +4,7 @@ TVM's converters do most of it. Around them, this file restores PyTorch's dtypes
 arithmetic is done in float32 and rounded once, and every result has the dtype that was traced.
 """
 
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -93,6 +94,7 @@ class _Translator:
             aten.convolution.default: self.convolution,
             aten.silu_backward.default: self.silu_backward,
             aten.embedding.default: self.embedding,
+            aten.gather.default: self.gather,
             aten.slice.Tensor: self.slice,
             aten.select.int: self.select,
             aten.index_select.default: self.select,
@@ -241,7 +243,30 @@ class _Translator:
     def embedding(self, node: fx.Node) -> Any:
         """An index past the table gives NaNs, where TVM's converter would read out of bounds."""
         table, indices = self.importer.retrieve_args(node)[:2]
-        return self.emit(relax.op.take(table, indices, 0, mode="nan"))
+        rows = self.emit(relax.op.take(table, indices, 0, mode="clip"))
+        is_valid = self.is_in_range(indices, node.all_input_nodes[0].meta["val"].shape[0])
+        return self.nan_unless(self.emit(relax.op.expand_dims(is_valid, -1)), rows)
+
+    def gather(self, node: fx.Node) -> Any:
+        """Likewise, among floating values."""
+        traced = node.all_input_nodes[0].meta["val"]
+        if not traced.is_floating_point() or traced.dim() == 0:
+            return self.convert_with_tvm(node)
+        x, dim, indices = self.importer.retrieve_args(node)[:3]
+        is_valid = self.is_in_range(indices, traced.shape[dim])
+        safe = self.emit(relax.op.where(is_valid, indices, relax.const(0, _dtype_of(indices))))
+        values = self.emit(relax.op.gather_elements(x, safe, dim % traced.dim()))
+        return self.nan_unless(is_valid, values)
+
+    def is_in_range(self, indices: Any, size: int | torch.SymInt) -> Any:
+        indices, end = self.cast(indices, "int64"), self.scalar(self.size(size))
+        return self.emit(relax.op.logical_and(indices >= self.scalar(0), indices < end))
+
+    def nan_unless(self, condition: Any, values: Any) -> Any:
+        """In float32 at least: TVM's CUDA source for a bfloat16 NaN does not compile."""
+        values = self.cast(values, _accumulator(_dtype_of(values)))
+        nan = relax.const(math.nan, _dtype_of(values))
+        return self.emit(relax.op.where(condition, values, nan))
 
     def slice(self, node: fx.Node) -> Any:
         """A slice of dynamic length, which tracing has shown to be in bounds, needs no clamping."""
@@ -291,10 +316,10 @@ class _Translator:
         return self.emit(relax.op.zeros(shape, dtype))
 
     def scalar(self, size: Any) -> Any:
-        def fill(size: Any) -> Any:
-            return tvm.te.compute((), lambda: size, name="size")
-
-        return self.builder.emit_te(fill, size)
+        if isinstance(size, int):
+            return relax.const(size, "int64")
+        alone = self.emit(relax.op.arange(size, size + 1, dtype="int64"))
+        return self.emit(relax.op.reshape(alone, []))
 
     def scale(self, value: Any, factor: Any) -> Any:
         if factor == 1:

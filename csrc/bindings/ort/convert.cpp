@@ -1,6 +1,7 @@
 #include "bindings/ort/convert.h"
 
 #include <memory>
+#include <utility>
 
 namespace tk::ort {
 namespace {
@@ -9,14 +10,20 @@ namespace {
   throw Error(ErrorCode::kInvalidArgument, name + " " + problem);
 }
 
+// The core decides which of them an argument may have.
+constexpr std::pair<ElementType, DLDataType> kDTypes[] = {
+    {ElementType::kFloat16, {kDLFloat, 16, 1}}, {ElementType::kBFloat16, {kDLBfloat, 16, 1}},
+    {ElementType::kFloat32, {kDLFloat, 32, 1}}, {ElementType::kFloat64, {kDLFloat, 64, 1}},
+    {ElementType::kInt32, {kDLInt, 32, 1}},     {ElementType::kInt64, {kDLInt, 64, 1}},
+    {ElementType::kBool, {kDLBool, 8, 1}},
+};
+
 DLDataType to_dlpack(int64_t element_type, const std::string& name) {
-  const auto is = [&](ElementType type) { return element_type == static_cast<int64_t>(type); };
-  if (is(ElementType::kFloat16)) return {kDLFloat, 16, 1};
-  if (is(ElementType::kBFloat16)) return {kDLBfloat, 16, 1};
-  if (is(ElementType::kFloat32)) return {kDLFloat, 32, 1};
-  if (is(ElementType::kFloat64)) return {kDLFloat, 64, 1};
+  for (const auto& [known, dtype] : kDTypes) {
+    if (element_type == static_cast<int64_t>(known)) return dtype;
+  }
   reject(name, "has the ONNX element type " + std::to_string(element_type) +
-                   ", but needs float16, bfloat16, float or double");
+                   ", but ops take only float16, bfloat16, float, double, int32, int64 and bool");
 }
 
 }  // namespace

@@ -17,6 +17,9 @@ enum class ErrorCode : int32_t { kFail = 1, kInvalidArgument = 2, kNotImplemente
 
 enum class ElementType : int32_t {
   kFloat32 = 1,
+  kInt32 = 6,
+  kInt64 = 7,
+  kBool = 9,
   kFloat16 = 10,
   kFloat64 = 11,
   kBFloat16 = 16,

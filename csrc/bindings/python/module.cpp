@@ -37,8 +37,9 @@ py::object run(const TkOp& op, const py::args& args, const py::kwargs& kwargs) {
 
 void define_op(py::module_& module, const TkOp& op) {
   // inspect.signature reads a first line that ends in this way.
-  const std::string doc = signature_of(op) + "\n--\n\nQueues tk_" + op.name +
-                          " on DLPack CUDA tensors, and returns a new array.";
+  const std::string doc = signature_of(op) + "\n--\n\nQueues " + op.name +
+                          " on DLPack CUDA tensors, and returns " +
+                          (op.output_count == 1 ? "a new array." : "a tuple of new arrays.");
   py::options options;
   options.disable_function_signatures();
   module.def(

@@ -1,0 +1,74 @@
+"""What the ONNX Runtime and TVM bridges make of the op table."""
+
+import torch
+from differentiation import as_tuple
+from op_table import OPS, Case, layers, norms, rope
+
+OPS_BY_NAME = {op.name: op for op in OPS}
+NATIVE_TWIN = {"gemm_triton": "gemm", "gemm_cutile": "gemm"}
+
+# An export or a compilation takes seconds. So on the CPU the fused layers share one model per
+# family, with a few samples each, where any other op has a model of all its samples.
+FAMILIES = {"layers": layers.OPS, "norms": norms.OPS, "rope": rope.OPS}
+FUSED_OPS = tuple(op for family in FAMILIES.values() for op in family)
+BASIC_OPS = tuple(op for op in OPS if op not in FUSED_OPS)
+
+# Beside the typical samples: absent tensors, mixed dtypes, options, and no rows.
+_MORE_SAMPLES = {
+    "mlp": ("no_biases", "empty_rows"),
+    "gated_mlp": ("odd",),
+    "multi_linear_2": ("mixed_layouts",),
+    "multi_linear_4": ("odd",),
+    "linear_cross_entropy": ("odd", "wide_out", "empty_rows"),
+    "layer_norm": ("plain", "two_dims", "odd_wide_parameters", "empty"),
+    "rms_norm": ("one_plus_weight", "transposed"),
+    "add_layer_norm": ("broadcast_residual",),
+    "add_rms_norm": ("wide_residual",),
+    "rope": ("wide_tables", "packed_interleaved", "empty"),
+}
+
+
+def native_name(op):
+    return NATIVE_TWIN.get(op.name, op.name)
+
+
+def is_in_library(op):
+    """Whether a stored model may call the native library for it."""
+    return not op.name.startswith("_") and OPS_BY_NAME[native_name(op)].backend is None
+
+
+def few_cases(family):
+    """Of the family's public ops."""
+    return [
+        Case(op, sample)
+        for op in filter(is_in_library, FAMILIES[family])
+        for sample in dict.fromkeys((*op.typical, *_MORE_SAMPLES.get(op.name, ())))
+    ]
+
+
+def contiguous(args):
+    """Both runtimes have only such tensors."""
+    return tuple(
+        arg.clone(memory_format=torch.contiguous_format) if torch.is_tensor(arg) else arg
+        for arg in args
+    )
+
+
+def count_served(cases, arguments, results):
+    """How many calls launch our kernels in PyTorch. Asserts that `results` has their bits."""
+    count = 0
+    for case, strided, result in zip(cases, arguments, results, strict=True):
+        # The layout chooses the kernel.
+        name, args = native_name(case.op), contiguous(strided)
+        if getattr(torch.ops.Kernels, f"_{name}_supported")(*args):
+            expected = as_tuple(getattr(torch.ops.Kernels, name)(*args))
+            torch.testing.assert_close(
+                as_tuple(result),
+                expected,
+                rtol=0,
+                atol=0,
+                equal_nan=True,
+                msg=f"{case.sample} has other bits than in PyTorch: {{}}".format,
+            )
+            count += any(out.numel() for out in expected)
+    return count
