@@ -3,7 +3,7 @@
 import hard_layers
 import pytest
 import torch
-from bridge_table import FAMILIES, few_cases
+from bridge_table import FAMILIES, OPS_BY_NAME, few_cases
 from differentiation import as_tuple
 from op_table import HALF_DTYPES, dtypes
 from test_tvm_import import HOPPER, Function, assert_cuda_compiles, library_calls
@@ -25,6 +25,12 @@ def test_samples_call_the_library_on_a_gpu_and_are_accurate_on_llvm(family):
     expected = [f"torch_kernels.{name}" for name in called]
     assert library_calls(mod, params, HOPPER) == expected
     samples.assert_accurate(samples.compile("llvm")(*samples.tensors))
+
+
+def test_an_empty_result_beside_others_can_be_saved(tmp_path):
+    samples = Samples.of(OPS_BY_NAME["multi_linear_4"], ["odd"], "cpu", torch.float32)
+    samples.compile("llvm").save(tmp_path / "model.so")
+    samples.assert_accurate(tvm_bridge.load(tmp_path / "model.so")(*samples.tensors))
 
 
 def test_hard_calls():

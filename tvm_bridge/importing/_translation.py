@@ -311,9 +311,15 @@ class _Translator:
     def empty(self, traced: Tensor) -> Any:
         """A constant where it can be: a GPU cannot launch a kernel over no elements."""
         shape, dtype = list(map(self.size, traced.shape)), dtype_name(traced.dtype)
-        if all(isinstance(size, int) for size in shape):
+        if not all(isinstance(size, int) for size in shape):
+            return self.emit(relax.op.zeros(shape, dtype))
+        if shape[0] == 0:
             return self.emit(relax.const(tvm.runtime.empty(shape, dtype)))
-        return self.emit(relax.op.zeros(shape, dtype))
+        # TVM cannot load any other empty constant, and would fold its own reshape into one.
+        flat, view = relax.const(tvm.runtime.empty([0], dtype)), self.type_of(traced)
+        return self.emit(
+            relax.call_pure_packed("vm.builtin.reshape", flat, view.shape, ty_args=view)
+        )
 
     def scalar(self, size: Any) -> Any:
         if isinstance(size, int):
