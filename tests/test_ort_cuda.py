@@ -1,5 +1,6 @@
 """Exported files on ONNX Runtime's CUDA provider."""
 
+import c_api
 import onnx
 import onnxruntime
 import pytest
@@ -53,7 +54,9 @@ def test_every_sample(op, dtype, tmp_path):
 
     served = count_served(samples.cases, samples.arguments, samples.run(session))
     ours = [name for name in kernels_launched_by(lambda: samples.run(session)) if "tk::" in name]
-    assert len(ours) >= max(served, 1)
+    assert len(ours) >= served
+    # A product that goes to cuBLASLt may launch none of ours, but the core still names it.
+    assert c_api.kernel_launched_by(lambda: samples.run(session))
 
 
 def block(linear, x, weight, bias):
