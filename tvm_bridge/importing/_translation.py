@@ -241,9 +241,11 @@ class _Translator:
         return out
 
     def embedding(self, node: fx.Node) -> Any:
-        """An index past the table gives NaNs, where TVM's converter would read out of bounds."""
+        """A bad index gives NaNs if the table can hold them, where TVM would read out of bounds."""
         table, indices = self.importer.retrieve_args(node)[:2]
         rows = self.emit(relax.op.take(table, indices, 0, mode="clip"))
+        if not node.meta["val"].is_floating_point():
+            return rows
         is_valid = self.is_in_range(indices, node.all_input_nodes[0].meta["val"].shape[0])
         return self.nan_unless(self.emit(relax.op.expand_dims(is_valid, -1)), rows)
 
