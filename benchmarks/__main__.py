@@ -2,18 +2,19 @@
 
 import argparse
 import sys
+import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
 
 from benchmarks import recorded, report
+from benchmarks.layer_workers import Worker, compiled_workers
 from benchmarks.suites import DTYPES, HOST, SUITES
 from torch_kernels import _native
 from torch_kernels.benchmark import (
     BenchmarkEntry,
     BenchmarkReport,
-    WrongResultError,
     measure,
     measure_host_time,
 )
@@ -73,22 +74,37 @@ def _show(entry: BenchmarkEntry) -> BenchmarkEntry:
     return entry
 
 
+def _run_group(group: str, workers: Sequence[Worker]) -> list[BenchmarkEntry]:
+    if not SUITES[group].layer_cases:
+        return [_show(entry) for entry in _race(group)]
+    entries = []
+    for variants in (case for w in workers if w.group == group for case in w.race()):
+        cells = (f"{heading} {cell}" for heading, cell in report.layer_row(variants).items())
+        print(group, *cells, variants[0].kernel, sep=" | ", flush=True)
+        entries += variants
+    return entries
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parse_arguments(argv)
     run, status = BenchmarkReport(), 0
     torch.manual_seed(0)
-    for group in dict.fromkeys(arguments.groups or SUITES):
-        if reason := _why_cannot_run(group):
-            print(f"Skipped {group}: {reason}", file=sys.stderr)
-            continue
-        try:
-            run.entries += [_show(entry) for entry in _race(group)]
-        except WrongResultError as error:
-            print(f"FAILED, so {group} is left out: {error}", file=sys.stderr)
-            status = 1
-        # After each group, so that a run that is cut short keeps those that it finished.
-        if arguments.output:
-            run.save_json(arguments.output)
+    groups = list(dict.fromkeys(arguments.groups or SUITES))
+    layers = {group: cases for group in groups if (cases := SUITES[group].layer_cases)}
+    with compiled_workers(layers) as workers:
+        for group in groups:
+            if reason := _why_cannot_run(group):
+                print(f"Skipped {group}: {reason}", file=sys.stderr)
+                continue
+            try:
+                run.entries += _run_group(group, workers)
+            except Exception as error:  # noqa: BLE001 (it is printed, and sets the status)
+                traceback.print_exc()
+                print(f"FAILED, so {group} is left out: {error}", file=sys.stderr)
+                status = 1
+            # After each group, so that a run that is cut short keeps those that it finished.
+            if arguments.output:
+                run.save_json(arguments.output)
 
     print(f"\n{report.summary(run)}")
     if not arguments.output:

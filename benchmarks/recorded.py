@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from benchmarks.suites import DTYPES, HOST, SUITES
+from benchmarks.layers import PEERS, STREAM
+from benchmarks.suites import HOST, SUITES
 from torch_kernels.benchmark import BenchmarkEntry, BenchmarkReport
 
 PATH = Path(__file__).parent / "results" / "h100.json"
@@ -10,6 +11,11 @@ PATH = Path(__file__).parent / "results" / "h100.json"
 
 def select(report: BenchmarkReport, group: str, dtype: str | None = None) -> list[BenchmarkEntry]:
     return [e for e in report.entries if e.module_name == group and dtype in (None, e.dtype)]
+
+
+def ours(entries: list[BenchmarkEntry]) -> list[BenchmarkEntry]:
+    """Without the entries that a fused layer has for each of its rivals."""
+    return [entry for entry in entries if entry.variant not in (*PEERS, STREAM)]
 
 
 def groups_of(report: BenchmarkReport) -> list[str]:
@@ -21,8 +27,9 @@ def check_whole(report: BenchmarkReport) -> None:
     for group in dict.fromkeys(entry.module_name for entry in report.entries):
         if group not in SUITES:
             raise ValueError(f"{group!r} is not a group of `python -m benchmarks`")
-        found = [(entry.test_name, entry.dtype) for entry in select(report, group)]
-        cases = [(case.label, dtype) for case in SUITES[group].cases(group) for dtype in DTYPES]
+        found = [(entry.test_name, entry.dtype) for entry in ours(select(report, group))]
+        suite = SUITES[group]
+        cases = [(label, dtype) for label in suite.labels(group) for dtype in suite.dtypes]
         if group != HOST and found != cases:
             raise ValueError(f"the cases of {group} are not its suite's; run that group again")
 

@@ -1,35 +1,48 @@
 """Makes the docs' tables and the README's chart from the recorded results. It needs no GPU."""
 
 import argparse
+import itertools
+import math
 import re
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks import recorded
-from benchmarks.recorded import groups_of, select
+from benchmarks.layers import INDUCTOR, INDUCTOR_UPCAST, PEERS, STREAM
+from benchmarks.recorded import groups_of, ours, select
 from benchmarks.suites import DTYPES, SUITES
 from torch_kernels.benchmark import BenchmarkEntry, BenchmarkReport, plot_speedups
+from torch_kernels.benchmark._entry import BASELINE, OURS
 from torch_kernels.benchmark._files import write_atomically
-from torch_kernels.benchmark._tables import markdown_table
+from torch_kernels.benchmark._tables import format_ratio, markdown_table
 
 ROOT = Path(__file__).parents[1]
 CHART = "docs/images/speedups.svg"
 
 _GENERATED = re.compile(r"(?<=<!-- generated -->\n).*?(?=<!-- /generated -->)", re.DOTALL)
 _SHOWN_ENVIRONMENT = ("GPU", "torch", "torch_kernels", "built with CUDA", "triton", "cuda-tile")
+_VARIANT_NAMES = {
+    OURS: "Ours",
+    BASELINE: "Eager",
+    INDUCTOR: "Inductor",
+    INDUCTOR_UPCAST: "Inductor with `.float()`",
+    STREAM: "Stream",
+}
 
 
 def _speedups(results: BenchmarkReport, group: str, dtype: str = "bfloat16") -> list[float]:
-    return [entry.speedup for entry in select(results, group, dtype)]
+    return [entry.speedup for entry in ours(select(results, group, dtype))]
 
 
 def summary(results: BenchmarkReport) -> str:
     rows = []
     for group in groups_of(results):
         bf16, fp16 = (_speedups(results, group, dtype) for dtype in DTYPES)
-        ratios = statistics.geometric_mean(bf16), min(bf16), statistics.geometric_mean(fp16)
-        rows.append([SUITES[group].title, SUITES[group].peer, *(f"{x:.2f}x" for x in ratios)])
+        ratios = [statistics.geometric_mean(bf16), min(bf16)]
+        cells = [f"{ratio:.2f}x" for ratio in ratios]
+        cells.append(f"{statistics.geometric_mean(fp16):.2f}x" if fp16 else "")
+        rows.append([SUITES[group].title, SUITES[group].peer, *cells])
     return markdown_table(["Work", "Peer", "bf16 geomean", "bf16 lowest", "fp16 geomean"], rows)
 
 
@@ -44,7 +57,38 @@ def _microseconds(milliseconds: float | None) -> str:
     return "" if milliseconds is None else f"{round(1000 * milliseconds, 2):.1f}"
 
 
+def layer_row(entries: Sequence[BenchmarkEntry]) -> dict[str, str]:
+    """The cells of one case of a fused layer by heading, from its variants' entries."""
+    variants = {entry.variant: entry for entry in entries}
+    our = variants[OURS]
+    row = {"Case": our.test_name}
+    for variant, name in _VARIANT_NAMES.items():
+        if variant in variants:
+            row[f"{name}, µs"] = _microseconds(variants[variant].latency_ms)
+    row |= {"Our rate": _rate(our), "Speed-up": f"{our.speedup:.2f}x"}
+    if STREAM in variants:
+        row["Of the stream"] = f"{variants[STREAM].latency_ms / our.latency_ms:.2f}x"
+    if SUITES[our.module_name].layer_cases[0].memory == "saved":
+        heading, peer = "Saved, MB: ours / eager's", variants[BASELINE]
+    else:
+        heading = "Peak, MB: ours / the peer's"
+        peer = min((e for e in entries if e.variant in PEERS), key=lambda e: e.latency_ms)
+    if our.memory_mb is not None and peer.memory_mb is not None:
+        share = format_ratio(our.memory_mb / peer.memory_mb if peer.memory_mb else math.nan)
+        row[heading] = f"{our.memory_mb:.0f} / {peer.memory_mb:.0f} = {share}"
+    return row
+
+
+def _layer_details(results: BenchmarkReport, group: str) -> str:
+    cases = itertools.groupby(select(results, group), lambda entry: entry.test_name)
+    rows = [layer_row(list(entries)) for _, entries in cases]
+    table = markdown_table(list(rows[0]), [list(row.values()) for row in rows])
+    return f"### {SUITES[group].title}\n\n{table}"
+
+
 def _details(results: BenchmarkReport, group: str) -> str:
+    if SUITES[group].layer_cases:
+        return _layer_details(results, group)
     rows = [
         [
             entry.test_name,

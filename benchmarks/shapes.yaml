@@ -30,3 +30,26 @@ attention:
   - [4, 32, 4096, 64]
   - [4, 16, 4096, 128]
   - [1, 16, 16384, 128]
+
+# Tokens, width, hidden width.
+gelu_mlp:
+  - [16384, 768, 3072]
+swiglu_mlp:
+  - [8192, 2048, 8192]
+# Tokens, width, and the outputs of Q, K and V.
+qkv:
+  - [8192, 2048, 2048, 512, 512]
+qkv_decode:
+  - [16, 2048, 2048, 512, 512]
+# Rows, width.
+norm:
+  - [65536, 768]
+  - [16384, 4096]
+# Batch, sequence, heads of q, heads of k, head size.
+rope:
+  - [4, 2048, 32, 8, 64]
+  - [4, 2048, 32, 8, 128]
+# Tokens, width, vocabulary.
+loss:
+  - [8192, 2048, 128256]
+  - [16384, 768, 50257]

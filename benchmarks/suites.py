@@ -1,9 +1,9 @@
 """The groups of `python -m benchmarks`, in the order of the docs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from benchmarks import workloads
+from benchmarks import layers, workloads
 from torch_kernels.benchmark import Workload
 
 DTYPES = ("bfloat16", "float16")
@@ -20,6 +20,7 @@ class Suite:
         cases: Makes its workloads, given the group's name.
         backend: The one to ask for by name, if any.
         in_readme: Whether it is among the headline figures.
+        layer_cases: For a fused layer, these take the place of `cases`.
     """
 
     title: str
@@ -27,6 +28,14 @@ class Suite:
     cases: Callable[[str], list[Workload]]
     backend: str | None = None
     in_readme: bool = True
+    layer_cases: Sequence[layers.LayerCase] = ()
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        return DTYPES[:1] if self.layer_cases else DTYPES
+
+    def labels(self, group: str) -> list[str]:
+        return [case.label for case in self.layer_cases or self.cases(group)]
 
 
 _Cases = Callable[[str], list[Workload]]
@@ -56,6 +65,24 @@ def _attention(*, backward: bool) -> _Cases:
     ]
 
 
+def _layer(title: str, cases: Iterable[layers.LayerCase], *, in_readme: bool = True) -> Suite:
+    peer = "the faster of eager and Inductor"
+    return Suite(title, peer, lambda group: [], in_readme=in_readme, layer_cases=list(cases))
+
+
+def _norms(*, backward: bool) -> list[layers.LayerCase]:
+    return [
+        layers.norm(name, shape, backward=backward)
+        for name in ("layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm")
+        for shape in _SHAPES["norm"]
+    ]
+
+
+_QKV = [
+    *(layers.qkv(shape, backward=b) for shape in _SHAPES["qkv"] for b in (False, True)),
+    *(layers.qkv(shape, backward=False) for shape in _SHAPES["qkv_decode"]),
+]
+
 SUITES = {
     "forward": Suite("Model and square shapes", "cuBLAS", _each(workloads.forward, _DENSE)),
     "backward": Suite("Their backward products", "cuBLAS", _backward),
@@ -68,6 +95,13 @@ SUITES = {
         _each(workloads.linear_gelu, _SHAPES["linear_gelu"]),
     ),
     "gelu": Suite("GELU", "a plain stream", workloads.gelu, in_readme=False),
+    "gelu_mlp": _layer("GELU MLP, fwd+bwd", map(layers.gelu_mlp, _SHAPES["gelu_mlp"])),
+    "swiglu_mlp": _layer("SwiGLU MLP, fwd+bwd", map(layers.swiglu_mlp, _SHAPES["swiglu_mlp"])),
+    "qkv": _layer("Q, K and V projections", _QKV, in_readme=False),
+    "norm": _layer("Norms, fwd", _norms(backward=False), in_readme=False),
+    "norm_training": _layer("Norms, fwd+bwd", _norms(backward=True)),
+    "rope": _layer("Rotary embedding", map(layers.rope, _SHAPES["rope"]), in_readme=False),
+    "loss": _layer("Head and loss, fwd+bwd", map(layers.loss, _SHAPES["loss"])),
     "triton_gemm": Suite("Triton GEMM", "cuBLAS", _each(workloads.gemm, _DENSE), "triton"),
     "cutile_gemm": Suite("cuTile GEMM", "cuBLAS", _each(workloads.gemm, _DENSE), "cutile"),
     "attention": Suite("Triton attention, fwd", _FLASH, _attention(backward=False), "triton"),

@@ -8,11 +8,22 @@ import pytest
 import torch
 
 from benchmarks import __main__ as command
-from benchmarks import calibrate, recorded, report, suites, workloads
-from torch_kernels.benchmark import BenchmarkEntry, BenchmarkReport, load_benchmark_config, measure
+from benchmarks import calibrate, layers, recorded, report, suites, workloads
+from benchmarks.layer_race import measure_layer
+from torch_kernels.benchmark import (
+    BenchmarkEntry,
+    BenchmarkReport,
+    WrongResultError,
+    load_benchmark_config,
+    measure,
+)
 
 KERNELS = {
     "gelu": "activation",
+    "norm": "norm forward",
+    "norm_training": "norm backward",
+    "rope": "rope vectorised",
+    "loss": "scale_and_round",
     "triton_gemm": "gemm_triton",
     "cutile_gemm": "gemm_cutile",
     "attention": "flash_attention",
@@ -61,7 +72,7 @@ def test_the_docs_show_the_recorded_results(results):
 def test_the_recorded_groups_are_whole_and_ran_on_our_kernels(results):
     recorded.check_whole(results)
     assert set(recorded.groups_of(results)) == set(suites.SUITES)
-    for entry in results.entries:
+    for entry in recorded.ours(results.entries):
         assert entry.kernel.startswith(KERNELS.get(entry.module_name, "gemm_sm90"))
 
 
@@ -117,6 +128,63 @@ def test_a_run_saves_its_right_groups_and_fails_for_a_wrong_one(tmp_path, monkey
     saved = BenchmarkReport.from_json(tmp_path / "run.json").entries
     assert [(e.module_name, e.dtype) for e in saved] == [("odd", "bfloat16"), ("odd", "float16")]
     assert "FAILED, so decode is left out" in capsys.readouterr().err
+
+
+TOY_LAYERS = {
+    "gelu_mlp": [layers.gelu_mlp((24, 16, 64))],
+    "swiglu_mlp": [layers.swiglu_mlp((24, 16, 64))],
+    "qkv": [layers.qkv((24, 16, 16, 8, 8), backward=backward) for backward in (False, True)],
+    "norm": [layers.norm("layer_norm", (24, 16), backward=False)],
+    "norm_training": [layers.norm("add_rms_norm", (24, 16), backward=True)],
+    "rope": [layers.rope((2, 5, 4, 2, 16))],
+    "loss": [layers.loss((24, 16, 51))],
+}
+
+
+def use_toy_layer(group, monkeypatch, **changes):
+    cases = [replace(case, compiler="aot_eager", **changes) for case in TOY_LAYERS[group]]
+    monkeypatch.setitem(suites.SUITES, group, replace(suites.SUITES[group], layer_cases=cases))
+    return cases
+
+
+@pytest.mark.parametrize("group", TOY_LAYERS)
+def test_a_layer_is_raced_against_every_peer_and_published(group, results, tree, monkeypatch):
+    run = BenchmarkReport([], dict(results.environment))
+    for case in use_toy_layer(group, monkeypatch):
+        ours, *rivals = entries = measure_layer(group, case)
+        times = {entry.variant: entry.latency_ms for entry in rivals}
+        assert (times.pop("stream", None) is not None) == group.startswith(("norm", "rope"))
+        assert len(times) == (3 if group == "loss" else 2)
+        assert ours.baseline_ms == min(times.values())
+        run.entries += entries
+    if group == "swiglu_mlp":
+        # Eager PyTorch keeps x and four hidden tensors.
+        assert rivals[0].memory_mb == 2 * 24 * (16 + 4 * 64) / 1e6
+
+    run.save_json(tree / "run.json")
+    report.main(["--merge", str(tree / "run.json")])
+    row = " | ".join(report.layer_row(entries).values())
+    assert f"| {row} |" in (tree / "docs/performance.md").read_text("utf-8")
+
+
+def test_a_layer_with_a_wrong_gradient_is_refused(monkeypatch):
+    def wrong(x, w_gate, w_up, w_down):
+        return TOY_LAYERS["swiglu_mlp"][0].ours(x, w_gate, 2 * w_up - w_up.detach(), w_down)
+
+    with pytest.raises(WrongResultError, match="output 3"):
+        measure_layer("swiglu_mlp", *use_toy_layer("swiglu_mlp", monkeypatch, ours=wrong))
+
+
+@pytest.mark.slow
+def test_a_layer_that_fails_does_not_lose_the_others(tmp_path, monkeypatch, capsys):
+    use_toy_layer("norm", monkeypatch, ours=torch.neg)
+    use_toy_layer("rope", monkeypatch)
+    monkeypatch.setattr(command, "_why_cannot_run", lambda group: None)
+    assert command.main(["--groups", "norm", "rope", "--output", str(tmp_path / "run.json")]) == 1
+    assert recorded.groups_of(BenchmarkReport.from_json(tmp_path / "run.json")) == ["rope"]
+    printed = capsys.readouterr()
+    assert "FAILED, so norm is left out" in printed.err
+    assert all(word in printed.out for word in ("Ours", "Eager", "Inductor", "Of the stream"))
 
 
 @pytest.mark.parametrize("backward", [False, True])
