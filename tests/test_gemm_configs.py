@@ -79,13 +79,15 @@ def test_many_rounds_with_broadcast_batches(config):
     check(config, "gemm", pytorch_gemm, a, b, c)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("config", CONFIGS)
-def test_accumulating_in_place(config):
+def test_accumulating_in_place(config, dtype):
     # Edge tiles overlap their neighbours, and must not add `c` to the shared part again.
-    a, b, c = operand(280, 136, False), operand(136, 328, True), random(280, 328)
-    expected, exact = torch.addmm(c, a, b), torch.addmm(c.double(), a.double(), b.double())
+    a, b, c = operand(280, 136, False), operand(136, 328, True), random(280, 328, dtype=dtype)
+    expected = pytorch_gemm(a, b, c, out_dtype=dtype)
+    exact = torch.addmm(c.double(), a.double(), b.double())
     with _tuning.forced(config):
-        c_api.run_into(c, "gemm", a, b, c)
+        c_api.run_into(c, "gemm", a, b, c, 1.0, 1.0, dtype)
     assert_accurate(c, expected, exact)
 
 

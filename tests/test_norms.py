@@ -22,6 +22,7 @@ from op_table.norms import (
     pytorch_norm_backward,
     pytorch_rms_norm,
 )
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import torch_kernels
@@ -186,7 +187,13 @@ def test_squares_do_not_overflow_float16(name, device):
 def test_a_special_value_stays_in_its_row(name, width, device):
     x, *rest = arguments(name, Maker(device, BF16), 9, width)
     x[1, 3], x[4, 0], x[6] = torch.nan, torch.inf, 0
-    assert_matches(getattr(K, name), PYTORCH[name], x, *rest)
+
+    # At odd widths PyTorch's CUDA RMSNorm, unlike its others, makes a row with an infinity all NaN.
+    def on_cpu(*args):
+        outputs = PYTORCH[name](*tree_map_only(torch.Tensor, torch.Tensor.cpu, args))
+        return tree_map_only(torch.Tensor, lambda out: out.to(device), outputs)
+
+    assert_matches(getattr(K, name), on_cpu, x, *rest)
 
 
 @add_forms

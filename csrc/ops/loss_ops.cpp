@@ -11,11 +11,10 @@
 namespace tk {
 namespace {
 
-// Each chunk reads and writes the whole float32 weight gradient, and from about 2048 rows on the
-// products hide that. A smaller batch is still cut in four, to save memory, but not so finely that
-// the traffic would dominate.
+// Each chunk reads and writes the whole float32 weight gradient, so fewer are faster. A chunk is a
+// quarter of the batch, within limits.
 int64_t rows_per_chunk(int64_t rows) {
-  const int64_t chunks = ceil_div(rows, std::clamp<int64_t>(round_up(rows / 4, 256), 512, 2048));
+  const int64_t chunks = ceil_div(rows, std::clamp<int64_t>(round_up(rows / 4, 256), 512, 4096));
   return std::min(rows, round_up(ceil_div(rows, std::max<int64_t>(chunks, 1)), 256));
 }
 

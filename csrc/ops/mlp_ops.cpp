@@ -173,10 +173,19 @@ struct Backward {
 
   static Tensor first_plane(const Tensor& tensor) { return kGated ? plane_of(tensor, 0) : tensor; }
 
+  static Matrix planes(const Matrix& rows, const Tensor& tensor) {
+    return kGated ? with_planes(rows, tensor) : rows;
+  }
+
+  static Matrix aligned_planes(Sequence& sequence, const Tensor& saved) {
+    const std::optional<Matrix> rows = view_rows(first_plane(saved));
+    const bool repeats = std::count(saved.strides, saved.strides + saved.rank(), 0) > 0;
+    if (rows && !repeats && has_aligned_rows(planes(*rows, saved))) return planes(*rows, saved);
+    const Tensor copy = sequence.copy_of(saved);
+    return planes(*view_rows(first_plane(copy)), copy);
+  }
+
   static Support supports(const Arguments& arguments, const TkOutput*, const Device& device) {
-    if (!view_rows(first_plane(arguments.tensor(kSaved)))) {
-      return {TK_ROUTE_NONE, "the rows of the pre-activation are not evenly spaced"};
-    }
     const Tensor& weight = arguments.tensor(kWeight);
     return without_vendor(matrix_support(weight.dtype, row_count(arguments.tensor(kGrad).shape),
                                          std::max(weight.shape[0], weight.shape[1]), device));
@@ -186,15 +195,12 @@ struct Backward {
     const Arguments& arguments = call.arguments;
     const Tensor &grad = arguments.tensor(kGrad), &weight = arguments.tensor(kWeight);
     const Tensor &saved = arguments.tensor(kSaved), &out = call.outputs[0];
-    const auto planes = [](const Matrix& rows, const Tensor& tensor) {
-      return kGated ? with_planes(rows, tensor) : rows;
-    };
     return Sequence::run(call, [&](Sequence& sequence) {
       GemmProblem problem = product_of(sequence.input_rows(grad), transposed(*view_rows(weight)),
                                        planes(output_rows(first_plane(out)), out),
                                        row_count(grad.shape), weight.shape[1], weight.shape[0]);
       problem.epilogue.activation = arguments.activation(kActivation);
-      problem.epilogue.preactivation = planes(*view_rows(first_plane(saved)), saved);
+      problem.epilogue.preactivation = aligned_planes(sequence, saved);
       sequence.multiply(
           {kGated ? Fusion::kGateGradient : Fusion::kActivationGradient, &problem, 1,
            arguments.integer(kNeedsHidden) ? output_rows(call.outputs[1]) : Matrix{}});

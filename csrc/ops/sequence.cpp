@@ -33,13 +33,17 @@ Tensor Sequence::temporary(const Shape& shape, DType dtype) {
   return tensor;
 }
 
-Matrix Sequence::input_rows(const Tensor& tensor) {
-  if (const std::optional<Matrix> view = view_rows(tensor)) return *view;
+Tensor Sequence::copy_of(const Tensor& tensor) {
   const Tensor copy = temporary(tensor.shape, tensor.dtype);
   launch([&](const Queue& queue) {
     run_elementwise(queue, Elementwise::kValue, TK_ACTIVATION_NONE, copy, tensor);
   });
-  return *view_rows(copy);
+  return copy;
+}
+
+Matrix Sequence::input_rows(const Tensor& tensor) {
+  const std::optional<Matrix> view = view_rows(tensor);
+  return view ? *view : *view_rows(copy_of(tensor));
 }
 
 void Sequence::multiply(const FusedGemm& gemm) {

@@ -32,6 +32,8 @@ class Sequence {
   // Its rows start on cache lines.
   Tensor temporary(const Shape& shape, DType dtype);
 
+  Tensor copy_of(const Tensor& tensor);
+
   // `tensor` as a matrix, with all but its last dimension as rows; a copy if no strides say that.
   Matrix input_rows(const Tensor& tensor);
 

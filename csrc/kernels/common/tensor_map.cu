@@ -4,7 +4,7 @@
 namespace tk {
 
 void encode_tensor_map(CUtensorMap& map, void* data, DType dtype, int64_t columns,
-                       const MapDimension (&outer)[3], int box_rows) {
+                       const MapDimension (&outer)[3], int box_rows, int box_planes) {
   const int element_bytes = size_of(dtype);
   cuuint64_t sizes[4] = {static_cast<cuuint64_t>(columns)}, byte_strides[3];
   for (int dim = 0; dim < 3; ++dim) {
@@ -13,7 +13,8 @@ void encode_tensor_map(CUtensorMap& map, void* data, DType dtype, int64_t column
     byte_strides[dim] = stride == 0 ? kVectorBytes : stride * element_bytes;
   }
   const cuuint32_t box[] = {static_cast<cuuint32_t>(kCacheLineBytes / element_bytes),
-                            static_cast<cuuint32_t>(box_rows), 1, 1};
+                            static_cast<cuuint32_t>(box_rows), static_cast<cuuint32_t>(box_planes),
+                            1};
   const cuuint32_t steps[] = {1, 1, 1, 1};
   check(driver().encode_tensor_map(
             &map,

@@ -11,9 +11,9 @@ struct MapDimension {
   int64_t size, stride;  // in elements
 };
 
-// Four dimensions, moved in boxes of `box_rows` by 128 bytes with the 128-byte swizzle. The address
-// and the strides must be multiples of 16 bytes.
+// Four dimensions, moved in boxes of `box_planes` by `box_rows` by 128 bytes with the 128-byte
+// swizzle. The address and the strides must be multiples of 16 bytes.
 void encode_tensor_map(CUtensorMap& map, void* data, DType dtype, int64_t columns,
-                       const MapDimension (&outer)[3], int box_rows);
+                       const MapDimension (&outer)[3], int box_rows, int box_planes = 1);
 
 }  // namespace tk

@@ -220,25 +220,4 @@ TK_DEVICE void wait_for_stores() {
   __syncwarp();
 }
 
-// Closes a group of Chunk::load_async calls.
-TK_DEVICE void commit_loads() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-template <int kPending>
-TK_DEVICE void wait_for_loads() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
-  __syncwarp();
-}
-
-// Fetches into L2 the part of `matrix` that lies under a warp's accumulators.
-template <class T, class Sums>
-TK_DEVICE void prefetch_under(const Matrix& matrix, const WarpOrigin& origin, int m, int n) {
-  const int lane = lane_index();
-  const int row = origin.row + lane / kChunkRows % Sums::kBlocks * kWgmmaRows + lane % kChunkRows;
-  const T* start = matrix.at<T>(origin.batch, min(row, m - 1), 0);
-#pragma unroll
-  for (int offset = 0; offset < Sums::kColumns; offset += Chunk<T>::kColumns) {
-    prefetch_to_l2(start + min(origin.column + offset, n - 1));
-  }
-}
-
 }  // namespace tk::gemm

@@ -100,7 +100,8 @@ class WarpEpilogue {
     }
     with_type(epilogue.out, [&](auto tag) {
       staging_.template store<decltype(tag.value)>(
-          sums, epilogue.out, params_.out_is_aligned ? &params_.out_map : nullptr, origin);
+          sums, epilogue.out, params_.out_is_aligned ? &params_.out_map : nullptr, origin,
+          params_.accumulates);
     });
   }
 

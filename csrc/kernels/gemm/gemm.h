@@ -5,6 +5,7 @@
 #include <cstddef>
 
 #include "kernels/common/device.h"
+#include "kernels/common/scratch.h"
 #include "kernels/gemm/problem.h"
 
 namespace tk {
@@ -26,7 +27,5 @@ extern const GemmBackend kHopperGemm;
 
 // cuBLASLt's product followed by an elementwise epilogue: any dtype, any GPU, no fusion.
 extern const GemmBackend kVendorGemm;
-
-constexpr size_t kScratchAlignment = 256;
 
 }  // namespace tk

@@ -6,38 +6,33 @@
 
 namespace tk::gemm {
 
+using LoadBarriers = cutlass::arch::ClusterTransactionBarrier[2];
+
 template <class Element, class Sums, int kStagingBuffers, int kPlanes>
 class GradientEpilogue {
  public:
-  TK_DEVICE GradientEpilogue(const GradientParams& params, uint8_t* buffers)
-      : params_(params), buffers_(buffers) {}
+  TK_DEVICE GradientEpilogue(const GradientParams& params, uint8_t* buffers, LoadBarriers& barriers)
+      : params_(params), buffers_(buffers), barriers_(barriers) {
+    if (cute::elect_one_sync()) {
+      for (auto& barrier : barriers) barrier.init(1);
+      cutlass::arch::fence_barrier_init();
+    }
+    __syncwarp();
+  }
 
   TK_DEVICE void prepare(const WarpOrigin& origin) const {
-    // A piece of a cut tile leaves its loads unused, and they must not land on these.
-    wait_for_loads<0>();
-    if (params_.preactivation_is_aligned) {
-#pragma unroll
-      for (int plane = 0; plane < kPlanes; ++plane) {
-        prefetch_under<Element, Sums>(params_.epilogue.preactivation, origin.in_plane(plane),
-                                      params_.m, params_.n);
-      }
-    }
+    if (is_outside(origin)) return;
 #pragma unroll 1
     for (int index = 0; index < kLookahead; ++index) fetch(index, origin);
   }
 
-  TK_DEVICE void run(Sums& sums, const WarpOrigin& origin) const {
-    if (origin.row >= params_.m || origin.column >= params_.n) return;
+  TK_DEVICE void run(Sums& sums, const WarpOrigin& origin) {
+    if (is_outside(origin)) return;
     const Products products(sums);
 #pragma unroll 1
     for (int index = 0; index < kChunks; ++index) {
       Fragment planes[kPlanes];
-      wait_for_loads<kLookahead - 1>();
-#pragma unroll
-      for (int plane = 0; plane < kPlanes; ++plane) planes[plane] = incoming(index, plane).read();
-      __syncwarp();
-      fetch(index + kLookahead, origin);
-
+      receive(index, origin, planes);
       Fragment hidden;
       products.template select<1>(index, {&hidden});
       dispatch_activation_or_identity<Element>(params_.epilogue.activation, [&](auto function) {
@@ -53,6 +48,11 @@ class GradientEpilogue {
   static constexpr int kLookahead = 2 / kPlanes;
   using Products = RoundedSums<Element, Sums>;
   static constexpr int kChunksPerBlock = Products::kChunksPerBlock, kChunks = Products::kChunks;
+  static_assert(kChunks % kLookahead == 0);
+
+  TK_DEVICE bool is_outside(const WarpOrigin& origin) const {
+    return origin.row >= params_.m || origin.column >= params_.n;
+  }
 
   TK_DEVICE Chunk<Element> incoming(unsigned index, int plane) const {
     return {buffers_ + (index % kLookahead + plane) * kChunkBytes, lane_index()};
@@ -67,19 +67,37 @@ class GradientEpilogue {
                         index % kChunksPerBlock * kChunkColumns);
   }
 
-  TK_DEVICE void fetch(int index, const WarpOrigin& origin) const {
-    const Matrix& saved = params_.epilogue.preactivation;
-#pragma unroll 1
-    for (int plane = 0; plane < kPlanes && index < kChunks; ++plane) {
-      const WarpOrigin corner = corner_of(index, origin).in_plane(plane);
-      const Chunk<Element> chunk = incoming(index, plane);
-      if (params_.preactivation_is_aligned) {
-        chunk.load_async(saved, corner, params_.m, params_.n);
-      } else {
-        chunk.template copy_unaligned</*kToGlobal=*/false>(saved, corner, params_.m, params_.n);
-      }
+  // By TMA: cp.async shares a scoreboard with TMA's stores, so waiting for one waits for both.
+  TK_DEVICE void fetch(unsigned index, const WarpOrigin& origin) const {
+    constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+    if (!cute::elect_one_sync()) return;
+    auto& barrier = barriers_[index % kLookahead];
+    const WarpOrigin corner = corner_of(index, origin);
+    barrier.arrive_and_expect_tx(kPlanes * kChunkBytes);
+#pragma unroll
+    for (int plane = 0; plane < kPlanes; ++plane) {
+      cute::SM90_TMA_LOAD_4D::copy(
+          &params_.preactivation_map, reinterpret_cast<uint64_t*>(&barrier), kHint,
+          incoming(index, plane).buffer, corner.column, corner.row, plane, 0);
     }
-    commit_loads();
+  }
+
+  TK_DEVICE void receive(int index, const WarpOrigin& origin, Fragment (&planes)[kPlanes]) {
+    barriers_[received_ % kLookahead].wait(received_ / kLookahead % 2);
+    ++received_;
+    __syncwarp();
+#pragma unroll
+    for (int plane = 0; plane < kPlanes; ++plane) planes[plane] = incoming(index, plane).read();
+    if (index + kLookahead >= kChunks) return;
+    // Beside wgmmas, a read of shared memory can take longer than TMA's trip to L2.
+    fence();
+    fetch(index + kLookahead, origin);
+  }
+
+  // Orders the warp's accesses to its buffers before TMA's.
+  static TK_DEVICE void fence() {
+    cute::tma_store_fence();
+    __syncwarp();
   }
 
   // Turns the pre-activation into its gradient, and the hidden value's gradient into that value.
@@ -105,10 +123,6 @@ class GradientEpilogue {
 
   TK_DEVICE void store(const Fragment (&planes)[kPlanes], const Fragment& hidden,
                        const WarpOrigin& corner) const {
-    const auto fence = [] {
-      cute::tma_store_fence();
-      __syncwarp();
-    };
     wait_for_stores<0>();
     outgoing(0).write(planes[0]);
     outgoing(1).write(kPlanes == 2 ? planes[kPlanes - 1] : hidden);
@@ -134,6 +148,8 @@ class GradientEpilogue {
 
   const GradientParams& params_;
   uint8_t* buffers_;
+  LoadBarriers& barriers_;
+  unsigned received_ = 0;  // chunks, over all tiles
 };
 
 }  // namespace tk::gemm

@@ -1,6 +1,4 @@
 // Turns a problem and its configuration into the launch of a Hopper kernel.
-#include <atomic>
-#include <random>
 #include <utility>
 
 #include "kernels/common/tensor_map.cuh"
@@ -11,22 +9,6 @@
 
 namespace tk::gemm {
 namespace {
-
-bool has_aligned_rows(const Matrix& matrix) {
-  const int64_t strides = matrix.row_stride | matrix.batch_strides[0] | matrix.batch_strides[1];
-  return matrix && matrix.column_stride == 1 && is_vector_aligned(matrix.data) &&
-         strides * size_of(matrix.dtype) % kVectorBytes == 0;
-}
-
-// Stale memory matches a token with a chance of 2^-64. Tokens are odd, so never a cleared flag.
-uint64_t next_token() {
-  constexpr uint64_t kStep = 2 * 0x9e3779b97f4a7c15;
-  static std::atomic<uint64_t> token = [] {
-    std::random_device random;
-    return uint64_t{random()} << 32 | random() | 1;
-  }();
-  return token.fetch_add(kStep, std::memory_order_relaxed);
-}
 
 // The memory through which the warps of cut tiles hand over their sums.
 struct PartialsLayout {
@@ -52,19 +34,20 @@ class HopperGemm {
         plan_(plan(workload_of(gemm, options), device)),
         config_(plan_.config) {
     // Tiles narrower than a wgmma block exist only K-major; so few rows are cheap to copy.
-    bool a_needs_k_major = config_.tile().m < kWgmmaRows, b_needs_k_major = false;
+    bool a_k_major = config_.tile().m < kWgmmaRows, b_k_major = false;
     // All parts need one layout.
     for (int i = 0; i < gemm.part_count; ++i) {
-      a_needs_k_major |= is_k_major(gemm.parts[i].a);
-      b_needs_k_major |= is_k_major(gemm.parts[i].b);
+      a_k_major |= is_k_major(gemm.parts[i].a);
+      b_k_major |= is_k_major(gemm.parts[i].b);
     }
+    if (first_.row_sums.data != nullptr) (first_.row_sums.of_b ? b_k_major : a_k_major) = false;
     const auto alignment = [](int realign) { return realign ? kCacheLineBytes : kVectorBytes; };
     for (int i = 0; i < gemm.part_count; ++i) {
       const GemmProblem& part = gemm.parts[i];
       if (i == 0 || gemm.fusion == Fusion::kSharedOutput) {
-        a_[i].emplace(part.a, part.m, part, alignment(config_.realign_a), a_needs_k_major);
+        a_[i].emplace(part.a, part.m, part, alignment(config_.realign_a), a_k_major);
       }
-      b_[i].emplace(part.b, part.n, part, alignment(config_.realign_b), b_needs_k_major);
+      b_[i].emplace(part.b, part.n, part, alignment(config_.realign_b), b_k_major);
     }
   }
 
@@ -111,7 +94,8 @@ class HopperGemm {
   }
 
   PartialsLayout row_sum_partials() const {
-    return {first_.row_sums.data ? partial_tiles() * kSummingWarps : 0, 32 * sizeof(float4)};
+    return {first_.row_sums.data ? partial_tiles() * kSummingWarps : 0,
+            32 * kVectorBytes / kOperandBytes * sizeof(float)};
   }
 
   // Describes `matrix`, whose columns are adjacent. Without a batch, it may have two planes.
@@ -222,7 +206,7 @@ class HopperGemm {
           describe_output(params.out_map, epilogue.out, first_.n, epilogue.out_is_padded);
     }
     if constexpr (kForm & kGradients) {
-      params.preactivation_is_aligned = has_aligned_rows(epilogue.preactivation);
+      encode(params.preactivation_map, epilogue.preactivation, first_.m, first_.n, kChunkRows);
       params.hidden = gemm_.hidden;
       params.hidden_is_aligned = describe_output(params.hidden_map, gemm_.hidden, first_.n);
     } else {
@@ -230,7 +214,9 @@ class HopperGemm {
           describe_output(params.preactivation_map, epilogue.preactivation, first_.n);
     }
     if constexpr (kForm == kGate) describe_b(params.up_map, 1);
-    params.addend_is_aligned = has_aligned_rows(epilogue.addend);
+    params.accumulates = params.out_is_aligned && epilogue.accumulates();
+    if (params.accumulates) params.epilogue.addend = {};
+    params.addend_is_aligned = has_aligned_rows(params.epilogue.addend);
     params.cluster_m = config_.cluster_m;
     params.cluster_n = config_.cluster_n;
     params.schedule = plan_.schedule;

@@ -49,11 +49,9 @@ __global__ void __launch_bounds__(kThreads) pack_operand(const __grid_constant__
 }  // namespace
 
 OperandSource::OperandSource(const Matrix& matrix, int64_t rows, const GemmProblem& problem,
-                             int alignment, bool needs_k_major)
-    : source_(matrix) {
+                             int alignment, bool k_major)
+    : k_major_(k_major), source_(matrix) {
   const int element_bytes = size_of(matrix.dtype);
-  // A copy keeps the dimension that is contiguous, so that its reads coalesce.
-  k_major_ = needs_k_major || is_k_major(matrix);
   inner_extent_ = k_major_ ? problem.k : rows;
   outer_extent_ = k_major_ ? rows : problem.k;
   if (!k_major_) std::swap(source_.row_stride, source_.column_stride);

@@ -10,9 +10,9 @@ namespace tk::gemm {
 class OperandSource {
  public:
   // In place needs one dimension of stride 1, and rows that start on `alignment` bytes.
-  // With `needs_k_major`, that dimension must be K.
+  // That dimension is K if `k_major`. Copies are quickest where they keep is_k_major(matrix).
   OperandSource(const Matrix& matrix, int64_t rows, const GemmProblem& problem, int alignment,
-                bool needs_k_major = false);
+                bool k_major);
 
   bool k_major() const { return k_major_; }
   int64_t inner_extent() const { return inner_extent_; }

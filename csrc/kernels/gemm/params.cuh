@@ -44,6 +44,7 @@ struct KernelParams {
 struct PersistentParams : KernelParams {
   // Whether rows are aligned for vector copies, and for the outputs, whether they have a map.
   bool addend_is_aligned, preactivation_is_aligned, out_is_aligned;
+  bool accumulates;  // TMA adds to `out`, in place of an addend
   int cluster_m, cluster_n;
   TileSchedule schedule;
   Partials partials;

@@ -23,6 +23,7 @@ class PersistentKernel {
     uint8_t stages[Tile::kStages * Tile::kStageBytes];
     uint8_t staging[Tile::kConsumers * kWarpsPerWarpgroup][Tile::kStagingBuffers * kChunkBytes];
     StageBarriers barriers[Tile::kStages];
+    LoadBarriers load_barriers[Tile::kConsumers * kWarpsPerWarpgroup];
   };
   static_assert(sizeof(Shared) <= kHopperSharedBytes);
 
@@ -213,11 +214,19 @@ class PersistentKernel {
     cutlass::arch::NamedBarrier::arrive(2 * kWarpgroupThreads, warpgroup);
   }
 
+  TK_DEVICE Finisher make_epilogue(int warp) const {
+    if constexpr (kForm & kGradients) {
+      return {params_, shared_.staging[warp], shared_.load_barriers[warp]};
+    } else {
+      return {params_, shared_.staging[warp]};
+    }
+  }
+
   TK_DEVICE void run_consumer(int warp) {
     const int warpgroup = warp / kWarpsPerWarpgroup;
     const int first_row = kPingPong ? 0 : warpgroup * kRowsPerWarpgroup;
     const ConsumerView view{shared_.stages, first_row, params_.a.k_major, params_.b.k_major};
-    Finisher epilogue(params_, shared_.staging[warp]);
+    Finisher epilogue = make_epilogue(warp);
     if (warp == 0 && params_.out_is_aligned && cute::elect_one_sync()) {
       cute::prefetch_tma_descriptor(&params_.out_map);
     }
@@ -230,7 +239,8 @@ class PersistentKernel {
       origin.row += first_row + warp % kWarpsPerWarpgroup * kChunkRows;
 
       wait_for_previous_kernel();
-      epilogue.prepare(origin);
+      // A gradient epilogue starts loads that only its `run` completes.
+      if (!(kForm & kGradients) || !next.contributes) epilogue.prepare(origin);
 
       const bool other_has_work = kPingPong && work(step + 1).tile >= 0;
       if (kPingPong && step > 0) {
@@ -254,7 +264,6 @@ class PersistentKernel {
       }
     }
     wait_for_stores<0>();
-    if constexpr (kForm & kGradients) wait_for_loads<0>();
   }
 
   const Params& params_;

@@ -174,6 +174,7 @@ int extra_passes(Fusion fusion, const Epilogue& epilogue) {
     case Fusion::kGateGradient:
       return 4 + 3 * is_transcendental;
     default:
+      if (epilogue.accumulates()) return 3 * is_transcendental;
       return passes(epilogue.out) - 1 + passes(epilogue.addend) + 3 * is_transcendental;
   }
 }

@@ -24,12 +24,24 @@ struct Matrix {
 
   TK_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
 
+  bool operator==(const Matrix& other) const {
+    return data == other.data && dtype == other.dtype && row_stride == other.row_stride &&
+           column_stride == other.column_stride && batch_strides[0] == other.batch_strides[0] &&
+           batch_strides[1] == other.batch_strides[1];
+  }
+
   template <class T>
   TK_HOST_DEVICE T* at(BatchIndex batch, int64_t row, int64_t column) const {
     return static_cast<T*>(data) + batch.inner * batch_strides[0] + batch.outer * batch_strides[1] +
            row * row_stride + column * column_stride;
   }
 };
+
+inline bool has_aligned_rows(const Matrix& matrix) {
+  const int64_t strides = matrix.row_stride | matrix.batch_strides[0] | matrix.batch_strides[1];
+  return matrix && matrix.column_stride == 1 && is_vector_aligned(matrix.data) &&
+         strides * size_of(matrix.dtype) % kVectorBytes == 0;
+}
 
 // Whether an operand is read along K. If neither dimension is contiguous, its copy is.
 inline bool is_k_major(const Matrix& operand) {
@@ -48,6 +60,9 @@ struct Epilogue {
   Matrix preactivation;  // this and `out` have adjacent columns
   Matrix out;
   bool out_is_padded = false;  // whether a row may be written up to the next 16 bytes
+
+  // Whether the addend is a float32 `out` itself, unscaled.
+  bool accumulates() const { return out.dtype == DType::kFloat32 && beta == 1 && addend == out; }
 };
 
 // alpha times the sum of each row of one operand: beside a weight's gradient, that of the bias.
@@ -65,7 +80,7 @@ struct GemmProblem {
   int64_t batch[kBatchRank];
   Matrix a, b;
   Epilogue epilogue;
-  RowSums row_sums = {};  // only on Hopper, and without a batch
+  RowSums row_sums = {};  // only on Hopper, and with neither a batch nor a fusion
 
   int64_t batch_count() const { return batch[0] * batch[1]; }
 };
@@ -81,8 +96,8 @@ enum class Fusion : uint8_t {
   kSharedOutput,
   // Two parts with one `a`. The first's out is activation(gate) * up, and its preactivation both.
   kGate,
-  // The product is the gradient of hidden = activation(preactivation), which is read. `out` is the
-  // preactivation's gradient.
+  // The product is the gradient of hidden = activation(preactivation), which is read, and
+  // needs aligned rows that do not repeat. `out` is its gradient.
   kActivationGradient,
   // The same for hidden = activation(gate) * up.
   kGateGradient,

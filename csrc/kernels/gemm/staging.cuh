@@ -6,6 +6,18 @@
 
 namespace tk::gemm {
 
+// Fetches into L2 the part of `matrix` that lies under a warp's accumulators.
+template <class T, class Sums>
+TK_DEVICE void prefetch_under(const Matrix& matrix, const WarpOrigin& origin, int m, int n) {
+  const int lane = lane_index();
+  const int row = origin.row + lane / kChunkRows % Sums::kBlocks * kWgmmaRows + lane % kChunkRows;
+  const T* start = matrix.at<T>(origin.batch, min(row, m - 1), 0);
+#pragma unroll
+  for (int offset = 0; offset < Sums::kColumns; offset += Chunk<T>::kColumns) {
+    prefetch_to_l2(start + min(origin.column + offset, n - 1));
+  }
+}
+
 // Its loops over chunks are not unrolled: that would repeat the address arithmetic and the
 // unaligned paths up to twelve times each.
 template <class Sums, int kBuffers>
@@ -14,10 +26,10 @@ class Staging {
   TK_DEVICE Staging(uint8_t* buffers, int m, int n) : buffers_(buffers), m_(m), n_(n) {}
 
   // Stores `sums` as T, through `map` unless that is null. With a map, the last chunks are still in
-  // flight on return.
+  // flight on return, and floats may be added to what is there.
   template <class T>
   TK_DEVICE void store(Sums& sums, const Matrix& matrix, const CUtensorMap* map,
-                       const WarpOrigin& origin) {
+                       const WarpOrigin& origin, bool accumulates = false) {
     static_assert(kChunkCount<T> % kBatch == 0);
     if (kBuffers > 1 && map == nullptr) wait_for_stores<0>();
     const int lane = lane_index();
@@ -36,8 +48,13 @@ class Staging {
           for (int i = 0; i < kBatch; ++i) {
             const WarpOrigin corner = corner_of<T>(first + i, origin);
             if (!corner.is_own()) continue;
-            cute::SM90_TMA_STORE_4D::copy(map, chunk(i).buffer, corner.column, corner.row,
-                                          corner.batch.inner, corner.batch.outer);
+            if (sizeof(T) == 4 && accumulates) {
+              cute::SM90_TMA_REDUCE_ADD_4D::copy(map, chunk(i).buffer, corner.column, corner.row,
+                                                 corner.batch.inner, corner.batch.outer);
+            } else {
+              cute::SM90_TMA_STORE_4D::copy(map, chunk(i).buffer, corner.column, corner.row,
+                                            corner.batch.inner, corner.batch.outer);
+            }
           }
           cute::tma_store_arrive();
         }
@@ -70,8 +87,9 @@ class Staging {
           chunk.template copy_unaligned</*kToGlobal=*/false>(matrix, corner, m_, n_);
         }
       }
-      commit_loads();
-      wait_for_loads<kBuffers - 1>();
+      asm volatile("cp.async.commit_group;" ::: "memory");
+      asm volatile("cp.async.wait_group %0;" ::"n"(kBuffers - 1) : "memory");
+      __syncwarp();
       const int index = ahead - (kBuffers - 1);
       const Chunk<T> chunk{buffer(index), lane_index()};
       with_values<T, 1>(sums, index, [&](int, float* values) { chunk.add_to(values, scale); });

@@ -1,5 +1,4 @@
 // The GEMM of callers that have no framework to fall back on: cuBLASLt, then an epilogue kernel.
-#include <algorithm>
 #include <utility>
 
 #include "kernels/common/launch.cuh"
@@ -53,18 +52,12 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-bool is_same(const Matrix& left, const Matrix& right) {
-  return left.data == right.data && left.dtype == right.dtype &&
-         left.row_stride == right.row_stride && left.column_stride == right.column_stride &&
-         std::equal(left.batch_strides, left.batch_strides + kBatchRank, right.batch_strides);
-}
-
 // Whether the epilogue is BLAS's, out = alpha * product + beta * out, which cuBLASLt does itself.
 bool only_accumulates(const Epilogue& epilogue) {
   if (epilogue.preactivation || epilogue.activation != TK_ACTIVATION_NONE) return false;
   // A `c` of one row arrives as the bias.
-  if (epilogue.bias) return !epilogue.addend && is_same(epilogue.bias, epilogue.out);
-  return is_same(epilogue.addend, epilogue.out);
+  if (epilogue.bias) return !epilogue.addend && epilogue.bias == epilogue.out;
+  return epilogue.addend == epilogue.out;
 }
 
 class VendorGemm {
@@ -72,8 +65,8 @@ class VendorGemm {
   VendorGemm(const GemmProblem& problem, const GemmOptions& options)
       : problem_(problem),
         options_(options),
-        a_(problem.a, problem.m, problem, size_of(problem.a.dtype)),
-        b_(problem.b, problem.n, problem, size_of(problem.b.dtype)) {
+        a_(problem.a, problem.m, problem, size_of(problem.a.dtype), is_k_major(problem.a)),
+        b_(problem.b, problem.n, problem, size_of(problem.b.dtype), is_k_major(problem.b)) {
     const Epilogue& epilogue = problem.epilogue;
     const Matrix& out = epilogue.out;
     const bool has_epilogue = epilogue.bias || epilogue.addend || epilogue.preactivation ||

@@ -196,7 +196,7 @@ void launch_cross_entropy(const Queue& queue, const LogitsChunk& chunk) {
   // Long rows get large blocks, so that few are in flight and those fit in L2.
   const int64_t row_bytes = int64_t{chunk.classes} * size_of(chunk.dtype);
   int threads = 64;
-  while (threads < kMaxThreads && row_bytes > threads * 128) threads *= 2;
+  while (threads < kMaxThreads && row_bytes > threads * 256) threads *= 2;
   const Grid grid{chunk.rows, threads};
   if (chunk.dtype == DType::kFloat16) {
     launch<cross_entropy<__half>>(queue, grid, chunk);

@@ -108,7 +108,7 @@ struct alignas(kVectorBytes) Statistics {
 
   TK_DEVICE float deviation(float x) const { return kCentered ? x - estimate : x; }
   TK_DEVICE float normalize(float x) const {
-    return (kCentered ? deviation(x) - error : x) * scale;
+    return kCentered ? fmaf(deviation(x), scale, -error * scale) : x * scale;
   }
 
   // Takes the row's sums of deviations and of their squares. T is the precision that is needed.
