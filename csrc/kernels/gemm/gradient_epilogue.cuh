@@ -104,20 +104,28 @@ class GradientEpilogue {
   template <class Function>
   static TK_DEVICE void differentiate(Function function, Fragment (&planes)[kPlanes],
                                       Fragment& hidden) {
+    // In halves, which change places: all at once, the compiler would spill.
+    constexpr int kHalf = Fragment::kPairs / 2;
+#pragma unroll 1
+    for (int half = 0; half < 2; ++half) {
 #pragma unroll
-    for (int i = 0; i < Fragment::kPairs; ++i) {
-      float2 grad = unpack_pair<Element>(hidden.pairs[i]);
-      const float2 x = unpack_pair<Element>(planes[0].pairs[i]);
-      float2 value{value_beside_backward(function, x.x), value_beside_backward(function, x.y)};
-      if constexpr (kPlanes == 2) {
-        const float2 up = unpack_pair<Element>(planes[1].pairs[i]);
-        planes[1].pairs[i] = pack_pair<Element>(grad.x * value.x, grad.y * value.y);
-        grad = {grad.x * up.x, grad.y * up.y};
-        value = {value.x * up.x, value.y * up.y};
+      for (int i = 0; i < kHalf; ++i) {
+        const auto replace = [&](Fragment& fragment, float low, float high) {
+          fragment.pairs[i] = fragment.pairs[kHalf + i];
+          fragment.pairs[kHalf + i] = pack_pair<Element>(low, high);
+        };
+        float2 grad = unpack_pair<Element>(hidden.pairs[i]);
+        const float2 x = unpack_pair<Element>(planes[0].pairs[i]);
+        float2 value{value_beside_backward(function, x.x), value_beside_backward(function, x.y)};
+        if constexpr (kPlanes == 2) {
+          const float2 up = unpack_pair<Element>(planes[1].pairs[i]);
+          replace(planes[1], grad.x * value.x, grad.y * value.y);
+          grad = {grad.x * up.x, grad.y * up.y};
+          value = {value.x * up.x, value.y * up.y};
+        }
+        replace(planes[0], function.backward(grad.x, x.x), function.backward(grad.y, x.y));
+        replace(hidden, value.x, value.y);
       }
-      planes[0].pairs[i] =
-          pack_pair<Element>(function.backward(grad.x, x.x), function.backward(grad.y, x.y));
-      hidden.pairs[i] = pack_pair<Element>(value.x, value.y);
     }
   }
 

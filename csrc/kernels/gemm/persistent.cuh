@@ -256,7 +256,9 @@ class PersistentKernel {
       const WarpPartials<Sums> partials(
           params_.partials, cute::block_rank_in_cluster() * kWarpsPerTile + warp % kWarpsPerTile,
           cluster_size() * kWarpsPerTile);
-      if (next.contributes) {
+      if constexpr (!can_cut(kForm, Tile::kN)) {
+        epilogue.run(sums, origin);
+      } else if (next.contributes) {
         partials.contribute(sums, next.first_slot);
       } else {
         partials.collect(sums, next.first_slot, next.slot_count);

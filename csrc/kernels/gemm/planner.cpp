@@ -68,7 +68,7 @@ void for_each_persistent(const Workload& workload, const Device& device, Config 
   // With a small tile, a prefetch delays the first loads by more than it gains.
   config.prefetch = config.tile().n >= 192 ? 2 : 0;
   function(config);
-  if (!workload.may_use_scratch) return;
+  if (!workload.may_use_scratch || !can_cut(form_of(workload.fusion), config.tile().n)) return;
 
   for (int splits = 1; splits <= kMaxSplits; splits += 1 + splits / 8) {
     config.splits = splits;
@@ -128,7 +128,11 @@ Config choose(const Workload& workload, const Device& device) {
   return best->config;
 }
 
-Plan complete(const Config& config, const Workload& workload, const Device& device) {
+Plan complete(Config config, const Workload& workload, const Device& device) {
+  if (!can_cut(form_of(workload.fusion), config.tile().n)) {
+    config.splits = 1;
+    config.helped = 0;
+  }
   Plan plan{config, in_whole_tiles(workload, config.tile()).extents, {}, {}};
   if (config.tile().kind != Kind::kSkinny) {
     plan.schedule = {plan.extents, config, device.max_clusters[config.cluster_size()]};

@@ -63,6 +63,11 @@ struct Tile {
   }
 };
 
+// With the registers that this epilogue takes, adding up a cut tile's pieces would spill.
+TK_HOST_DEVICE constexpr bool can_cut(Form form, int tile_columns) {
+  return form != kGateGradient || tile_columns <= 128;
+}
+
 // clang-format off
 inline constexpr Tile kTiles[] = {
     // kind              m    n    consumers  stages  staging buffers  forms
