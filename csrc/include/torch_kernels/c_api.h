@@ -22,7 +22,7 @@ extern "C" {
 #define TK_ABI_VERSION 1
 
 #define TK_MAX_RANK 16
-#define TK_MAX_ARGUMENTS 16
+#define TK_MAX_ARGUMENTS 24 /* a public op has at most 16 */
 #define TK_MAX_OUTPUTS 4
 
 typedef enum {
@@ -112,8 +112,12 @@ typedef enum {
   TK_FLOAT = 2,           /* TkValue.real */
   TK_INT = 3,             /* TkValue.integer */
   TK_BOOL = 4,            /* TkValue.integer */
-  TK_OPTIONAL_DTYPE = 5   /* TkValue.dtype, with bits == 0 when absent */
+  TK_OPTIONAL_DTYPE = 5,  /* TkValue.dtype, with bits == 0 when absent */
+  TK_OPTIONAL_FLOAT = 6   /* TkValue.real; when absent, TkValue.integer is TK_ABSENT_FLOAT */
 } TkKind;
+
+/* As a double these bits are a NaN, but not one that arithmetic gives. */
+#define TK_ABSENT_FLOAT INT64_C(-1)
 
 typedef union {
   const DLTensor* tensor;
