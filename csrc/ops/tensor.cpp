@@ -22,13 +22,14 @@ constexpr DTypeInfo kDTypes[] = {
     {DType::kFloat64, {kDLFloat, 64, 1}, "float64"},
     {DType::kInt32, {kDLInt, 32, 1}, "int32"},
     {DType::kInt64, {kDLInt, 64, 1}, "int64"},
+    {DType::kBool, {kDLBool, 8, 1}, "bool"},
 };
 
 const DTypeInfo& info(DType dtype) { return kDTypes[static_cast<int>(dtype)]; }
 
 bool may_hold(Holds holds, DType dtype) {
   if (holds == Holds::kIndices) return dtype == DType::kInt32 || dtype == DType::kInt64;
-  return is_floating(dtype);
+  return is_floating(dtype) || (holds == Holds::kMask && dtype == DType::kBool);
 }
 
 std::string describe(DLDataType dtype) {
@@ -122,6 +123,7 @@ DType from_dlpack(DLDataType dtype, const char* name, Holds holds) {
     }
   }
   reject(name, " has dtype ", describe(dtype), ", but needs ",
+         holds == Holds::kMask ? "bool, " : "",
          holds == Holds::kIndices ? "int32 or int64" : "float16, bfloat16, float32 or float64");
 }
 

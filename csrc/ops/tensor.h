@@ -38,8 +38,8 @@ struct Tensor {
   }
 };
 
-// Which dtypes a tensor may have.
-enum class Holds { kReals, kIndices };
+// Which dtypes a tensor may have. A mask is real or boolean.
+enum class Holds { kReals, kIndices, kMask };
 
 Tensor view_tensor(const DLTensor& tensor, const char* name, Holds holds = Holds::kReals);
 

@@ -4,7 +4,7 @@
 
 namespace tk {
 
-enum class DType : uint8_t { kFloat16, kBFloat16, kFloat32, kFloat64, kInt32, kInt64 };
+enum class DType : uint8_t { kFloat16, kBFloat16, kFloat32, kFloat64, kInt32, kInt64, kBool };
 
 constexpr bool is_floating(DType dtype) { return dtype <= DType::kFloat64; }
 
@@ -14,6 +14,7 @@ constexpr bool is_half(DType dtype) {
 
 constexpr int size_of(DType dtype) {
   if (is_half(dtype)) return 2;
+  if (dtype == DType::kBool) return 1;
   return dtype == DType::kFloat32 || dtype == DType::kInt32 ? 4 : 8;
 }
 

@@ -1,0 +1,173 @@
+// Turns a problem into the launches of a pass.
+#include <algorithm>
+#include <cstdio>
+
+#include "kernels/attention/attention.h"
+#include "kernels/attention/params.cuh"
+#include "kernels/common/scratch.h"
+#include "kernels/common/tensor_map.cuh"
+
+namespace tk::attention {
+namespace {
+
+constexpr int kWarpRows = 16;
+
+HeadsMap describe(const Problem& problem, const Heads& tensor, int heads, int rows, int columns,
+                  int box_rows, int box_heads = 1) {
+  HeadsMap described{{}, tensor.head_stride != 0, tensor.batch_stride != 0};
+  if (!tensor) return described;
+  encode_tensor_map(described.map, tensor.data, problem.dtype, columns,
+                    {{rows, tensor.row_stride},
+                     {heads, tensor.head_stride},
+                     {problem.batches, tensor.batch_stride}},
+                    box_rows, box_heads);
+  return described;
+}
+
+// What both passes keep in scratch memory, and launch first.
+class Common {
+ public:
+  Common(const Problem& problem, const JobOrder& order, ScratchLayout& layout)
+      : problem_(problem),
+        order_(order),
+        scan_(problem),
+        counter_(layout.take<unsigned long long>(1)),
+        states_(layout.take<uint8_t>(scan_.bytes())) {}
+
+  // Returns the number of blocks.
+  int launch(const Queue& queue, CommonParams& params) const {
+    constexpr double kLog2E = 1.4426950408889634;
+    params.problem = problem_;
+    params.states = scan_.launch(queue, states_);
+    params.order = order_;
+    const int job_bits = 32 - __builtin_clz(order_.count());
+    params.tickets = {counter_, next_token() << job_bits, job_bits};
+    params.exponent_scale = kLog2E * (problem_.mask.is_additive() ? 1 : problem_.scale);
+    params.variant = overrides().variant;
+    return std::min(order_.count(), queue.device.sm_count);
+  }
+
+ private:
+  const Problem& problem_;
+  JobOrder order_;
+  MaskScan scan_;
+  unsigned long long* counter_;
+  uint8_t* states_;
+};
+
+class Forward {
+ public:
+  Forward(const Device& device, const Problem& problem, void* scratch)
+      : layout(scratch),
+        problem_(problem),
+        plan_(plan_forward(problem, device)),
+        common_(problem, plan_.order, layout) {
+    if (plan_.consumers > 1) return;
+    const size_t rows =
+        size_t{1} * problem.batches * problem.heads * problem.visibility.queries * plan_.tiles;
+    split_rows_ = layout.take<char>(
+        rows * (kernel_width(problem) == 64 ? sizeof(SplitRow<64>) : sizeof(SplitRow<128>)));
+  }
+
+  const char* launch(const Queue& queue) const {
+    const Problem& p = problem_;
+    const int queries = p.visibility.queries, keys = p.visibility.keys;
+    const bool decodes = plan_.consumers == 1;
+    ForwardParams params{};
+    params.tiles = plan_.tiles;
+    params.packed_heads = plan_.packed_heads;
+    params.split_rows = split_rows_;
+    params.q = describe(p, p.q, p.heads, queries, p.width,
+                        decodes ? queries : plan_.consumers * kStripRows, plan_.packed_heads);
+    params.k = describe(p, p.k, p.key_heads, keys, p.width, kBlockKeys);
+    params.v = describe(p, p.v, p.key_heads, keys, p.value_width, kBlockKeys);
+    if (!decodes) params.out = describe(p, p.out, p.heads, queries, p.value_width, kWarpRows);
+    const int blocks = common_.launch(queue, params);
+    (p.dtype == DType::kFloat16
+         ? launch_forward_tiles<DType::kFloat16>
+         : launch_forward_tiles<DType::kBFloat16>)(queue, blocks, plan_.consumers, params);
+    if (decodes) launch_split_merge(queue, params);
+
+    thread_local char name[80];
+    if (decodes) {
+      std::snprintf(name, sizeof(name), "attention_sm90 decoding width=%d heads=%d splits=%d",
+                    kernel_width(p), plan_.packed_heads, plan_.tiles);
+    } else {
+      std::snprintf(name, sizeof(name), "attention_sm90 forward width=%d consumers=%d",
+                    kernel_width(p), plan_.consumers);
+    }
+    return name;
+  }
+
+  ScratchLayout layout;
+
+ private:
+  const Problem& problem_;
+  ForwardPlan plan_;
+  Common common_;
+  void* split_rows_ = nullptr;
+};
+
+class Backward {
+ public:
+  Backward(const Problem& problem, const Gradients& gradients, void* scratch)
+      : layout(scratch), problem_(problem), common_(problem, plan_backward(problem), layout) {
+    const int width = kernel_width(problem);
+    params_.gradients = gradients;
+    params_.strips = round_up(problem.visibility.queries, backward_rows(width)) / kStripRows;
+    const size_t strips = size_t{1} * problem.batches * problem.heads * params_.strips;
+    params_.strip_statistics = layout.take<StripStatistics>(strips);
+    params_.references = layout.take<float>(strips * kStripRows);
+    if (!gradients.q) return;
+    params_.query_sums = layout.take<float>(strips * kStripRows * width);
+    if (gradients.deterministic)
+      params_.turns = layout.take<int>(strips * kStripRows * width / kFragmentFloats);
+  }
+
+  const char* launch(const Queue& queue) {
+    const Problem& p = problem_;
+    const Gradients& gradients = params_.gradients;
+    const int queries = p.visibility.queries, keys = p.visibility.keys,
+              rows = backward_rows(kernel_width(p));
+    params_.q = describe(p, p.q, p.heads, queries, p.width, rows);
+    params_.grad_out = describe(p, gradients.out, p.heads, queries, p.value_width, rows);
+    params_.k = describe(p, p.k, p.key_heads, keys, p.width, kBlockKeys);
+    params_.v = describe(p, p.v, p.key_heads, keys, p.value_width, kBlockKeys);
+    params_.grad_k = describe(p, gradients.k, p.key_heads, keys, p.width, kWarpRows);
+    params_.grad_v = describe(p, gradients.v, p.key_heads, keys, p.value_width, kWarpRows);
+    const int blocks = common_.launch(queue, params_);
+    launch_backward_setup(queue, params_);
+    (p.dtype == DType::kFloat16 ? launch_backward_tiles<DType::kFloat16>
+                                : launch_backward_tiles<DType::kBFloat16>)(queue, blocks, params_);
+    if (gradients.q) launch_query_gradient(queue, params_);
+    return params_.turns != nullptr ? "attention_sm90 backward ordered" : "attention_sm90 backward";
+  }
+
+  ScratchLayout layout;
+
+ private:
+  const Problem& problem_;
+  Common common_;
+  BackwardParams params_{};
+};
+
+}  // namespace
+
+size_t forward_scratch_bytes(const Device& device, const Problem& problem) {
+  return Forward(device, problem, nullptr).layout.bytes();
+}
+
+const char* launch_forward(const Queue& queue, const Problem& problem, void* scratch) {
+  return Forward(queue.device, problem, scratch).launch(queue);
+}
+
+size_t backward_scratch_bytes(const Problem& problem, const Gradients& gradients) {
+  return Backward(problem, gradients, nullptr).layout.bytes();
+}
+
+const char* launch_backward(const Queue& queue, const Problem& problem, const Gradients& gradients,
+                            void* scratch) {
+  return Backward(problem, gradients, scratch).launch(queue);
+}
+
+}  // namespace tk::attention

@@ -1,0 +1,200 @@
+// The memory-bound kernels around the tiles: the merge of a decoding pass's splits, and what the
+// backward pass needs before and after.
+#include <cfloat>
+
+#include "kernels/attention/params.cuh"
+#include "kernels/common/launch.cuh"
+#include "kernels/common/numeric.cuh"
+
+namespace tk::attention {
+namespace {
+
+constexpr int kVectorWidth = 8;
+
+// Calls function(TypeTag of the elements, the kernels' head size as a constant).
+template <class Function>
+void dispatch(const Problem& problem, Function&& function) {
+  const auto with_width = [&](auto tag) {
+    if (kernel_width(problem) == 64) return function(tag, std::integral_constant<int, 64>{});
+    function(tag, std::integral_constant<int, 128>{});
+  };
+  if (problem.dtype == DType::kFloat16) return with_width(TypeTag<__half>{});
+  with_width(TypeTag<__nv_bfloat16>{});
+}
+
+struct MergeParams {
+  Problem problem;
+  const void* split_rows;
+  int splits;
+  float exponent_scale;
+};
+
+// A block takes one query, and a thread one of its columns.
+template <class Element, int kWidth>
+__global__ void __launch_bounds__(kWidth) merge_splits(const __grid_constant__ MergeParams params) {
+  const Problem& problem = params.problem;
+  const int queries = problem.visibility.queries, head = blockIdx.x / queries;
+  const auto* splits =
+      static_cast<const SplitRow<kWidth>*>(params.split_rows) + int64_t{blockIdx.x} * params.splits;
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  float reference = -FLT_MAX, sum = 0, value = 0;
+#pragma unroll 8
+  for (int i = 0; i < params.splits; ++i) {
+    const float own = splits[i].reference, top = fmaxf(reference, own);
+    const float kept = exp2f((reference - top) * params.exponent_scale);
+    const float factor = exp2f((own - top) * params.exponent_scale);
+    sum = sum * kept + splits[i].sum * factor;
+    value = value * kept + splits[i].values[threadIdx.x] * factor;
+    reference = top;
+  }
+  if (threadIdx.x < problem.value_width) {
+    problem.out.row<Element>(head / problem.heads, head % problem.heads,
+                             blockIdx.x % queries)[threadIdx.x] =
+        static_cast<Element>(sum == 0 ? 0 : value / sum);
+  }
+  if (threadIdx.x == 0 && problem.statistics != nullptr) {
+    problem.statistics[blockIdx.x] =
+        sum == 0 ? RowStatistics{0, INFINITY} : RowStatistics{reference, log2f(sum)};
+  }
+}
+
+// A block of either kernel below takes one strip.
+constexpr int kThreads = 256;
+
+struct Strip {
+  TK_DEVICE explicit Strip(const BackwardParams& params)
+      : flat_head(blockIdx.x / params.strips),
+        batch(flat_head / params.problem.heads),
+        head(flat_head % params.problem.heads),
+        first_row(blockIdx.x % params.strips * kStripRows) {}
+
+  int flat_head, batch, head, first_row;
+};
+
+template <class Element, int kWidth>
+__global__ void __launch_bounds__(kThreads)
+    set_up_backward(const __grid_constant__ BackwardParams params) {
+  constexpr int kLanesPerRow = kThreads / kStripRows, kLoads = kWidth / kVectorWidth / kLanesPerRow;
+  const Problem& problem = params.problem;
+  const Strip strip(params);
+  const int index = threadIdx.x / kLanesPerRow, lane = threadIdx.x % kLanesPerRow;
+  const int row = strip.first_row + index;
+  const bool exists = row < problem.visibility.queries;
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+
+  uint4 outs[kLoads] = {}, grads[kLoads] = {};
+#pragma unroll
+  for (int i = 0; i < kLoads; ++i) {
+    const int vector = i * kLanesPerRow + lane;
+    if (!exists || vector * kVectorWidth >= problem.value_width) continue;
+    outs[i] =
+        reinterpret_cast<uint4*>(problem.out.row<Element>(strip.batch, strip.head, row))[vector];
+    grads[i] = reinterpret_cast<uint4*>(
+        params.gradients.out.row<Element>(strip.batch, strip.head, row))[vector];
+  }
+  RowStatistics saved{0, INFINITY};
+  if (exists)
+    saved = problem.statistics[int64_t{strip.flat_head} * problem.visibility.queries + row];
+
+  if (params.query_sums != nullptr) {
+    auto* sums =
+        reinterpret_cast<float4*>(params.query_sums + int64_t{blockIdx.x} * (kStripRows * kWidth));
+#pragma unroll
+    for (int i = 0; i < kStripRows * kWidth / 4; i += kThreads) sums[i + threadIdx.x] = {};
+  }
+  constexpr int kFragments = kStripRows * kWidth / kFragmentFloats;
+  if (params.turns != nullptr && threadIdx.x < kFragments)
+    params.turns[blockIdx.x * kFragments + threadIdx.x] = 0;
+
+  float delta = 0;
+#pragma unroll
+  for (int i = 0; i < kLoads; ++i) {
+    const uint32_t out_pairs[] = {outs[i].x, outs[i].y, outs[i].z, outs[i].w};
+    const uint32_t grad_pairs[] = {grads[i].x, grads[i].y, grads[i].z, grads[i].w};
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const float2 out = unpack_pair<Element>(out_pairs[j]),
+                   grad = unpack_pair<Element>(grad_pairs[j]);
+      delta += out.x * grad.x + out.y * grad.y;
+    }
+  }
+  for (int lanes = 1; lanes < kLanesPerRow; lanes *= 2) delta += __shfl_xor_sync(~0u, delta, lanes);
+
+  const bool is_huge = fabsf(saved.reference * params.exponent_scale) > kHugeExponent;
+  StripStatistics& statistics = params.strip_statistics[blockIdx.x];
+  if (lane == 0) {
+    statistics.offsets[index] =
+        is_huge ? saved.log_sum : fmaf(saved.reference, params.exponent_scale, saved.log_sum);
+    statistics.deltas[index] = delta;
+    params.references[int64_t{blockIdx.x} * kStripRows + index] = is_huge ? saved.reference : 0;
+  }
+  const int has_references = __syncthreads_or(is_huge);
+  if (threadIdx.x == 0) statistics.has_references = has_references;
+}
+
+// A thread takes what four lanes held of a fragment: 8 columns of two rows that lie 8 apart.
+template <class Element, int kWidth>
+__global__ void __launch_bounds__(kThreads)
+    write_query_gradient(const __grid_constant__ BackwardParams params) {
+  constexpr int kPanels = kWidth / 64;
+  const Problem& problem = params.problem;
+  const Strip strip(params);
+  const int vector = threadIdx.x % 8, quad = threadIdx.x / 8 % 8, warp = threadIdx.x / 64;
+  const auto* sums = reinterpret_cast<const float4*>(params.query_sums +
+                                                     int64_t{blockIdx.x} * (kStripRows * kWidth) +
+                                                     warp * kFragmentFloats) +
+                     vector * 32 + quad * 4;
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  float4 held[kPanels][4];
+#pragma unroll
+  for (int i = 0; i < 4 * kPanels; ++i) held[i / 4][i % 4] = sums[i / 4 * kFragmentFloats + i % 4];
+#pragma unroll
+  for (int i = 0; i < 2 * kPanels; ++i) {
+    const int panel = i / 2, h = i % 2;
+    const int row = strip.first_row + warp * 16 + 8 * h + quad,
+              column = panel * 64 + vector * kVectorWidth;
+    if (row >= problem.visibility.queries || column >= problem.width) continue;
+    float values[kVectorWidth];
+#pragma unroll
+    for (int lane = 0; lane < 4; ++lane) {
+      values[2 * lane] = problem.scale * (h == 0 ? held[panel][lane].x : held[panel][lane].z);
+      values[2 * lane + 1] = problem.scale * (h == 0 ? held[panel][lane].y : held[panel][lane].w);
+    }
+    *reinterpret_cast<Vector<Element, kVectorWidth>*>(
+        params.gradients.q.row<Element>(strip.batch, strip.head, row) + column) =
+        round_to<Element>(values);
+  }
+}
+
+Grid per_strip(const BackwardParams& params) {
+  return {int64_t{params.problem.batches} * params.problem.heads * params.strips, kThreads};
+}
+
+}  // namespace
+
+void launch_split_merge(const Queue& queue, const ForwardParams& params) {
+  const Problem& problem = params.problem;
+  const MergeParams merge{problem, params.split_rows, params.tiles, params.exponent_scale};
+  const int64_t rows = int64_t{problem.batches} * problem.heads * problem.visibility.queries;
+  dispatch(problem, [&](auto tag, auto width) {
+    launch<merge_splits<typename decltype(tag)::Type, width>>(queue, {rows, width}, merge);
+  });
+}
+
+void launch_backward_setup(const Queue& queue, const BackwardParams& params) {
+  dispatch(params.problem, [&](auto tag, auto width) {
+    launch<set_up_backward<typename decltype(tag)::Type, width>>(queue, per_strip(params), params);
+  });
+}
+
+void launch_query_gradient(const Queue& queue, const BackwardParams& params) {
+  dispatch(params.problem, [&](auto tag, auto width) {
+    launch<write_query_gradient<typename decltype(tag)::Type, width>>(queue, per_strip(params),
+                                                                      params);
+  });
+}
+
+}  // namespace tk::attention

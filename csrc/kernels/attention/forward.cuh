@@ -1,0 +1,358 @@
+// The forward kernel: persistent, with a producer warp and a warpgroup per strip of queries.
+//
+// Two overlaps keep the tensor cores busy, as in FlashAttention-3. A warpgroup runs one tile's
+// softmax under the previous tile's product with V. And the warpgroups take turns at starting their
+// products, so that one's softmax also lies under another's products.
+#pragma once
+
+#include <cutlass/arch/reg_reconfig.h>
+
+#include "kernels/attention/schedule.cuh"
+#include "kernels/attention/softmax.cuh"
+#include "kernels/common/launch.cuh"
+
+namespace tk::attention {
+
+template <class Element, int kWidth, int kConsumers>
+class ForwardKernel {
+  static constexpr bool kDecodes = kConsumers == 1;
+  static constexpr int kRows = kConsumers * kStripRows, kWarps = kConsumers * kWarpsPerWarpgroup;
+  static constexpr int kQueryStages = kWidth == 64 || kDecodes ? 2 : 1;
+  static constexpr int kStages = kWidth == 64 ? 8 : kDecodes ? 6 : 5;
+  using QueryTile = SharedTile<kRows, kWidth>;
+  using KeyTile = SharedTile<kBlockKeys, kWidth>;
+
+ public:
+  static constexpr int kThreads = (1 + kConsumers) * kWarpgroupThreads;
+
+  struct Shared {
+    QueryTile queries[kQueryStages];
+    // Keys and values, in the order of their use: K0, K1, V0, K2, V1 and so on.
+    KeyTile stages[kStages];
+    uint8_t staging[kWarps][kDecodes ? 1 : kChunkRows * kWidth * sizeof(Element)];
+    Channel<Job, kQueryStages> jobs;
+    Channel<LiveTile, kStages> tiles;
+  };
+  static_assert(sizeof(Shared) <= kHopperSharedBytes);
+
+  TK_DEVICE ForwardKernel(const ForwardParams& params, Shared& shared)
+      : params_(params),
+        problem_(params.problem),
+        shared_(shared),
+        jobs_(shared.jobs),
+        tiles_(shared.tiles) {}
+
+  TK_DEVICE void run() {
+    const int warp = gemm::warp_index();
+    if (warp == 0 && cute::elect_one_sync()) {
+      shared_.jobs.initialise(kWarps);
+      shared_.tiles.initialise(kWarps);
+      cutlass::arch::fence_barrier_init();
+    } else if (warp == 1 && cute::elect_one_sync()) {
+      for (const HeadsMap* source : {&params_.q, &params_.k, &params_.v}) {
+        cute::prefetch_tma_descriptor(&source->map);
+      }
+    }
+    __syncthreads();
+    let_next_kernel_start();
+    wait_for_previous_kernel();
+    if (warp < kWarpsPerWarpgroup) {
+      if constexpr (!kDecodes) cutlass::arch::warpgroup_reg_dealloc<kConsumers == 2 ? 56 : 32>();
+      if (warp == 0) run_producer();
+    } else {
+      if constexpr (!kDecodes) cutlass::arch::warpgroup_reg_alloc<kConsumers == 2 ? 224 : 160>();
+      run_consumer(warp - kWarpsPerWarpgroup);
+    }
+  }
+
+ private:
+  TK_DEVICE int queries() const { return problem_.visibility.queries; }
+
+  TK_DEVICE void run_producer() {
+    for_each_job(params_, [&](const JobOrder::Position& position) {
+      // Under a causal bound the last queries see the most keys.
+      Job job{position.batch, position.head * (kDecodes ? params_.packed_heads : 1),
+              params_.tiles - 1 - position.tile, problem_.visibility.band(position.batch)};
+      const int first_row = kDecodes ? 0 : job.tile * kRows;
+      const int end_row = min(first_row + kRows, queries());
+      int first_block = job.band.first_key(first_row) / kBlockKeys;
+      int blocks = ceil_div(max(job.band.end_key(end_row - 1), 0), kBlockKeys) - first_block;
+      if constexpr (kDecodes) {
+        const int per_split = ceil_div(max(blocks, 0), params_.tiles);
+        first_block += job.tile * per_split;
+        blocks = min(blocks - job.tile * per_split, per_split);
+      }
+      LiveTiles live(blocks, [&](int index) {
+        return params_.states.classify(job.band, job.batch, job.head, first_row, end_row,
+                                       first_block + index);
+      });
+      job.is_empty = live.is_done();
+
+      const int rows = kDecodes ? queries() * params_.packed_heads : kRows;
+      const auto send_job = [&] {
+        jobs_.send(job, job.is_empty ? 0 : rows * kWidth * sizeof(Element),
+                   [&](int stage, uint64_t* barrier) {
+                     shared_.queries[stage].load(params_.q, job.batch, job.head, first_row,
+                                                 barrier);
+                   });
+      };
+      const int key_head = job.head / problem_.group();
+      const auto send = [&](const HeadsMap& source, LiveTile tile) {
+        tiles_.send(tile, sizeof(KeyTile), [&](int stage, uint64_t* barrier) {
+          shared_.stages[stage].load(source, job.batch, key_head, tile.index * kBlockKeys, barrier);
+        });
+      };
+      int previous = -1;
+      while (!live.is_done()) {
+        LiveTile tile = live.next();
+        tile.index += first_block;
+        send(params_.k, tile);
+        // The first keys find room before the queries do.
+        previous < 0 ? send_job() : send(params_.v, {previous});
+        previous = tile.index;
+      }
+      previous < 0 ? send_job() : send(params_.v, {previous});
+    });
+    jobs_.send({-1}, 0, [](int, uint64_t*) {});
+  }
+
+  // Named barrier 1 + w gives warpgroup w its turn.
+  TK_DEVICE void await_turn(int warpgroup) const {
+    if (!kDecodes && !(params_.variant & 1))
+      cutlass::arch::NamedBarrier::sync(2 * kWarpgroupThreads, 1 + warpgroup);
+  }
+  TK_DEVICE void pass_turn(int warpgroup) const {
+    const int next = warpgroup + 1 == kConsumers ? 0 : warpgroup + 1;
+    if (!kDecodes && !(params_.variant & 1))
+      cutlass::arch::NamedBarrier::arrive(2 * kWarpgroupThreads, 1 + next);
+  }
+
+  TK_DEVICE void run_consumer(int warp) {
+    const int warpgroup = warp / kWarpsPerWarpgroup;
+    if (warpgroup == kConsumers - 1) pass_turn(warpgroup);
+#pragma unroll 1
+    while (true) {
+      const int job_stage = jobs_.receive();
+      // It stays in shared memory, where it takes no registers, until its stage is released.
+      const Job& job = jobs_.message(job_stage);
+      if (job.batch < 0) break;
+      Sums<kWidth> out;
+      out.clear();
+      RunningSoftmax softmax(params_.exponent_scale);
+      const JobOrder::Position position =
+          job.is_empty ? finish_with_queries(job_stage) : attend(job_stage, warp, out, softmax);
+      if constexpr (kDecodes) {
+        write_split(position, warp, out, softmax);
+      } else {
+        write_rows(position, warp, out, softmax);
+      }
+    }
+    gemm::wait_for_stores<0>();
+  }
+
+  TK_DEVICE JobOrder::Position finish_with_queries(int job_stage) const {
+    const Job& job = jobs_.message(job_stage);
+    const JobOrder::Position position{job.batch, job.head, job.tile};
+    jobs_.release(job_stage);
+    return position;
+  }
+
+  TK_DEVICE JobOrder::Position attend(int job_stage, int warp, Sums<kWidth>& out,
+                                      RunningSoftmax& softmax) {
+    const int warpgroup = warp / kWarpsPerWarpgroup;
+    const Job& job = jobs_.message(job_stage);
+    const auto strip = shared_.queries[job_stage].rows_from(warpgroup * kStripRows);
+    Sums<kBlockKeys> scores;
+    Rounded<Element, kBlockKeys> weights;
+    LiveTile tile;
+    // Returns whether the output needs rescaling.
+    const auto weigh = [&](int key_stage) {
+      tiles_.release(key_stage);
+      apply_masks(job, warp, tile, scores);
+      return softmax.exponentiate(scores);
+    };
+
+    int key_stage = tiles_.receive();
+    start_product<Element>(scores, strip, shared_.stages[key_stage].rows_from(0));
+    tile = tiles_.message(key_stage);
+    await_products<0>(scores);
+    weigh(key_stage);
+    weights.assign(scores);
+
+#pragma unroll 1
+    while (!(tile.state & kLast)) {
+      key_stage = tiles_.receive();
+      await_turn(warpgroup);
+      start_product<Element>(scores, strip, shared_.stages[key_stage].rows_from(0));
+      const int value_stage = tiles_.receive();
+      start_accumulating(out, weights, shared_.stages[value_stage].columns_from(0));
+      pass_turn(warpgroup);
+      tile = tiles_.message(key_stage);
+      await_products<1>(scores);
+      const bool rescales = weigh(key_stage);
+      scores.fence();
+      await_products<0>(out, weights);
+      tiles_.release(value_stage);
+      if (rescales) softmax.rescale(out);
+      weights.assign(scores);
+    }
+
+    const JobOrder::Position position = finish_with_queries(job_stage);
+    const int value_stage = tiles_.receive();
+    start_accumulating(out, weights, shared_.stages[value_stage].columns_from(0));
+    await_products<0>(out, weights);
+    tiles_.release(value_stage);
+    return position;
+  }
+
+  // The thread's row `h` within the block's tile.
+  static TK_DEVICE int row_of(int warp, int h) {
+    return warp * kChunkRows + 8 * h + lane_index() / 4;
+  }
+
+  // Rows past the last query repeat an earlier one.
+  TK_DEVICE int query_of(const Job& job, int warp, int h) const {
+    if (kDecodes) return row_of(warp, h) % queries();
+    return min(job.tile * kRows + row_of(warp, h), queries() - 1);
+  }
+
+  TK_DEVICE void apply_masks(const Job& job, int warp, const LiveTile& tile,
+                             Sums<kBlockKeys>& scores) const {
+    if (problem_.mask.is_additive()) {
+      scores.for_each([&](float& score, int, int) { score *= problem_.scale; });
+    }
+    if (tile.state & kNeedsMask) {
+      with_mask_type<Element>(problem_.mask,
+                              [&](auto* type) { add_mask(type, job, warp, tile, scores); });
+    }
+    if (tile.state & kNeedsBounds) {
+      const int own_key = tile.index * kBlockKeys + lane_index() % 4 * 2;
+      int firsts[2];
+      unsigned counts[2];
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        const int query = query_of(job, warp, h), first = job.band.first_key(query);
+        firsts[h] = first - own_key;
+        counts[h] = max(job.band.end_key(query) - first, 0);
+      }
+      scores.for_each([&](float& score, int h, int column) {
+        if (static_cast<unsigned>(column - firsts[h]) >= counts[h]) score = -INFINITY;
+      });
+    }
+  }
+
+  template <class T>
+  TK_DEVICE void add_mask(const T*, const Job& job, int warp, const LiveTile& tile,
+                          Sums<kBlockKeys>& scores) const {
+    const Mask& mask = problem_.mask;
+    const int own_key = tile.index * kBlockKeys + lane_index() % 4 * 2;
+    const int present = problem_.visibility.keys - own_key;
+    // Adds one row of the mask to the rows `h` for which `applies` holds.
+    const auto add_row = [&](int query, auto applies) {
+      const T* row = mask.row<T>(job.batch, job.head, query) + own_key;
+      constexpr int kPerBatch = 16;
+#pragma unroll
+      for (int first = 0; first < kBlockKeys / 4; first += kPerBatch) {
+        T loaded[kPerBatch];
+#pragma unroll
+        for (int i = 0; i < kPerBatch; ++i) {
+          const int column = (first + i) / 2 * 8 + i % 2;
+          loaded[i] = column < present ? __ldg(row + column) : T{};
+        }
+#pragma unroll
+        for (int i = 0; i < 2 * kPerBatch; ++i) {
+          if (applies(i / 2 % 2)) scores[2 * first + i] += as_bias(loaded[i / 4 * 2 + i % 2]);
+        }
+        scores.fence();
+      }
+    };
+    if (tile.state & kRowsDiffer) {
+      add_row(query_of(job, warp, 0), [](int h) { return h == 0; });
+      add_row(query_of(job, warp, 1), [](int h) { return h == 1; });
+    } else {
+      add_row(query_of(job, warp, 0) / kStripRows * kStripRows, [](int) { return true; });
+    }
+  }
+
+  TK_DEVICE int64_t flat_row(int batch, int head, int query) const {
+    return (int64_t{batch} * problem_.heads + head) * queries() + query;
+  }
+
+  TK_DEVICE void write_rows(const JobOrder::Position& job, int warp, Sums<kWidth>& out,
+                            const RunningSoftmax& softmax) const {
+    float factors[2];
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const float sum = softmax.sum(h);
+      factors[h] = sum == 0 ? 0 : approximate_reciprocal(sum);
+      const int query = job.tile * kRows + row_of(warp, h);
+      if (problem_.statistics != nullptr && lane_index() % 4 == 0 && query < queries()) {
+        problem_.statistics[flat_row(job.batch, job.head, query)] =
+            sum == 0 ? RowStatistics{0, INFINITY}
+                     : RowStatistics{softmax.reference(h), __log2f(sum)};
+      }
+    }
+    out.for_each([&](float& value, int h, int) { value *= factors[h]; });
+    gemm::wait_for_stores<0>();
+    store_rows<Element>(out, shared_.staging[warp], params_.out, job.batch, job.head,
+                        job.tile * kRows + warp * kChunkRows);
+  }
+
+  // The packed heads follow each other, as they do among all rows.
+  TK_DEVICE void write_split(const JobOrder::Position& job, int warp, Sums<kWidth>& out,
+                             const RunningSoftmax& softmax) const {
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const float sum = softmax.sum(h);
+      const int row = row_of(warp, h), column = lane_index() % 4 * 2;
+      if (row >= queries() * params_.packed_heads) continue;
+      auto& split = static_cast<SplitRow<kWidth>*>(
+          params_.split_rows)[flat_row(job.batch, job.head, row) * params_.tiles + job.tile];
+#pragma unroll
+      for (int j = 0; j < kWidth / 8; ++j) {
+        *reinterpret_cast<float2*>(split.values + 8 * j + column) = {out[4 * j + 2 * h],
+                                                                     out[4 * j + 2 * h + 1]};
+      }
+      if (column == 0) {
+        split.reference = softmax.reference(h);
+        split.sum = sum;
+      }
+    }
+  }
+
+  const ForwardParams& params_;
+  const Problem& problem_;
+  Shared& shared_;
+  Cursor<Job, kQueryStages> jobs_;
+  Cursor<LiveTile, kStages> tiles_;
+};
+
+template <class Element, int kWidth, int kConsumers>
+__global__ void __launch_bounds__(ForwardKernel<Element, kWidth, kConsumers>::kThreads, 1)
+    attention_sm90_forward(const __grid_constant__ ForwardParams params) {
+  using Kernel = ForwardKernel<Element, kWidth, kConsumers>;
+  extern __shared__ __align__(kSwizzlePeriodBytes) uint8_t shared[];
+  Kernel(params, *reinterpret_cast<typename Kernel::Shared*>(shared)).run();
+}
+
+template <class Element, int kWidth, int kConsumers>
+void launch_forward_as(const Queue& queue, int blocks, const ForwardParams& params) {
+  using Kernel = ForwardKernel<Element, kWidth, kConsumers>;
+  launch<attention_sm90_forward<Element, kWidth, kConsumers>>(
+      queue, {blocks, Kernel::kThreads, sizeof(typename Kernel::Shared)}, params);
+}
+
+template <DType kDType>
+void launch_forward_tiles(const Queue& queue, int blocks, int consumers,
+                          const ForwardParams& params) {
+  using Element = std::conditional_t<kDType == DType::kFloat16, __half, __nv_bfloat16>;
+  if (kernel_width(params.problem) == 128) {
+    if (consumers == 1) return launch_forward_as<Element, 128, 1>(queue, blocks, params);
+    return launch_forward_as<Element, 128, 2>(queue, blocks, params);
+  }
+  if (consumers == 1) return launch_forward_as<Element, 64, 1>(queue, blocks, params);
+  if (consumers == 2) return launch_forward_as<Element, 64, 2>(queue, blocks, params);
+  launch_forward_as<Element, 64, 3>(queue, blocks, params);
+}
+
+}  // namespace tk::attention

@@ -1,0 +1,7 @@
+#include "kernels/attention/backward.cuh"
+
+namespace tk::attention {
+
+template void launch_backward_tiles<DType::kFloat16>(const Queue&, int, const BackwardParams&);
+
+}  // namespace tk::attention

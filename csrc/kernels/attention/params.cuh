@@ -1,0 +1,84 @@
+// What the host passes to the kernels.
+#pragma once
+
+#include <cuda.h>
+
+#include "kernels/attention/tile_states.h"
+
+namespace tk::attention {
+
+// Over (columns, rows, heads, batch).
+struct HeadsMap {
+  CUtensorMap map;
+  int head_step, batch_step;  // 0 along a broadcast dimension, else 1
+};
+
+// Hands out the jobs after each block's first. The counter's upper half is a token that is new for
+// each launch: block 0 writes it, and the last ticket's taker clears it, also for the next replay
+// of a CUDA graph. So the scratch memory needs no clearing, which would cost a launch.
+struct Tickets {
+  unsigned long long* counter;
+  uint64_t token;
+  int job_bits;  // the lower bits, which count
+};
+
+struct CommonParams {
+  Problem problem;
+  MaskStates states;
+  JobOrder order;
+  Tickets tickets;
+  float exponent_scale;  // the c of RowStatistics
+  int variant;
+};
+
+// What a split found for one query, before the division by the sum.
+template <int kWidth>
+struct SplitRow {
+  float values[kWidth];
+  float reference, sum;
+};
+
+struct ForwardParams : CommonParams {
+  int tiles, packed_heads;
+  void* split_rows;  // (batches, heads, queries, tiles) of SplitRow
+  HeadsMap q, k, v, out;
+};
+
+// Of a strip, for the backward pass: a probability is exp2((score - reference) * c - offset).
+struct alignas(16) StripStatistics {
+  float offsets[kStripRows];
+  float deltas[kStripRows];  // the row's sum of out * its gradient
+  int has_references;        // false unless some are huge; the others are part of the offsets
+};
+
+// Beyond this, rounding reference * c would show in a probability.
+constexpr float kHugeExponent = 1024;
+
+// The queries of one step of the backward pass.
+constexpr int backward_rows(int width) { return 2 * kStripRows * 64 / width; }
+
+// A warp's part of q's gradient is 16 x 64 floats, kept in the order of its registers.
+constexpr int kFragmentFloats = 16 * 64;
+
+struct BackwardParams : CommonParams {
+  Gradients gradients;
+  int strips;  // per head, rounded up to whole steps
+  StripStatistics* strip_statistics;
+  float* references;  // by strip and row
+  // By (batch, head, strip, 64 columns, warp): the sums, and how many jobs have added to them.
+  float* query_sums;  // null if q needs no gradient
+  int* turns;         // null unless the order is fixed
+  HeadsMap q, k, v, grad_out, grad_k, grad_v;
+};
+
+template <DType kDType>
+void launch_forward_tiles(const Queue& queue, int blocks, int consumers,
+                          const ForwardParams& params);
+void launch_split_merge(const Queue& queue, const ForwardParams& params);
+
+void launch_backward_setup(const Queue& queue, const BackwardParams& params);
+template <DType kDType>
+void launch_backward_tiles(const Queue& queue, int blocks, const BackwardParams& params);
+void launch_query_gradient(const Queue& queue, const BackwardParams& params);
+
+}  // namespace tk::attention

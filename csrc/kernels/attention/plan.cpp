@@ -1,0 +1,91 @@
+#include "kernels/attention/plan.h"
+
+#include <algorithm>
+
+namespace tk::attention {
+namespace {
+
+constexpr int kSectionMegabytes = 24;
+// A split of fewer blocks would spend its time starting and finishing.
+constexpr int kMinSplitBlocks = 2;
+
+// Only under a causal bound do a head's tiles differ predictably in length.
+int64_t section_heads(const Problem& problem, int64_t bytes_per_head) {
+  if (problem.visibility.right == kUnlimited) return 1;
+  const int64_t megabytes =
+      overrides().section_megabytes ? overrides().section_megabytes : kSectionMegabytes;
+  return std::max<int64_t>((megabytes << 20) / bytes_per_head, 1);
+}
+
+int packed_heads(const Problem& problem) {
+  if (problem.mask.head_stride != 0 || problem.q.head_stride == 0) return 1;
+  int heads = std::min(problem.group(), kStripRows / problem.visibility.queries);
+  while (problem.group() % heads != 0) --heads;
+  return heads;
+}
+
+ForwardPlan plan_decoding(const Problem& problem, const Device& device) {
+  const int packed = packed_heads(problem), strips = problem.batches * (problem.heads / packed);
+  const int blocks = ceil_div(problem.visibility.keys, kBlockKeys);
+  // Equal jobs are best in one round. Those of unknown length need several to even out.
+  const bool is_ragged = problem.mask || problem.visibility.key_lengths != nullptr;
+  const int rounds = is_ragged || 4 * (device.sm_count % strips) > device.sm_count ? 4 : 1;
+  const int wanted = overrides().splits ? overrides().splits : rounds * device.sm_count / strips;
+  const int splits = std::clamp(wanted, 1, ceil_div(blocks, kMinSplitBlocks));
+  return {1, packed, splits, {problem.batches, problem.heads / packed, splits, 1}};
+}
+
+int choose_consumers(const Problem& problem, const Device& device) {
+  if (kernel_width(problem) > 64) return 2;
+  if (overrides().consumers > 1) return overrides().consumers;
+  // With small heads a third warpgroup hides more of the exponentials, unless its tiles fit badly.
+  const auto rounds = [&](int consumers) {
+    const int64_t tiles = ceil_div(problem.visibility.queries, consumers * kStripRows);
+    return ceil_div(tiles * problem.batches * problem.heads, device.sm_count);
+  };
+  return 0.92 * 3 * rounds(3) < 2 * rounds(2) ? 3 : 2;
+}
+
+}  // namespace
+
+int kernel_width(const Problem& problem) {
+  return std::max(problem.width, problem.value_width) <= 64 ? 64 : 128;
+}
+
+JobOrder::JobOrder(int batches, int heads, int tiles, int64_t section_heads)
+    : count_(batches * heads * tiles), heads_(heads) {
+  const int all = batches * heads;
+  // Equal sections, so that the last has enough short jobs.
+  const int size = ceil_div(all, ceil_div<int64_t>(all, section_heads));
+  last_section_ = (all - 1) / size;
+  section_heads_ = Divisor(size);
+  last_section_heads_ = Divisor(all - last_section_ * size);
+  per_section_ = Divisor(size * tiles);
+}
+
+ForwardPlan plan_forward(const Problem& problem, const Device& device) {
+  const Visibility& visibility = problem.visibility;
+  if (visibility.queries <= kStripRows && overrides().consumers <= 1) {
+    return plan_decoding(problem, device);
+  }
+  const int consumers = choose_consumers(problem, device);
+  const int tiles = ceil_div(visibility.queries, consumers * kStripRows);
+  const int64_t bytes = int64_t{2} * visibility.keys * (problem.width + problem.value_width);
+  const int64_t section = section_heads(problem, ceil_div(bytes, problem.group()));
+  return {consumers, 1, tiles, {problem.batches, problem.heads, tiles, section}};
+}
+
+JobOrder plan_backward(const Problem& problem) {
+  // q, its float32 gradient, and that of the output.
+  const int64_t per_row = 6 * problem.width + 2 * problem.value_width;
+  const int64_t section = section_heads(problem, per_row * problem.visibility.queries);
+  return {problem.batches, problem.key_heads, ceil_div(problem.visibility.keys, kBlockKeys),
+          section};
+}
+
+Overrides& overrides() {
+  thread_local Overrides chosen;
+  return chosen;
+}
+
+}  // namespace tk::attention

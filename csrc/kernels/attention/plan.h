@@ -1,0 +1,65 @@
+// The tiles that are built, and the choice among them. Nothing is timed or compiled.
+#pragma once
+
+#include <optional>
+
+#include "kernels/attention/problem.h"
+#include "kernels/common/device.h"
+
+namespace tk::attention {
+
+// A warpgroup takes a strip of queries in the forward pass. Keys come in blocks.
+constexpr int kStripRows = 64;
+constexpr int kBlockKeys = 128;
+
+// The head size of the kernel that serves the problem: 64 or 128.
+int kernel_width(const Problem& problem);
+
+// The order of a kernel's jobs, each of which is one tile of one head.
+//
+// A section of heads, whose operands fit in L2, is done before the next. Within it tile 0 of every
+// head comes first, so if that is the longest, short jobs are left to even out the end.
+class JobOrder {
+ public:
+  struct Position {
+    int batch, head, tile;
+  };
+
+  JobOrder() = default;
+  JobOrder(int batches, int heads, int tiles, int64_t section_heads);
+
+  TK_HOST_DEVICE int count() const { return count_; }
+
+  TK_HOST_DEVICE Position position(int job) const {
+    const int section = per_section_.quotient(job), within = per_section_.remainder(job);
+    const Divisor heads = section == last_section_ ? last_section_heads_ : section_heads_;
+    const int head = section * section_heads_.value() + heads.remainder(within);
+    return {heads_.quotient(head), heads_.remainder(head), heads.quotient(within)};
+  }
+
+ private:
+  int count_, last_section_;
+  Divisor heads_, section_heads_, last_section_heads_, per_section_;
+};
+
+struct ForwardPlan {
+  // Warpgroups, each with a strip. 1 is for decoding: the queries of `packed_heads` heads that
+  // share their keys fill one strip, and a job takes one of `tiles` parts of those keys.
+  int consumers;
+  int packed_heads;
+  int tiles;  // per head
+  JobOrder order;
+};
+
+ForwardPlan plan_forward(const Problem& problem, const Device& device);
+
+// A tile is a block of keys, and a head is a key head.
+JobOrder plan_backward(const Problem& problem);
+
+// For tests and tuning: this thread's choices, where they apply. 0 leaves one to the planner.
+struct Overrides {
+  int consumers = 0, splits = 0, section_megabytes = 0, variant = 0;
+};
+Overrides& overrides();
+
+}  // namespace tk::attention

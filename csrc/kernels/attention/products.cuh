@@ -1,0 +1,186 @@
+// Tiles in shared memory, and a warpgroup's products of them.
+#pragma once
+
+#include "kernels/attention/params.cuh"
+#include "kernels/gemm/chunk.cuh"
+
+namespace tk::attention {
+
+using gemm::Chunk;
+using gemm::kAllLanes;
+using gemm::kChunkBytes;
+using gemm::kChunkColumns;
+using gemm::kChunkRows;
+using gemm::kRowBytes;
+using gemm::kSwizzlePeriodBytes;
+using gemm::kWarpgroupThreads;
+using gemm::kWarpsPerWarpgroup;
+using gemm::kWarpThreads;
+using gemm::lane_index;
+
+// A thread's share of 64 x kColumns sums. Value 4 * j + 2 * h + e lies in row
+// 16 * warp + 8 * h + lane / 4 and column 8 * j + 2 * (lane % 4) + e.
+template <int kColumns>
+struct Sums {
+  static constexpr int kCount = kColumns / 2;
+  float values[kCount];
+
+  TK_DEVICE float& operator[](int index) { return values[index]; }
+
+  // Calls function(value, h, column - 2 * (lane % 4)).
+  template <class Function>
+  TK_DEVICE void for_each(Function&& function) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) function(values[i], i / 2 % 2, i / 4 * 8 + i % 2);
+  }
+
+  TK_DEVICE void clear() {
+    for_each([](float& value, int, int) { value = 0; });
+  }
+
+  // Keeps the compiler from moving accesses across the asynchronous wgmmas.
+  TK_DEVICE void fence() {
+    for_each([](float& value, int, int) { cute::warpgroup_fence_operand(value); });
+  }
+};
+
+// Sums, rounded to be the left operand of another product: the two layouts agree.
+template <class Element, int kColumns>
+struct Rounded {
+  uint32_t pairs[kColumns / 4];
+
+  TK_DEVICE void assign(Sums<kColumns>& sums) {
+#pragma unroll
+    for (int i = 0; i < kColumns / 4; ++i)
+      pairs[i] = pack_pair<Element>(sums[2 * i], sums[2 * i + 1]);
+  }
+
+  TK_DEVICE void fence() {
+    for (uint32_t& pair : pairs) cute::warpgroup_fence_operand(pair);
+  }
+};
+
+// kRows x kColumns half-precision values, as panels of 64 columns in TMA's 128-byte swizzle.
+template <int kRows, int kColumns>
+struct alignas(kSwizzlePeriodBytes) SharedTile {
+  static constexpr int kPanels = kColumns / kChunkColumns, kPanelBytes = kRows * kRowBytes;
+  uint8_t panels[kPanels][kPanelBytes];
+
+  TK_DEVICE void load(const HeadsMap& source, int batch, int head, int row, uint64_t* barrier) {
+    constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      cute::SM90_TMA_LOAD_4D::copy(&source.map, barrier, kHint, panels[panel],
+                                   panel * kChunkColumns, row, head * source.head_step,
+                                   batch * source.batch_step);
+    }
+  }
+
+  // A wgmma operand, whose products run along the tile's columns, or else along its rows.
+  template <bool kAlongColumns>
+  struct Operand {
+    static constexpr auto kMajor =
+        kAlongColumns ? cute::SM90::GMMA::Major::K : cute::SM90::GMMA::Major::MN;
+    static constexpr int kSteps = (kAlongColumns ? kColumns : kRows) / 16;
+    uint32_t address;  // in units of 16 bytes
+
+    TK_DEVICE uint64_t descriptor(int step) const {
+      const int offset =
+          kAlongColumns ? step / 4 * kPanelBytes + step % 4 * 32 : step * 16 * kRowBytes;
+      constexpr uint32_t kLeadingOffset = kPanelBytes >> 4 << 16;
+      constexpr uint32_t kStrideOffset = kSwizzlePeriodBytes >> 4;
+      constexpr uint32_t kSwizzle = static_cast<uint32_t>(cute::SM90::GMMA::LayoutType::B128) << 30;
+      return uint64_t{kStrideOffset | kSwizzle} << 32 | (address + (offset >> 4) + kLeadingOffset);
+    }
+  };
+
+  TK_DEVICE Operand<true> rows_from(int row) const { return {address() + row * (kRowBytes >> 4)}; }
+  TK_DEVICE Operand<false> columns_from(int panel) const {
+    return {address() + panel * (kPanelBytes >> 4)};
+  }
+
+ private:
+  TK_DEVICE uint32_t address() const { return (cute::cast_smem_ptr_to_uint(this) & 0x3ffff) >> 4; }
+};
+
+template <class Element>
+using CuteValue =
+    std::conditional_t<std::is_same_v<Element, __half>, cute::half_t, cute::bfloat16_t>;
+
+template <int kColumns>
+using WgmmaShape = cute::tuple<cute::Int<64>, cute::Int<kColumns>, cute::Int<16>>;
+
+template <class Atom, int kColumns, size_t... kIndices, class... Operands>
+TK_DEVICE void issue(Sums<kColumns>& sums, bool accumulates, std::index_sequence<kIndices...>,
+                     const Operands&... operands) {
+  using cute::SM90::GMMA::ScaleOut;
+  Atom::fma(operands..., sums.values[kIndices]..., accumulates ? ScaleOut::One : ScaleOut::Zero);
+}
+
+// Starts sums = left x right, as one group of wgmmas.
+template <class Element, int kColumns, class Left, class Right>
+TK_DEVICE void start_product(Sums<kColumns>& sums, Left left, Right right) {
+  using Value = CuteValue<Element>;
+  using Atom = decltype(cute::SM90::GMMA::ss_op_selector<Value, Value, float, WgmmaShape<kColumns>,
+                                                         Left::kMajor, Right::kMajor>());
+  static_assert(Left::kSteps == Right::kSteps);
+  cute::warpgroup_arrive();
+#pragma unroll
+  for (int step = 0; step < Right::kSteps; ++step) {
+    issue<Atom>(sums, step > 0, std::make_index_sequence<kColumns / 2>{}, left.descriptor(step),
+                right.descriptor(step));
+  }
+  cute::warpgroup_commit_batch();
+}
+
+// Starts sums += left x right, as one group of wgmmas. `left` must not change until it is done.
+template <class Element, int kColumns, int kDepth, class Right>
+TK_DEVICE void start_accumulating(Sums<kColumns>& sums, Rounded<Element, kDepth>& left,
+                                  Right right) {
+  using Value = CuteValue<Element>;
+  using Atom =
+      decltype(cute::SM90::GMMA::rs_op_selector<Value, Value, float, WgmmaShape<kColumns>,
+                                                cute::SM90::GMMA::Major::K, Right::kMajor>());
+  static_assert(kDepth == 16 * Right::kSteps);
+  left.fence();
+  sums.fence();
+  cute::warpgroup_arrive();
+#pragma unroll
+  for (int step = 0; step < Right::kSteps; ++step) {
+    const uint32_t* pairs = left.pairs + 4 * step;
+    issue<Atom>(sums, true, std::make_index_sequence<kColumns / 2>{}, pairs[0], pairs[1], pairs[2],
+                pairs[3], right.descriptor(step));
+  }
+  cute::warpgroup_commit_batch();
+}
+
+// Waits for all but the last kPending groups, after which `done` may be used.
+template <int kPending, class... Done>
+TK_DEVICE void await_products(Done&... done) {
+  cute::warpgroup_wait<kPending>();
+  (done.fence(), ...);
+}
+
+// Stores a warp's 16 rows through `staging`, which has room for them and which TMA has done with.
+template <class Element, int kColumns>
+TK_DEVICE void store_rows(Sums<kColumns>& sums, uint8_t* staging, const HeadsMap& target, int batch,
+                          int head, int row) {
+  constexpr int kChunks = kColumns / kChunkColumns;
+#pragma unroll
+  for (int i = 0; i < kChunks; ++i) {
+    Chunk<Element>{staging + i * kChunkBytes, lane_index()}.write(
+        &sums[i * Chunk<Element>::kValues]);
+  }
+  cute::tma_store_fence();
+  __syncwarp();
+  if (cute::elect_one_sync()) {
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) {
+      cute::SM90_TMA_STORE_4D::copy(&target.map, staging + i * kChunkBytes, i * kChunkColumns, row,
+                                    head, batch);
+    }
+  }
+  cute::tma_store_arrive();
+}
+
+}  // namespace tk::attention

@@ -1,0 +1,167 @@
+// How work reaches the consumers. The producer warp alone takes jobs and decides which tiles count,
+// and sends a message with each tile that it loads.
+#pragma once
+
+#include <cuda/atomic>
+
+#include "kernels/attention/products.cuh"
+
+namespace tk::attention {
+
+// A ring of stages, each with a Message.
+template <class Message, int kStages>
+struct Channel {
+  cutlass::arch::ClusterTransactionBarrier full[kStages];
+  cutlass::arch::ClusterBarrier empty[kStages];
+  Message messages[kStages];
+
+  TK_DEVICE void initialise(int reading_warps) {
+    for (int i = 0; i < kStages; ++i) {
+      full[i].init(1);
+      empty[i].init(reading_warps);
+    }
+  }
+};
+
+// A warp's position in a channel. Every call is for the whole warp.
+template <class Message, int kStages>
+class Cursor {
+ public:
+  TK_DEVICE explicit Cursor(Channel<Message, kStages>& channel) : channel_(channel) {}
+
+  // When the next stage is free, one lane calls load(stage, barrier), which starts loading `bytes`.
+  template <class Load>
+  TK_DEVICE void send(const Message& message, int bytes, Load&& load) {
+    channel_.empty[stage_].wait(phase_ ^ 1);
+    if (cute::elect_one_sync()) {
+      channel_.messages[stage_] = message;
+      asm volatile("" ::: "memory");
+      channel_.full[stage_].arrive_and_expect_tx(bytes);
+      if (bytes > 0) load(stage_, reinterpret_cast<uint64_t*>(&channel_.full[stage_]));
+    }
+    __syncwarp();
+    advance();
+  }
+
+  // Waits for the next stage, and returns its index.
+  TK_DEVICE int receive() {
+    const int stage = stage_;
+    channel_.full[stage].wait(phase_);
+    asm volatile("" ::: "memory");
+    advance();
+    return stage;
+  }
+
+  TK_DEVICE const Message& message(int stage) const { return channel_.messages[stage]; }
+
+  TK_DEVICE void release(int stage) const {
+    __syncwarp();
+    if (cute::elect_one_sync()) channel_.empty[stage].arrive();
+  }
+
+ private:
+  TK_DEVICE void advance() {
+    if (++stage_ == kStages) {
+      stage_ = 0;
+      phase_ ^= 1;
+    }
+  }
+
+  Channel<Message, kStages>& channel_;
+  int stage_ = 0;
+  uint32_t phase_ = 0;
+};
+
+// One tile of one head.
+struct Job {
+  int batch;  // negative when there are no more
+  int head, tile;
+  Band band;
+  bool is_empty;  // nothing is loaded for it
+};
+
+// Calls function(position) for each of the block's jobs. For the producer warp.
+template <class Function>
+TK_DEVICE void for_each_job(const CommonParams& params, Function&& function) {
+  const int count = params.order.count();
+  const Tickets& tickets = params.tickets;
+  const cuda::atomic_ref<unsigned long long, cuda::thread_scope_device> counter(*tickets.counter);
+  constexpr auto kRelaxed = cuda::memory_order_relaxed;
+  const bool is_leader = lane_index() == 0, needs_tickets = count > gridDim.x;
+  if (needs_tickets && blockIdx.x == 0 && is_leader) counter.store(tickets.token, kRelaxed);
+  int job = blockIdx.x;
+  while (job < count) {
+    function(params.order.position(job));
+    if (!needs_tickets) return;
+    int ticket = 0;
+    if (is_leader) {
+      while (job == blockIdx.x && (counter.load(kRelaxed) ^ tickets.token) >> tickets.job_bits) {
+      }
+      ticket = counter.fetch_add(1, kRelaxed) - tickets.token;
+      if (ticket == count - 1) counter.store(0, kRelaxed);
+    }
+    job = gridDim.x + __shfl_sync(kAllLanes, ticket, 0);
+  }
+}
+
+struct LiveTile {
+  int index;  // negative past the last
+  int state;
+};
+
+// Steps through the live ones of `count` tiles, whose states the lanes find 32 at a time.
+template <class StateOf>
+class LiveTiles {
+ public:
+  TK_DEVICE LiveTiles(int count, StateOf state_of) : state_of_(state_of), count_(count) {
+    refill();
+  }
+
+  TK_DEVICE bool is_done() const { return live_ == 0; }
+
+  TK_DEVICE LiveTile next() {
+    const int lane = __ffs(live_) - 1;
+    LiveTile tile{first_ + lane, __shfl_sync(kAllLanes, state_, lane)};
+    live_ &= live_ - 1;
+    refill();
+    if (is_done()) tile.state |= kLast;
+    return tile;
+  }
+
+ private:
+  TK_DEVICE void refill() {
+    while (live_ == 0 && (first_ += kWarpThreads) < count_) {
+      const int index = first_ + lane_index();
+      state_ = index < count_ ? state_of_(index) : 0;
+      live_ = __ballot_sync(kAllLanes, state_ & kLive);
+    }
+  }
+
+  StateOf state_of_;
+  int count_, first_ = -kWarpThreads, state_ = 0;
+  unsigned live_ = 0;
+};
+
+// Calls function(pointer to the mask's type, which is null).
+template <class Element, class Function>
+TK_DEVICE void with_mask_type(const Mask& mask, Function&& function) {
+  if (mask.dtype == DType::kBool) {
+    function(static_cast<const uint8_t*>(nullptr));
+  } else if (mask.dtype == DType::kFloat32) {
+    function(static_cast<const float*>(nullptr));
+  } else {
+    function(static_cast<const Element*>(nullptr));
+  }
+}
+
+// What a value of the mask adds to a score.
+template <class T>
+TK_DEVICE float as_bias(T value) {
+  if constexpr (sizeof(T) == 1) {
+    return value ? 0 : -INFINITY;
+  } else {
+    return static_cast<float>(value);
+  }
+}
+
+}  // namespace tk::attention
