@@ -13,6 +13,7 @@ import torch_kernels
 
 MAX_RANK = 16
 MAX_OUTPUTS = 4
+ABSENT_FLOAT = -1
 
 # A NaN in every floating dtype, so that an element that a kernel skips fails the value check.
 SENTINEL = 0xFF
@@ -32,6 +33,7 @@ class Kind(enum.IntEnum):
     INT = 3
     BOOL = 4
     OPTIONAL_DTYPE = 5
+    OPTIONAL_FLOAT = 6
 
 
 class DLDataType(ctypes.Structure):
@@ -114,6 +116,7 @@ _DTYPES = {
     torch.float64: (2, 64, 1),
     torch.int32: (0, 32, 1),
     torch.int64: (0, 64, 1),
+    torch.bool: (6, 8, 1),
 }
 _TORCH_DTYPES = {fields: dtype for dtype, fields in _DTYPES.items()}
 _DEVICE_TYPES = {"cpu": 1, "cuda": 2}
@@ -179,10 +182,10 @@ def _convert(name, args):
             assert parameter.has_default, f"{name} needs {parameter.name.decode()}"
             values[index] = parameter.default_value
         elif args[index] is None:
-            continue  # Zero bits mean absent.
+            values[index].integer = ABSENT_FLOAT if parameter.kind == Kind.OPTIONAL_FLOAT else 0
         elif parameter.kind in (Kind.TENSOR, Kind.OPTIONAL_TENSOR):
             values[index].tensor = ctypes.pointer(_describe(args[index]))
-        elif parameter.kind == Kind.FLOAT:
+        elif parameter.kind in (Kind.FLOAT, Kind.OPTIONAL_FLOAT):
             values[index].real = args[index]
         elif parameter.kind == Kind.OPTIONAL_DTYPE:
             values[index].dtype = DLDataType(*_DTYPES[args[index]])

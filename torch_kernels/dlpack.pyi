@@ -204,5 +204,23 @@ def rope(
 ) -> tuple[_T, _T]:
     """`q` and `k` with their first `cos.shape[-1]` features rotated."""
 
+def attention(
+    q: _T,
+    k: _Tensor,
+    v: _Tensor,
+    attn_mask: _Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    key_lengths: _Tensor | None = None,
+    window_left: int = -1,
+    window_right: int = -1,
+    lower_right: bool = False,
+    *,
+    stream: _Stream = None,
+) -> _T:
+    """Attention over `(batch, heads, seq, head_dim)` tensors. `dropout_p` must be 0."""
+
 def synchronize() -> None:
     """Waits for every queued op, and lets go of their inputs."""

@@ -36,6 +36,9 @@ void print_arguments(std::ostream& text, const TkOp& op, const Arguments& argume
       case TK_FLOAT:
         named() << arguments.real(i);
         break;
+      case TK_OPTIONAL_FLOAT:
+        if (const auto real = arguments.optional_real(i)) named() << *real;
+        break;
       case TK_INT:
       case TK_BOOL:
         named() << arguments.integer(i);

@@ -24,6 +24,9 @@ class Arguments {
     return tensors_[index] ? &*tensors_[index] : nullptr;
   }
   double real(int index) const { return values_[index].real; }
+  std::optional<double> optional_real(int index) const {
+    return integer(index) == TK_ABSENT_FLOAT ? std::nullopt : std::optional(real(index));
+  }
   int64_t integer(int index) const { return values_[index].integer; }
   std::optional<DType> optional_dtype(int index) const;
   TkActivation activation(int index) const;
@@ -68,7 +71,10 @@ struct Op : TkOp {
 constexpr TkParameter required(const char* name, TkKind kind) { return {name, kind, 0, {}}; }
 
 // The default is None, 0 or false.
-constexpr TkParameter optional(const char* name, TkKind kind) { return {name, kind, 1, {}}; }
+constexpr TkParameter optional(const char* name, TkKind kind) {
+  return {name, kind, 1,
+          kind == TK_OPTIONAL_FLOAT ? TkValue{.integer = TK_ABSENT_FLOAT} : TkValue{}};
+}
 
 constexpr TkParameter optional_integer(const char* name, int64_t value) {
   return {name, TK_INT, 1, {.integer = value}};
@@ -96,7 +102,7 @@ constexpr OpFamily family(const Op (&rows)[kCount]) {
 }
 
 extern const OpFamily kGemmOps, kLinearOps, kActivationOps, kMlpOps, kMultiLinearOps, kLossOps,
-    kNormOps, kRopeOps;
+    kNormOps, kRopeOps, kAttentionOps;
 
 const std::vector<const Op*>& op_table();
 

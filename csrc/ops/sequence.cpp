@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/common/scalar.h"
 #include "ops/elementwise.h"
 #include "ops/matrices.h"
 
@@ -33,12 +34,27 @@ Tensor Sequence::temporary(const Shape& shape, DType dtype) {
   return tensor;
 }
 
-Tensor Sequence::copy_of(const Tensor& tensor) {
-  const Tensor copy = temporary(tensor.shape, tensor.dtype);
+void Sequence::copy(const Tensor& target, const Tensor& source) const {
   launch([&](const Queue& queue) {
-    run_elementwise(queue, Elementwise::kValue, TK_ACTIVATION_NONE, copy, tensor);
+    run_elementwise(queue, Elementwise::kValue, TK_ACTIVATION_NONE, target, source);
   });
-  return copy;
+}
+
+Tensor Sequence::copy_of(const Tensor& tensor) {
+  const Tensor target = temporary(tensor.shape, tensor.dtype);
+  copy(target, tensor);
+  return target;
+}
+
+void Sequence::fill(const Tensor& target, [[maybe_unused]] float value) {
+  if (target.shape.is_empty()) return;
+  Tensor scalar = target;
+  scalar.data = reserve(size_of(target.dtype));
+  std::fill_n(scalar.strides, scalar.rank(), 0);
+  if constexpr (kWithCuda) {
+    launch([&](const Queue& queue) { store_scalar(queue, scalar.data, scalar.dtype, value); });
+  }
+  copy(target, scalar);
 }
 
 Matrix Sequence::input_rows(const Tensor& tensor) {

@@ -11,7 +11,8 @@ namespace tk {
 
 class Sequence {
  public:
-  // Calls steps(Sequence&), and returns the name of the last matrix kernel.
+  // Calls steps(Sequence&), and returns the name of the last matrix kernel, or the last that was
+  // reported.
   template <class Steps>
   static const char* run(const Call& call, Steps&& steps) {
     if constexpr (kWithCuda) {
@@ -24,6 +25,7 @@ class Sequence {
     return nullptr;
   }
 
+  const Device& device() const { return call_.queue.device; }
   bool is_on_hopper_kernels() const { return call_.route == TK_ROUTE_KERNEL; }
 
   // Lasts until the op ends. In a rehearsal the address leads nowhere.
@@ -32,7 +34,11 @@ class Sequence {
   // Its rows start on cache lines.
   Tensor temporary(const Shape& shape, DType dtype);
 
+  // The two have one shape and dtype, and are not empty.
+  void copy(const Tensor& target, const Tensor& source) const;
   Tensor copy_of(const Tensor& tensor);
+
+  void fill(const Tensor& target, float value);
 
   // `tensor` as a matrix, with all but its last dimension as rows; a copy if no strides say that.
   Matrix input_rows(const Tensor& tensor);
@@ -46,6 +52,8 @@ class Sequence {
   void launch(Function&& function) const {
     if (!is_rehearsal_) function(call_.queue);
   }
+
+  void report(const char* kernel) { kernel_ = kernel; }
 
  private:
   explicit Sequence(const Call& call);

@@ -19,6 +19,7 @@ _DLPACK_DTYPES = {
     torch.bool: (6, 8, 1),
 }
 _DLPACK_CPU = 1
+_ABSENT_FLOAT = -1
 
 
 class _DLDataType(ctypes.Structure):
@@ -56,7 +57,11 @@ def route_on_hopper(op_name: str, arguments: Sequence[Any]) -> int:
 
     Tensors are taken to be contiguous, and must have dtypes that the library has kernels for.
     """
-    values = list(map(_to_value, arguments))
+    parameters = getattr(torch.ops.Kernels, op_name).default._schema.arguments
+    values = [
+        _to_value(argument, str(parameter.type))
+        for argument, parameter in zip(arguments, parameters, strict=True)
+    ]
     core, route = _core(), ctypes.c_int32()
     array = (_TkValue * len(values))(*values)
     if core.tk_private_route_on_hopper(op_name.encode(), array, ctypes.byref(route)) != 0:
@@ -65,7 +70,7 @@ def route_on_hopper(op_name: str, arguments: Sequence[Any]) -> int:
     return route.value
 
 
-def _to_value(argument: Any) -> _TkValue:
+def _to_value(argument: Any, schema_type: str) -> _TkValue:
     if isinstance(argument, torch.Tensor):
         shape = (ctypes.c_int64 * argument.dim())(*argument.shape)
         dtype = _DLPACK_DTYPES[argument.dtype]
@@ -73,6 +78,6 @@ def _to_value(argument: Any) -> _TkValue:
         return _TkValue(tensor=ctypes.pointer(tensor))
     if isinstance(argument, torch.dtype):
         return _TkValue(dtype=_DLPACK_DTYPES[argument])
-    if isinstance(argument, float):
-        return _TkValue(real=argument)
+    if schema_type in ("float", "Optional[float]"):
+        return _TkValue(integer=_ABSENT_FLOAT) if argument is None else _TkValue(real=argument)
     return _TkValue() if argument is None else _TkValue(integer=argument)

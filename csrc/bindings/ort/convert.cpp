@@ -60,7 +60,7 @@ const DLTensor* TensorView::describe(const Runtime& ort, const Value* value, DLD
 }
 
 TkValue read_attribute(const Runtime& ort, const KernelInfo* node, const TkParameter& parameter) {
-  const bool is_real = parameter.kind == TK_FLOAT;
+  const bool is_real = parameter.kind == TK_FLOAT || parameter.kind == TK_OPTIONAL_FLOAT;
   float real = 0;
   int64_t integer = 0;
   const std::string failure =

@@ -99,6 +99,10 @@ void convert(Call& call, int index, py::handle object) {
     case TK_FLOAT:
       value.real = argument.as<double>("a number", true);
       break;
+    case TK_OPTIONAL_FLOAT:
+      value = object.is_none() ? TkValue{.integer = TK_ABSENT_FLOAT}
+                               : TkValue{.real = argument.as<double>("a number or None", true)};
+      break;
     case TK_INT:
       value.integer = argument.as<int64_t>("an int", false);
       break;

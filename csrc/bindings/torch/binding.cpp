@@ -112,8 +112,8 @@ std::string parameter_list(const TkOp& op) {
   text.imbue(std::locale::classic());
   text << std::showpoint << '(';
   for (int i = 0; i < op.parameter_count; ++i) {
-    constexpr const char* kTypeByKind[] = {"Tensor", "Tensor?", "float",
-                                           "int",    "bool",    "ScalarType?"};
+    constexpr const char* kTypeByKind[] = {"Tensor", "Tensor?",     "float", "int",
+                                           "bool",   "ScalarType?", "float?"};
     const TkParameter& parameter = op.parameters[i];
     text << (i > 0 ? ", " : "") << kTypeByKind[parameter.kind] << ' ' << parameter.name;
     if (!parameter.has_default) continue;

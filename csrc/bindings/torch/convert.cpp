@@ -107,7 +107,7 @@ BoxedArguments::BoxedArguments(const TkOp& op, Value* stack) {
   // Take ownership of everything before anything can throw.
   for (int i = 0; i < op.parameter_count; ++i) {
     const TkKind kind = op.parameters[i].kind;
-    if (kind == TK_OPTIONAL_TENSOR || kind == TK_OPTIONAL_DTYPE) {
+    if (kind == TK_OPTIONAL_TENSOR || kind == TK_OPTIONAL_DTYPE || kind == TK_OPTIONAL_FLOAT) {
       optionals_[i].reset(unbox<Value*>(stack[i]));
     }
     if (kind == TK_TENSOR || (kind == TK_OPTIONAL_TENSOR && optionals_[i])) {
@@ -123,6 +123,10 @@ BoxedArguments::BoxedArguments(const TkOp& op, Value* stack) {
         break;
       case TK_FLOAT:
         values_[i].real = unbox<double>(stack[i]);
+        break;
+      case TK_OPTIONAL_FLOAT:
+        values_[i] = optionals_[i] ? TkValue{.real = unbox<double>(*optionals_[i])}
+                                   : TkValue{.integer = TK_ABSENT_FLOAT};
         break;
       case TK_INT:
         values_[i].integer = unbox<int64_t>(stack[i]);

@@ -52,6 +52,9 @@ TkValue to_value(const TVMFFIAny& value, const TkOp& op, const TkParameter& para
       [[fallthrough]];
     case TK_TENSOR:
       return {.tensor = to_tensor(value, op, parameter.name)};
+    case TK_OPTIONAL_FLOAT:
+      if (value.type_index == kTVMFFINone) return {.integer = TK_ABSENT_FLOAT};
+      [[fallthrough]];
     case TK_FLOAT:
       if (value.type_index == kTVMFFIFloat) return {.real = value.v_float64};
       if (is_integer(value)) return {.real = static_cast<double>(value.v_int64)};

@@ -1,0 +1,28 @@
+#include "kernels/common/launch.cuh"
+#include "kernels/common/numeric.cuh"
+#include "kernels/common/scalar.h"
+
+namespace tk {
+namespace {
+
+struct Params {
+  void* address;
+  float value;
+};
+
+template <class T>
+__global__ void scalar_kernel(const Params params) {
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  *static_cast<T*>(params.address) = static_cast<T>(params.value);
+}
+
+}  // namespace
+
+void store_scalar(const Queue& queue, void* address, DType dtype, float value) {
+  dispatch_dtype(dtype, [&](auto tag) {
+    launch<scalar_kernel<typename decltype(tag)::Type>>(queue, {1, 1}, Params{address, value});
+  });
+}
+
+}  // namespace tk

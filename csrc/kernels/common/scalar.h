@@ -1,0 +1,11 @@
+#pragma once
+
+#include "kernels/common/device.h"
+#include "kernels/common/dtype.h"
+
+namespace tk {
+
+// Writes one number of a floating dtype to device memory.
+void store_scalar(const Queue& queue, void* address, DType dtype, float value);
+
+}  // namespace tk
