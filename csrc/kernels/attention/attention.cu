@@ -40,6 +40,7 @@ class Common {
     params.problem = problem_;
     params.states = scan_.launch(queue, states_);
     params.order = order_;
+    params.group = Divisor(problem_.group());
     const int job_bits = 32 - __builtin_clz(order_.count());
     params.tickets = {counter_, next_token() << job_bits, job_bits};
     params.exponent_scale = kLog2E * (problem_.mask.is_additive() ? 1 : problem_.scale);

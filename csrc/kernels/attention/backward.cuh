@@ -18,6 +18,9 @@ class BackwardKernel {
   static constexpr int kRows = backward_rows(kWidth), kStrips = kRows / kStripRows;
   static constexpr int kWarps = 2 * kWarpsPerWarpgroup;
   static constexpr int kKeyStages = kWidth == 64 ? 2 : 1;
+  // Two tiles of sums for 128 queries leave no registers for reading a mask, or for keeping the
+  // unrounded probabilities.
+  static constexpr bool kIsCrowded = kRows > 64;
 
   struct Step {
     int head, first_row, state;
@@ -83,55 +86,65 @@ class BackwardKernel {
   // Jobs are handed out in the order of their blocks, so those that one waits for have begun.
   TK_DEVICE int turn_of(const Job& job, int head, int first_row) const {
     int turn = 0;
+#pragma unroll 1
     for (int block = lane_index(); block < job.tile; block += kWarpThreads) {
       turn += classify(job, head, first_row, block) & kLive;
     }
     return __reduce_add_sync(kAllLanes, turn);
   }
 
+  TK_DEVICE void send_job(const Job& job) {
+    jobs_.send(
+        job, job.is_empty ? 0 : 2 * sizeof(shared_.keys[0]), [&](int stage, uint64_t* barrier) {
+          shared_.keys[stage].load(params_.k, job.batch, job.head, job.tile * kBlockKeys, barrier);
+          shared_.values[stage].load(params_.v, job.batch, job.head, job.tile * kBlockKeys,
+                                     barrier);
+        });
+  }
+
+  TK_DEVICE void send_step(int batch, const Step& step) {
+    constexpr int kBytes = 2 * sizeof(shared_.queries[0]) + sizeof(shared_.statistics[0]);
+    steps_.send(step, kBytes, [&](int stage, uint64_t* barrier) {
+      shared_.queries[stage].load(params_.q, batch, step.head, step.first_row, barrier);
+      cute::SM90_BULK_COPY_G2S::copy(
+          params_.strip_statistics + flat_strip(batch, step.head, step.first_row), barrier,
+          shared_.statistics[stage], sizeof(shared_.statistics[0]));
+      shared_.grads[stage].load(params_.grad_out, batch, step.head, step.first_row, barrier);
+    });
+  }
+
   TK_DEVICE void run_producer() {
-    for_each_job(params_, [&](const JobOrder::Position& position) {
-      Job job{position.batch, position.head, position.tile,
-              problem_.visibility.band(position.batch)};
+    for_each_job(params_, [&](Job job) {
       const int first_key = job.tile * kBlockKeys;
       const int last_tile =
           min(first_key + kBlockKeys - 1 + job.band.before, queries() - 1) / kRows;
       const int first_tile = max(first_key - job.band.after, 0) / kRows;
       const int tiles = first_key < job.band.keys ? max(last_tile - first_tile + 1, 0) : 0;
       // From the last queries down: under a causal bound, jobs then read the same ones together.
+      const Divisor& group = params_.group;
       const auto step_at = [&](int index) {
-        return Step{job.head * problem_.group() + index / tiles,
-                    (last_tile - index % tiles) * kRows};
+        return Step{job.head * group.value() + group.remainder(index),
+                    (last_tile - group.quotient(index)) * kRows};
       };
-      LiveTiles live(tiles * problem_.group(), [&](int index) {
+      LiveTiles live(0, tiles * group.value(), [&](int index) {
         const Step step = step_at(index);
         return classify(job, step.head, step.first_row, job.tile);
       });
       job.is_empty = live.is_done();
 
-      const auto send_step = [&] {
-        const LiveTile tile = live.next();
-        Step step = step_at(tile.index);
-        step.state = tile.state;
-        if (params_.turns != nullptr) step.turn = turn_of(job, step.head, step.first_row);
-        constexpr int kBytes = 2 * sizeof(shared_.queries[0]) + sizeof(shared_.statistics[0]);
-        steps_.send(step, kBytes, [&](int stage, uint64_t* barrier) {
-          shared_.queries[stage].load(params_.q, job.batch, step.head, step.first_row, barrier);
-          cute::SM90_BULK_COPY_G2S::copy(
-              params_.strip_statistics + flat_strip(job.batch, step.head, step.first_row), barrier,
-              shared_.statistics[stage], sizeof(shared_.statistics[0]));
-          shared_.grads[stage].load(params_.grad_out, job.batch, step.head, step.first_row,
-                                    barrier);
-        });
-      };
       // The first queries find room before the keys do.
-      if (!job.is_empty) send_step();
-      jobs_.send(job, job.is_empty ? 0 : 2 * sizeof(shared_.keys[0]),
-                 [&](int stage, uint64_t* barrier) {
-                   shared_.keys[stage].load(params_.k, job.batch, job.head, first_key, barrier);
-                   shared_.values[stage].load(params_.v, job.batch, job.head, first_key, barrier);
-                 });
-      while (!live.is_done()) send_step();
+      bool is_first = true;
+      do {
+        if (!live.is_done()) {
+          const LiveTile tile = live.next();
+          Step step = step_at(tile.index);
+          step.state = tile.state;
+          if (params_.turns != nullptr) step.turn = turn_of(job, step.head, step.first_row);
+          send_step(job.batch, step);
+        }
+        if (is_first) send_job(job);
+        is_first = false;
+      } while (!live.is_done());
     });
     jobs_.send({-1}, 0, [](int, uint64_t*) {});
   }
@@ -180,11 +193,15 @@ class BackwardKernel {
 
     Sums<kRows> scores, score_grads;
     start_product<Element>(scores, keys.rows_from(warpgroup * 64), queries.rows_from(0));
-    start_product<Element>(score_grads, shared_.values[job_stage].rows_from(warpgroup * 64),
-                           grads.rows_from(0));
+    const auto start_score_grads = [&] {
+      start_product<Element>(score_grads, shared_.values[job_stage].rows_from(warpgroup * 64),
+                             grads.rows_from(0));
+    };
+    if constexpr (!kIsCrowded) start_score_grads();
     const int state = step.state;
-    await_products<1>(scores);
+    await_products<kIsCrowded ? 0 : 1>(scores);
     apply_masks(job, step, state, warp, scores);
+    if constexpr (kIsCrowded) start_score_grads();
     exponentiate(job, step, statistics, scores);
     Rounded<Element, kRows> weights, rounded_grads;
     weights.assign(scores);
@@ -193,8 +210,7 @@ class BackwardKernel {
     await_products<1>(score_grads);
     for_each_pair([&](int strip) { return statistics[strip].deltas; },
                   [&](int i, float2 deltas) {
-                    // Two tiles of 128 queries do not both fit in the registers unrounded.
-                    const float2 pair = kRows > 64 ? unpack_pair<Element>(weights.pairs[i / 2])
+                    const float2 pair = kIsCrowded ? unpack_pair<Element>(weights.pairs[i / 2])
                                                    : float2{scores[i], scores[i + 1]};
                     rounded_grads.pairs[i / 2] =
                         pack_pair<Element>(pair.x * (score_grads[i] - deltas.x),
@@ -272,7 +288,7 @@ class BackwardKernel {
     if (problem_.mask.is_additive()) {
       scores.for_each([&](float& score, int, int) { score = __fmul_rn(score, problem_.scale); });
     }
-    if (state & kNeedsMask) {
+    if (__builtin_expect(state & kNeedsMask, false)) {
       with_mask_type<Element>(problem_.mask,
                               [&](auto* type) { add_mask(type, job, step, state, warp, scores); });
     }

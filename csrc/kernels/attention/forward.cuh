@@ -16,6 +16,8 @@ namespace tk::attention {
 template <class Element, int kWidth, int kConsumers>
 class ForwardKernel {
   static constexpr bool kDecodes = kConsumers == 1;
+  // Three warpgroups have no registers to spare for reading one.
+  static constexpr bool kTakesMask = kConsumers < 3;
   static constexpr int kRows = kConsumers * kStripRows, kWarps = kConsumers * kWarpsPerWarpgroup;
   static constexpr int kQueryStages = kWidth == 64 || kDecodes ? 2 : 1;
   static constexpr int kStages = kWidth == 64 ? 8 : kDecodes ? 6 : 5;
@@ -57,10 +59,10 @@ class ForwardKernel {
     let_next_kernel_start();
     wait_for_previous_kernel();
     if (warp < kWarpsPerWarpgroup) {
-      if constexpr (!kDecodes) cutlass::arch::warpgroup_reg_dealloc<kConsumers == 2 ? 56 : 32>();
+      if constexpr (!kDecodes) cutlass::arch::warpgroup_reg_dealloc<kConsumers == 2 ? 40 : 32>();
       if (warp == 0) run_producer();
     } else {
-      if constexpr (!kDecodes) cutlass::arch::warpgroup_reg_alloc<kConsumers == 2 ? 224 : 160>();
+      if constexpr (!kDecodes) cutlass::arch::warpgroup_reg_alloc<kConsumers == 2 ? 232 : 160>();
       run_consumer(warp - kWarpsPerWarpgroup);
     }
   }
@@ -69,10 +71,10 @@ class ForwardKernel {
   TK_DEVICE int queries() const { return problem_.visibility.queries; }
 
   TK_DEVICE void run_producer() {
-    for_each_job(params_, [&](const JobOrder::Position& position) {
+    for_each_job(params_, [&](Job job) {
+      if constexpr (kDecodes) job.head *= params_.packed_heads;
       // Under a causal bound the last queries see the most keys.
-      Job job{position.batch, position.head * (kDecodes ? params_.packed_heads : 1),
-              params_.tiles - 1 - position.tile, problem_.visibility.band(position.batch)};
+      job.tile = params_.tiles - 1 - job.tile;
       const int first_row = kDecodes ? 0 : job.tile * kRows;
       const int end_row = min(first_row + kRows, queries());
       int first_block = job.band.first_key(first_row) / kBlockKeys;
@@ -82,36 +84,35 @@ class ForwardKernel {
         first_block += job.tile * per_split;
         blocks = min(blocks - job.tile * per_split, per_split);
       }
-      LiveTiles live(blocks, [&](int index) {
-        return params_.states.classify(job.band, job.batch, job.head, first_row, end_row,
-                                       first_block + index);
+      LiveTiles live(first_block, first_block + blocks, [&](int block) {
+        const MaskStates states = kTakesMask ? params_.states : MaskStates{};
+        return states.classify(job.band, job.batch, job.head, first_row, end_row, block);
       });
       job.is_empty = live.is_done();
 
-      const int rows = kDecodes ? queries() * params_.packed_heads : kRows;
-      const auto send_job = [&] {
-        jobs_.send(job, job.is_empty ? 0 : rows * kWidth * sizeof(Element),
-                   [&](int stage, uint64_t* barrier) {
-                     shared_.queries[stage].load(params_.q, job.batch, job.head, first_row,
-                                                 barrier);
-                   });
-      };
-      const int key_head = job.head / problem_.group();
+      const int key_head = params_.group.quotient(job.head);
       const auto send = [&](const HeadsMap& source, LiveTile tile) {
         tiles_.send(tile, sizeof(KeyTile), [&](int stage, uint64_t* barrier) {
           shared_.stages[stage].load(source, job.batch, key_head, tile.index * kBlockKeys, barrier);
         });
       };
-      int previous = -1;
-      while (!live.is_done()) {
-        LiveTile tile = live.next();
-        tile.index += first_block;
-        send(params_.k, tile);
-        // The first keys find room before the queries do.
-        previous < 0 ? send_job() : send(params_.v, {previous});
-        previous = tile.index;
-      }
-      previous < 0 ? send_job() : send(params_.v, {previous});
+      // The first keys find room before the queries do.
+      LiveTile previous{-1};
+      do {
+        LiveTile tile{-1};
+        if (!live.is_done()) send(params_.k, tile = live.next());
+        if (previous.index >= 0) {
+          send(params_.v, previous);
+        } else {
+          const int rows = kDecodes ? queries() * params_.packed_heads : kRows;
+          jobs_.send(job, job.is_empty ? 0 : rows * kWidth * sizeof(Element),
+                     [&](int stage, uint64_t* barrier) {
+                       shared_.queries[stage].load(params_.q, job.batch, job.head, first_row,
+                                                   barrier);
+                     });
+        }
+        previous.index = tile.index;
+      } while (previous.index >= 0);
     });
     jobs_.send({-1}, 0, [](int, uint64_t*) {});
   }
@@ -177,11 +178,13 @@ class ForwardKernel {
     tile = tiles_.message(key_stage);
     await_products<0>(scores);
     weigh(key_stage);
+    // The next keys, or the last values.
+    int stage = tiles_.receive();
     weights.assign(scores);
 
 #pragma unroll 1
     while (!(tile.state & kLast)) {
-      key_stage = tiles_.receive();
+      key_stage = stage;
       await_turn(warpgroup);
       start_product<Element>(scores, strip, shared_.stages[key_stage].rows_from(0));
       const int value_stage = tiles_.receive();
@@ -191,6 +194,9 @@ class ForwardKernel {
       await_products<1>(scores);
       const bool rescales = weigh(key_stage);
       scores.fence();
+      softmax.fence();
+      // Its loop also keeps ptxas from moving the wait below up into the softmax.
+      stage = tiles_.receive();
       await_products<0>(out, weights);
       tiles_.release(value_stage);
       if (rescales) softmax.rescale(out);
@@ -198,10 +204,9 @@ class ForwardKernel {
     }
 
     const JobOrder::Position position = finish_with_queries(job_stage);
-    const int value_stage = tiles_.receive();
-    start_accumulating(out, weights, shared_.stages[value_stage].columns_from(0));
+    start_accumulating(out, weights, shared_.stages[stage].columns_from(0));
     await_products<0>(out, weights);
-    tiles_.release(value_stage);
+    tiles_.release(stage);
     return position;
   }
 
@@ -218,26 +223,28 @@ class ForwardKernel {
 
   TK_DEVICE void apply_masks(const Job& job, int warp, const LiveTile& tile,
                              Sums<kBlockKeys>& scores) const {
-    if (problem_.mask.is_additive()) {
+    if (kTakesMask && problem_.mask.is_additive()) {
       scores.for_each([&](float& score, int, int) { score *= problem_.scale; });
     }
-    if (tile.state & kNeedsMask) {
+    if (kTakesMask && __builtin_expect(tile.state & kNeedsMask, false)) {
       with_mask_type<Element>(problem_.mask,
                               [&](auto* type) { add_mask(type, job, warp, tile, scores); });
     }
     if (tile.state & kNeedsBounds) {
       const int own_key = tile.index * kBlockKeys + lane_index() % 4 * 2;
-      int firsts[2];
-      unsigned counts[2];
+      int ends[2];
 #pragma unroll
-      for (int h = 0; h < 2; ++h) {
-        const int query = query_of(job, warp, h), first = job.band.first_key(query);
-        firsts[h] = first - own_key;
-        counts[h] = max(job.band.end_key(query) - first, 0);
-      }
+      for (int h = 0; h < 2; ++h) ends[h] = job.band.end_key(query_of(job, warp, h)) - own_key;
       scores.for_each([&](float& score, int h, int column) {
-        if (static_cast<unsigned>(column - firsts[h]) >= counts[h]) score = -INFINITY;
+        if (column >= ends[h]) score = -INFINITY;
       });
+      if (problem_.visibility.left != kUnlimited) {
+        const int firsts[] = {job.band.first_key(query_of(job, warp, 0)) - own_key,
+                              job.band.first_key(query_of(job, warp, 1)) - own_key};
+        scores.for_each([&](float& score, int h, int column) {
+          if (column < firsts[h]) score = -INFINITY;
+        });
+      }
     }
   }
 
@@ -253,6 +260,8 @@ class ForwardKernel {
       constexpr int kPerBatch = 16;
 #pragma unroll
       for (int first = 0; first < kBlockKeys / 4; first += kPerBatch) {
+        // A branch, so that the compiler cannot start more loads than there are registers for.
+        if (tile.index * kBlockKeys + 4 * first >= problem_.visibility.keys) break;
         T loaded[kPerBatch];
 #pragma unroll
         for (int i = 0; i < kPerBatch; ++i) {
@@ -263,7 +272,6 @@ class ForwardKernel {
         for (int i = 0; i < 2 * kPerBatch; ++i) {
           if (applies(i / 2 % 2)) scores[2 * first + i] += as_bias(loaded[i / 4 * 2 + i % 2]);
         }
-        scores.fence();
       }
     };
     if (tile.state & kRowsDiffer) {

@@ -27,6 +27,7 @@ struct CommonParams {
   MaskStates states;
   JobOrder order;
   Tickets tickets;
+  Divisor group;
   float exponent_scale;  // the c of RowStatistics
   int variant;
 };

@@ -36,7 +36,7 @@ ForwardPlan plan_decoding(const Problem& problem, const Device& device) {
 }
 
 int choose_consumers(const Problem& problem, const Device& device) {
-  if (kernel_width(problem) > 64) return 2;
+  if (kernel_width(problem) > 64 || problem.mask) return 2;
   if (overrides().consumers > 1) return overrides().consumers;
   // With small heads a third warpgroup hides more of the exponentials, unless its tiles fit badly.
   const auto rounds = [&](int consumers) {

@@ -54,15 +54,18 @@ struct Visibility {
 
   TK_HOST_DEVICE bool is_banded() const { return left != kUnlimited || right != kUnlimited; }
 
-  TK_HOST_DEVICE Band band(int batch) const {
-    int length = keys;
-    if (key_lengths != nullptr) {
-      const int64_t index = batch * lengths_stride;
-      const int64_t given = lengths_dtype == DType::kInt32
-                                ? static_cast<const int32_t*>(key_lengths)[index]
-                                : static_cast<const int64_t*>(key_lengths)[index];
-      length = given < 0 ? 0 : given < keys ? static_cast<int>(given) : keys;
-    }
+  TK_HOST_DEVICE int length(int batch) const {
+    if (key_lengths == nullptr) return keys;
+    const int64_t index = batch * lengths_stride;
+    const int64_t given = lengths_dtype == DType::kInt32
+                              ? static_cast<const int32_t*>(key_lengths)[index]
+                              : static_cast<const int64_t*>(key_lengths)[index];
+    return given < 0 ? 0 : given < keys ? static_cast<int>(given) : keys;
+  }
+
+  TK_HOST_DEVICE Band band(int batch) const { return band_of(length(batch)); }
+
+  TK_HOST_DEVICE Band band_of(int length) const {
     const int shift = lower_right ? length - queries : 0;
     return {length, left == kUnlimited ? left : left - shift,
             right == kUnlimited ? right : right + shift};

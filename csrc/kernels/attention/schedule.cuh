@@ -80,40 +80,48 @@ struct Job {
   bool is_empty;  // nothing is loaded for it
 };
 
-// Calls function(position) for each of the block's jobs. For the producer warp.
+// Calls function(job) for each of the block's jobs. For the producer warp, whose lanes never part:
+// that lets the compiler keep what they share in uniform registers.
 template <class Function>
 TK_DEVICE void for_each_job(const CommonParams& params, Function&& function) {
   const int count = params.order.count();
   const Tickets& tickets = params.tickets;
   const cuda::atomic_ref<unsigned long long, cuda::thread_scope_device> counter(*tickets.counter);
   constexpr auto kRelaxed = cuda::memory_order_relaxed;
-  const bool is_leader = lane_index() == 0, needs_tickets = count > gridDim.x;
-  if (needs_tickets && blockIdx.x == 0 && is_leader) counter.store(tickets.token, kRelaxed);
-  int job = blockIdx.x;
-  while (job < count) {
-    function(params.order.position(job));
+  const bool needs_tickets = count > gridDim.x;
+  if (needs_tickets && blockIdx.x == 0 && cute::elect_one_sync())
+    counter.store(tickets.token, kRelaxed);
+  for (int index = blockIdx.x; index < count;) {
+    const auto [batch, head, tile] = params.order.position(index);
+    const Visibility& visibility = params.problem.visibility;
+    const int length = __shfl_sync(kAllLanes, visibility.length(batch), 0);
+    function(Job{batch, head, tile, visibility.band_of(length)});
     if (!needs_tickets) return;
+    while (
+        index == blockIdx.x &&
+        __any_sync(kAllLanes, (counter.load(kRelaxed) ^ tickets.token) >> tickets.job_bits != 0)) {
+    }
+    __syncwarp();
     int ticket = 0;
-    if (is_leader) {
-      while (job == blockIdx.x && (counter.load(kRelaxed) ^ tickets.token) >> tickets.job_bits) {
-      }
+    if (cute::elect_one_sync()) {
       ticket = counter.fetch_add(1, kRelaxed) - tickets.token;
       if (ticket == count - 1) counter.store(0, kRelaxed);
     }
-    job = gridDim.x + __shfl_sync(kAllLanes, ticket, 0);
+    index = gridDim.x + __reduce_or_sync(kAllLanes, ticket);
   }
 }
 
 struct LiveTile {
-  int index;  // negative past the last
+  int index;
   int state;
 };
 
-// Steps through the live ones of `count` tiles, whose states the lanes find 32 at a time.
+// Steps through the live ones of a range of tiles, whose states the lanes find 32 at a time.
 template <class StateOf>
 class LiveTiles {
  public:
-  TK_DEVICE LiveTiles(int count, StateOf state_of) : state_of_(state_of), count_(count) {
+  TK_DEVICE LiveTiles(int first, int end, StateOf state_of)
+      : state_of_(state_of), first_(first - kWarpThreads), end_(end) {
     refill();
   }
 
@@ -130,15 +138,15 @@ class LiveTiles {
 
  private:
   TK_DEVICE void refill() {
-    while (live_ == 0 && (first_ += kWarpThreads) < count_) {
+    while (live_ == 0 && (first_ += kWarpThreads) < end_) {
       const int index = first_ + lane_index();
-      state_ = index < count_ ? state_of_(index) : 0;
+      state_ = index < end_ ? state_of_(index) : 0;
       live_ = __ballot_sync(kAllLanes, state_ & kLive);
     }
   }
 
   StateOf state_of_;
-  int count_, first_ = -kWarpThreads, state_ = 0;
+  int first_, end_, state_ = 0;
   unsigned live_ = 0;
 };
 

@@ -39,6 +39,13 @@ class RunningSoftmax {
     out.for_each([&](float& value, int h, int) { value *= factors_[h]; });
   }
 
+  // Keeps the additions among the exponentials, whose unit leaves time for them.
+  TK_DEVICE void fence() {
+    for (auto& row : sums_) {
+      for (float& sum : row) cute::warpgroup_fence_operand(sum);
+    }
+  }
+
   TK_DEVICE float reference(int h) const { return references_[h]; }
 
   // Of the whole row. For the whole warp.

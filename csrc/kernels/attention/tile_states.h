@@ -30,6 +30,9 @@ struct MaskStates {
     const bool is_inside = first_key >= band.first_key(end - 1) && end_key <= band.end_key(first);
     int state = is_inside ? 0 : kNeedsBounds;
     if (data == nullptr) return state | kLive;
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
     for (int index = first / kStripRows; index * kStripRows < end; ++index) {
       state |= strip(batch, head, index)[block];
     }
