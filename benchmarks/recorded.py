@@ -49,6 +49,9 @@ def merge(recorded: BenchmarkReport, run: BenchmarkReport) -> BenchmarkReport:
         environment = recorded.environment | environment
         for name, old in recorded.environment.items():
             values = dict.fromkeys([*old.split(" and "), environment[name]])
+            # No group can have run on a package that was missing.
+            if len(values) > 1:
+                values.pop("not installed", None)
             environment[name] = " and ".join(values) if name in run.environment else old
     entries = [e for group in SUITES for e in select(run, group) or select(recorded, group)]
     return BenchmarkReport(entries, environment)
