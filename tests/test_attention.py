@@ -1,4 +1,4 @@
-"""What the op table's samples leave out of `flash_attention`."""
+"""What the op table's samples leave out of `flash_attention` and its Triton kernels."""
 
 import c_api
 import pytest
@@ -15,13 +15,28 @@ from torch.utils.checkpoint import checkpoint
 import torch_kernels
 from torch_kernels import flash_attention
 
-ours = torch.ops.Kernels.flash_attention
+ours = torch.ops.Kernels.flash_attention_triton
 
 
 def test_the_function_passes_its_options(device):
     q, k, v, *_ = ATTENTION_SAMPLES["grouped"](Maker(device, torch.float16))
     assert flash_attention is torch_kernels.triton.flash_attention
-    assert torch.equal(flash_attention(q, k, v, 0.3, causal=True), ours(q, k, v, 0.3, True))
+    for backend, op in ("auto", torch.ops.Kernels.flash_attention), ("triton", ours):
+        out = flash_attention(q, k, v, 0.3, causal=True, backend=backend)
+        assert torch.equal(out, op(q, k, v, 0.3, True))
+    with pytest.raises(ValueError, match="flash_attention: backend is 'cutile', but must be"):
+        flash_attention(q, k, v, backend="cutile")
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("sample", "kernel"), [("odd", "attention_sm90"), ("width_256", "flash_attention")]
+)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_the_native_kernels_run_wherever_they_serve(sample, kernel, mode):
+    args = with_grad(ATTENTION_SAMPLES[sample](Maker("cuda", torch.float16)))
+    call = mode()(lambda: flash_attention(*args[:3]))
+    assert c_api.kernel_launched_by(call).startswith(kernel)
 
 
 def test_the_kernels_run(triton_device):
@@ -151,7 +166,7 @@ def test_memory_is_linear_in_the_sequence(dtype):
     args = with_grad((q, q[:, :1], q[:, 1:]))
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    flash_attention(*args, causal=True).backward(q)
+    ours(*args, None, True).backward(q)
     assert torch.cuda.max_memory_allocated() - before < 16 * q.nbytes
 
 
@@ -179,7 +194,7 @@ def test_more_than_2_to_the_31_elements():
         pytest.skip("needs 28 GiB of free GPU memory")
     x = torch.randn(2050, 64, 128, 128, device="cuda", dtype=torch.bfloat16)
     leaves = with_grad((x, x, x))
-    out = flash_attention(*leaves, 0.01)
+    out = ours(*leaves, 0.01)
     results = out, *torch.autograd.grad(out, leaves, x)
     alone, _ = values_and_gradients(ours, (*[x[-2:]] * 3, 0.01), [x[-2:]])
     assert all(torch.equal(whole[-2:], part) for whole, part in zip(results, alone, strict=True))

@@ -27,6 +27,8 @@ OP = {op.name: op for op in OPS}
         ("gemm_triton", "addmm"),
         ("gemm_cutile", "addmm"),
         ("flash_attention", "grouped"),
+        ("attention", "padded"),
+        ("attention", "bias"),
     ],
 )
 @dtypes(*HALF_DTYPES)

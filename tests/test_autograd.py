@@ -187,7 +187,7 @@ def test_checkpointing_gives_the_same_gradients(use_reentrant, device):
 
 @typical_cases
 def test_the_output_may_be_modified_in_place(case, device):
-    if case.op.name == "flash_attention":
+    if "attention" in case.op.name:
         pytest.skip("its backward reads the output, as SDPA's does")
 
     def doubled(function):

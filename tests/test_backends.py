@@ -108,7 +108,8 @@ print(int(torch_kernels.flash_attention(x, x, x).sum()))
 
 def test_the_compilers_caches_depend_on_the_kernels_source():
     pytest.importorskip("triton")
-    for op, count in [("gemm_triton", 2), ("flash_attention", 1), ("_flash_attention_backward", 2)]:
+    counts = {"gemm_triton": 2, "flash_attention": 1, "flash_attention_triton": 1}
+    for op, count in (counts | {"_flash_attention_backward": 2}).items():
         assert len(get_triton_kernels_for_op(f"Kernels::{op}")) == count
 
 
@@ -233,7 +234,7 @@ def attention_layer(product, attention):
 def test_inductor_trains_a_layer_and_sees_the_triton_kernels(backend, dynamic):
     torch.compiler.reset()
     ours = attention_layer(
-        lambda *args: gemm(*args, backend=backend), torch.ops.Kernels.flash_attention
+        lambda *args: gemm(*args, backend=backend), torch.ops.Kernels.flash_attention_triton
     )
     pytorch = attention_layer(pytorch_gemm, pytorch_attention)
     compiled = torch.compile(ours, fullgraph=True, dynamic=dynamic)
@@ -252,9 +253,14 @@ def test_inductor_trains_a_layer_and_sees_the_triton_kernels(backend, dynamic):
 
 @pytest.mark.gpu
 @pytest.mark.slow
-def test_inductor_with_cuda_graphs():
+@pytest.mark.parametrize("backend", ["auto", "triton"])
+def test_inductor_with_cuda_graphs(backend):
     torch.compiler.reset()
-    compiled = torch.compile(torch_kernels.flash_attention, fullgraph=True, mode="reduce-overhead")
+
+    @torch.compile(fullgraph=True, mode="reduce-overhead")
+    def compiled(q, k, v):
+        return torch_kernels.flash_attention(q, k, v, backend=backend)
+
     for seed in range(4):  # Warm up, record, replay, replay.
         args = Maker("cuda", torch.bfloat16, seed)(3, 2, 2, 70, 64).unbind()
         assert_matches(compiled, pytorch_attention, *args)

@@ -37,7 +37,9 @@ def test_the_kernels_pass_their_tests_in_the_interpreter(arch):
         "test_triton_gemm.py",
         "test_attention.py",
     ]
-    selection = "interpreter or (cpu and (gemm_triton- or flash_attention-) and not bfloat16)"
+    selection = (
+        "interpreter or (cpu and (gemm_triton- or flash_attention_triton-) and not bfloat16)"
+    )
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", selection, *tests],
         cwd=Path(__file__).parent,

@@ -15,6 +15,7 @@ __version__ = "0.1.0"
 __all__ = [
     "add_layer_norm",
     "add_rms_norm",
+    "attention",
     "core_library_path",
     "cutile",
     "flash_attention",
@@ -37,6 +38,7 @@ __all__ = [
 if TYPE_CHECKING or importlib.util.find_spec("torch") is not None:
     from torch_kernels import cutile, nn, triton
     from torch_kernels.ops.activation import gelu
+    from torch_kernels.ops.attention import attention
     from torch_kernels.ops.gated_mlp import gated_mlp
     from torch_kernels.ops.gemm import gemm
     from torch_kernels.ops.linear import linear

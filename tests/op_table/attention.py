@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import math
 
 import torch
 import torch.nn.functional as F
@@ -13,10 +14,42 @@ from op_table.base import Op
 _MATH_ONLY = contextvars.ContextVar("math_only", default=False)
 
 
-def pytorch_attention(q, k, v, scale=None, causal=False):
+def hidden_by_position(q, k, causal, lengths, left, right, lower_right):
+    """Which keys the bounds hide, as a boolean (batch or 1, 1, queries, keys)."""
+    queries, keys = q.shape[2], k.shape[2]
+    ends = torch.full((1,), keys, device=q.device) if lengths is None else lengths.clamp(0, keys)
+    ends = ends.view(-1, 1, 1, 1)
+    columns = torch.arange(keys, device=q.device)
+    ahead = columns - torch.arange(queries, device=q.device).view(-1, 1)
+    if lower_right:
+        ahead = ahead - (ends - queries)
+    hidden = (columns >= ends).expand(-1, 1, queries, keys)
+    if causal:
+        hidden = hidden | (ahead > 0)
+    if left >= 0:
+        hidden = hidden | (ahead < -left)
+    if right >= 0:
+        hidden = hidden | (ahead > right)
+    return hidden
+
+
+def whole_bias(q, k, mask, causal, lengths, left, right, lower_right):
+    """All that a call adds to its scaled scores."""
+    hidden = hidden_by_position(q, k, causal, lengths, left, right, lower_right)
+    if mask is not None and mask.dtype == torch.bool:
+        hidden, mask = hidden | ~mask, None
+    return torch.where(hidden, -math.inf, q.new_zeros(()) if mask is None else mask)
+
+
+def per_query_head(x, q):
+    return x.repeat_interleave(q.shape[1] // x.shape[1], 1)
+
+
+def _sdpa(q, k, v, bias, scale, causal):
     # The fused kernels have neither second derivatives nor tangents.
     is_plain = q.dtype == torch.float64 or forward_ad._current_level >= 0 or _MATH_ONLY.get()
-    if is_plain or torch._C._are_functorch_transforms_active() or 0 in k.shape:
+    is_plain = is_plain or torch._C._are_functorch_transforms_active() or 0 in k.shape
+    if is_plain or (bias is not None and q.is_cuda and bias.dtype != q.dtype):
         backends = [SDPBackend.MATH]
     else:
         backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -27,8 +60,84 @@ def pytorch_attention(q, k, v, scale=None, causal=False):
     q, k, v = (x.clone(memory_format=torch.contiguous_format) for x in (q, k, v))
     with sdpa_kernel(backends):
         return F.scaled_dot_product_attention(
-            q, k, v, is_causal=causal, scale=scale, enable_gqa=k.shape[1] != q.shape[1]
+            q, k, v, bias, is_causal=causal, scale=scale, enable_gqa=k.shape[1] != q.shape[1]
         )
+
+
+def pytorch_attention(q, k, v, scale=None, causal=False):
+    return _sdpa(q, k, v, None, scale, causal)
+
+
+def pytorch_masked_attention(
+    q,
+    k,
+    v,
+    mask=None,
+    dropout_p=0.0,
+    causal=False,
+    scale=None,
+    enable_gqa=False,
+    lengths=None,
+    left=-1,
+    right=-1,
+    lower_right=False,
+):
+    assert dropout_p == 0
+    if mask is None and lengths is None and left == right == -1 and not lower_right:
+        return pytorch_attention(q, k, v, scale, causal)
+    bias = whole_bias(q, k, mask, causal, lengths, left, right, lower_right)
+    if q.is_cuda:  # No fused kernel there takes both groups and a mask.
+        k, v = per_query_head(k, q), per_query_head(v, q)
+    is_empty = bias.isneginf().all(-1, keepdim=True)
+    out = _sdpa(q, k, v, bias.masked_fill(is_empty, 0).contiguous(), scale, False)
+    return out.masked_fill(is_empty, 0)
+
+
+def _widened(*tensors):
+    return [x.to(torch.promote_types(x.dtype, torch.float32)) for x in tensors]
+
+
+def _products(q, k, causal, lengths):
+    wide_q, wide_k = _widened(q, per_query_head(k, q))
+    hidden = hidden_by_position(q, k, causal, lengths, -1, -1, False)
+    return (wide_q @ wide_k.mT).masked_fill(hidden, -math.inf)
+
+
+def pytorch_attention_forward(q, k, v, mask, dropout_p, causal, scale, enable_gqa, lengths=None):
+    """For one block of keys, where the kernel's reference is the largest product; and no mask."""
+    products = _products(q, k, causal, lengths)
+    reference = products.amax(-1, keepdim=True)
+    log_sum = ((products - reference) * scale).logsumexp(-1, keepdim=True) / math.log(2)
+    weights = (products * scale).softmax(-1).to(q.dtype).to(products.dtype)
+    out = weights @ per_query_head(v, q).to(products.dtype)
+    return out.to(q.dtype), torch.cat([reference, log_sum], -1)
+
+
+def gradients_from_weights(grad, out, weights, q, k, v, scale):
+    """As a flash kernel has them: the operands of every product are rounded to q's dtype."""
+
+    def rounded(x):
+        return x.to(q.dtype).to(x.dtype)
+
+    def per_key_head(x):
+        return x.unflatten(1, (k.shape[1], -1)).sum(2)
+
+    grad, out, wide_q, wide_k, wide_v = _widened(
+        grad, out, q, per_query_head(k, q), per_query_head(v, q)
+    )
+    grad_scores = rounded(weights * (grad @ wide_v.mT - (grad * out).sum(-1, keepdim=True)))
+    return (
+        (grad_scores @ wide_k * scale).to(q.dtype),
+        per_key_head(grad_scores.mT @ wide_q * scale).to(q.dtype),
+        per_key_head(rounded(weights).mT @ grad).to(q.dtype),
+    )
+
+
+def pytorch_attention_backward(grad, out, statistics, q, k, v, mask, lengths, causal, scale, *_):
+    """For calls that want every gradient, and have neither a mask nor a window."""
+    reference, log_sum = statistics.split(1, -1)
+    exponents = (_products(q, k, causal, lengths) - reference) * scale - log_sum * math.log(2)
+    return gradients_from_weights(grad, out, exponents.exp(), q, k, v, scale)
 
 
 @contextlib.contextmanager
@@ -70,10 +179,104 @@ ATTENTION_SAMPLES = {
     "empty_keys": lambda t: _qkv(t, 1, 2, 2, 9, 0, 16),
 }
 
+# Without Hopper's kernels `flash_attention` is `flash_attention_triton`, and with them `attention`.
+_AUTO_SAMPLES = {
+    name: ATTENTION_SAMPLES[name]
+    for name in ("odd", "grouped", "unaligned_width", "negative_scale", "empty_keys")
+}
+
+
+def _options(mask=None, causal=False, scale=None, lengths=None, window=(-1, -1), lower_right=False):
+    return mask, 0.0, causal, scale, True, lengths, *window, lower_right
+
+
+def _lengths(t, *values, dtype=torch.int32):
+    return torch.tensor(values, dtype=dtype, device=t.device)
+
+
+def _flags(t, *shape):
+    return t(*shape, dtype=torch.float32) > -0.5
+
+
+def _bias(t, *shape, dtype=None):
+    """With minus infinity here and there, and in all of row 1."""
+    bias = t(*shape, dtype=dtype).masked_fill(~_flags(t, *shape), -math.inf)
+    bias[..., 1, :] = -math.inf
+    return bias
+
+
+MASKED_SAMPLES = {
+    "plain": lambda t: _qkv(t, 1, 2, 2, 70, 135, 64),
+    "padded": lambda t: (
+        *_qkv(t, 2, 4, 2, 19, 19, 16),
+        *_options(_flags(t, 2, 1, 1, 19), causal=True, scale=0.3),
+    ),
+    "bias": lambda t: (*_qkv(t, 2, 2, 2, 9, 11, 16), _bias(t, 2, 9, 11)),
+    "wide_bias": lambda t: (*_qkv(t, 1, 2, 1, 9, 11, 16), _bias(t, 9, 11, dtype=t.wide)),
+    "lengths": lambda t: (
+        *_qkv(t, 3, 2, 2, 9, 11, 16, 24),
+        *_options(causal=True, lengths=_lengths(t, 0, 5, 99, dtype=torch.int64), lower_right=True),
+    ),
+    "packed_window": lambda t: (
+        *t(1, 67, 3, 2, 16).permute(2, 0, 3, 1, 4),
+        *_options(window=(5, 2)),
+    ),
+    "offset": lambda t: (*ATTENTION_SAMPLES["offset"](t), _flags(t, 9, 12)[:, 1:]),
+    "unaligned_width": lambda t: (
+        *_qkv(t, 1, 2, 2, 3, 7, 13),
+        *_options(causal=True, lower_right=True),
+    ),
+    "empty_keys": lambda t: (*_qkv(t, 1, 2, 2, 9, 0, 16), _flags(t, 9, 0)),
+}
+
+
+def _forward_sample(t):
+    """Whole numbers, whose products are exact, so that all agree on the largest."""
+    q, k, v = _qkv(t, 2, 2, 1, 9, 11, 16)
+    return (4 * q).round(), (4 * k).round(), v, None, 0.0, True, 1 / 64, True, _lengths(t, 11, 6)
+
+
+def _backward_sample(t):
+    q, k, v = _qkv(t, 2, 2, 1, 9, 11, 16)
+    results = pytorch_attention_forward(q, k, v, None, 0.0, True, 0.25, True)
+    return t.like(q), *results, q, k, v, None, None, True, 0.25, -1, -1, False, *[True] * 3, False
+
 
 OPS = (
     Op(
+        "attention",
+        pytorch_masked_attention,
+        "attention_sm90",
+        MASKED_SAMPLES,
+        ("padded",),
+        ("unaligned_width",),
+    ),
+    # The costly tests reach these two through `attention`.
+    Op(
+        "_attention_forward",
+        pytorch_attention_forward,
+        "attention_sm90",
+        {"lengths": _forward_sample},
+        (),
+    ),
+    Op(
+        "_attention_backward",
+        pytorch_attention_backward,
+        "attention_sm90",
+        {"causal": _backward_sample},
+        (),
+    ),
+    Op(
         "flash_attention",
+        pytorch_attention,
+        ("attention_sm90", "flash_attention"),
+        _AUTO_SAMPLES,
+        ("grouped",),
+        ("negative_scale",),
+        "triton",
+    ),
+    Op(
+        "flash_attention_triton",
         pytorch_attention,
         "flash_attention",
         ATTENTION_SAMPLES,

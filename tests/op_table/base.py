@@ -47,7 +47,7 @@ class Maker:
 class Op(NamedTuple):
     name: str
     pytorch: Callable
-    kernel: str  # How tk_last_kernel() starts.
+    kernel: str | tuple[str, ...]  # How tk_last_kernel() starts.
     samples: dict[str, Callable]
     typical: tuple[str, ...]  # The samples that the costly tests use.
     unserved: tuple[str, ...] = ()  # The samples that run the reference even on Hopper.
@@ -57,4 +57,4 @@ class Op(NamedTuple):
     @property
     def needs_hopper(self):
         """Whether other GPUs run the reference."""
-        return self.kernel in ("gemm_sm90", "cross_entropy")
+        return self.kernel in ("gemm_sm90", "attention_sm90", "cross_entropy")

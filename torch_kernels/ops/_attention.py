@@ -1,49 +1,104 @@
-"""What attention means: its arguments, the layout of its results, and its reference."""
+"""What attention means: its arguments, the layout of its results, and its references."""
 
+import functools
 import math
+from typing import NamedTuple, NoReturn
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_kernels.ops._operands import aligned
-
-MAX_HEAD_SIZE = 256
+UNLIMITED = -1
 
 _FLOATING_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_FUSED_WIDTH_STEP = 8
-_FEW_SCORES = 2**18
+_LOG2_E = math.log2(math.e)
 
 
-def check_attention(op_name: str, q: Tensor, k: Tensor, v: Tensor) -> None:
-    """Raises on bad arguments."""
+class Call(NamedTuple):
+    """The arguments of the op `attention`."""
 
-    def reject(problem: str) -> None:
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    attn_mask: Tensor | None = None
+    dropout_p: float = 0.0
+    is_causal: bool = False
+    scale: float | None = None
+    enable_gqa: bool = False
+    key_lengths: Tensor | None = None
+    window_left: int = UNLIMITED
+    window_right: int = UNLIMITED
+    lower_right: bool = False
+
+    @property
+    def has_window(self) -> bool:
+        return self.window_left != UNLIMITED or self.window_right != UNLIMITED
+
+    @property
+    def bias(self) -> Tensor | None:
+        """The mask, if it is added to the scores."""
+        mask = self.attn_mask
+        return None if mask is None or mask.dtype == torch.bool else mask
+
+    @property
+    def may_lack_keys(self) -> bool:
+        """Whether a query may see no key, although there are some."""
+        return (
+            self.attn_mask is not None
+            or self.key_lengths is not None
+            or self.has_window
+            or (self.is_causal and self.lower_right)
+        )
+
+
+def check_attention(op_name: str, call: Call) -> None:
+    """Raises on bad arguments, where the core cannot be asked."""
+    q, k, v, mask, lengths = call.q, call.k, call.v, call.attn_mask, call.key_lengths
+
+    def reject(problem: str) -> NoReturn:
         raise RuntimeError(f"{op_name}: {problem}")
+
+    def reject_shape(name: str, tensor: Tensor, need: str) -> NoReturn:
+        reject(f"{name} has shape {list(tensor.shape)}, but needs {need}")
 
     if q.dtype not in _FLOATING_DTYPES:
         reject(f"q has dtype {q.dtype}, but needs a floating one")
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         if tensor.dim() != 4:
-            reject(
-                f"{name} has shape {list(tensor.shape)}, but needs (batch, heads, seq, head_dim)"
-            )
+            reject_shape(name, tensor, "(batch, heads, seq, head_dim)")
         if tensor.dtype != q.dtype:
             reject(f"{name} has dtype {tensor.dtype}, but needs q's {q.dtype}")
-        if tensor.device != q.device:
-            reject(f"{name} is on device {tensor.device}, but q is on {q.device}")
-        if not 1 <= tensor.shape[3] <= MAX_HEAD_SIZE:
-            reject(f"{name} has a head size of {tensor.shape[3]}, but needs 1 to {MAX_HEAD_SIZE}")
+    for name, other in (("k", k), ("v", v), ("attn_mask", mask), ("key_lengths", lengths)):
+        if other is not None and other.device != q.device:
+            reject(f"{name} is on device {other.device}, but q is on {q.device}")
     if k.shape[0] != q.shape[0] or k.shape[3] != q.shape[3]:
-        reject(
-            f"k has shape {list(k.shape)}, but needs the batch and head size of q's {list(q.shape)}"
-        )
-    if k.shape[1] != q.shape[1] and (k.shape[1] == 0 or q.shape[1] % k.shape[1] != 0):
-        reject(f"k has {k.shape[1]} heads, but needs a number that divides q's {q.shape[1]}")
+        reject_shape("k", k, f"the batch and head size of q's {list(q.shape)}")
+    heads, key_heads = q.shape[1], k.shape[1]
+    if key_heads != heads and key_heads != 1:
+        if not call.enable_gqa:
+            reject(f"k has {key_heads} heads, but needs 1 or q's {heads} without enable_gqa")
+        if key_heads == 0 or heads % key_heads != 0:
+            reject(f"k has {key_heads} heads, but needs a number that divides q's {heads}")
     if v.shape[:3] != k.shape[:3]:
-        reject(
-            f"v has shape {list(v.shape)}, but needs the first three sizes of k's {list(k.shape)}"
-        )
+        reject_shape("v", v, f"the first three sizes of k's {list(k.shape)}")
+
+    if mask is not None:
+        if mask.dtype not in (torch.bool, torch.float32, q.dtype):
+            reject(f"attn_mask has dtype {mask.dtype}, but needs bool, float32 or q's {q.dtype}")
+        scores = [*q.shape[:3], k.shape[2]]
+        sizes = zip(reversed(mask.shape), reversed(scores), strict=False)
+        if mask.dim() > 4 or any(size != 1 and size != needed for size, needed in sizes):
+            reject_shape("attn_mask", mask, f"to broadcast to {scores}")
+    if lengths is not None:
+        if lengths.dtype not in (torch.int32, torch.int64):
+            reject(f"key_lengths has dtype {lengths.dtype}, but needs int32 or int64")
+        if lengths.shape != q.shape[:1]:
+            reject_shape("key_lengths", lengths, f"[{q.shape[0]}]")
+    if not 0 <= call.dropout_p <= 1:
+        reject(f"dropout_p is {call.dropout_p}, but needs to be from 0 to 1")
+    for name, reach in (("window_left", call.window_left), ("window_right", call.window_right)):
+        if reach < UNLIMITED:
+            reject(f"{name} is {reach}, but needs to be at least 0, or -1 for no limit")
 
 
 def empty_heads(like: Tensor, width: int) -> Tensor:
@@ -55,24 +110,11 @@ def empty_heads(like: Tensor, width: int) -> Tensor:
     return like.new_empty((batches, heads, rows, width))
 
 
-def attend(
-    q: Tensor, k: Tensor, v: Tensor, scale: float | None, causal: bool, *, fused: bool
-) -> Tensor:
-    """Attention in plain PyTorch.
-
-    `fused` allows SDPA's kernels, which never hold the scores but have first derivatives only.
-    """
-    scale = default_scale(q) if scale is None else scale
-    heads_inside = _has_heads_inside(q)
-    if fused and scale > 0 and q.numel() > 0 and k.numel() > 0:
-        out = _fused(q, k, v, scale, causal)
-    else:
-        out = _spelled_out(q, _per_query_head(k, q), _per_query_head(v, q), scale, causal)
-    return out.transpose(1, 2).contiguous().transpose(1, 2) if heads_inside else out.contiguous()
-
-
-def default_scale(q: Tensor) -> float:
-    return float(int(q.shape[3]) ** -0.5)
+def laid_out(values: Tensor, like: Tensor) -> Tensor:
+    """`values` in the layout of `empty_heads`."""
+    if _has_heads_inside(like):
+        return values.transpose(1, 2).contiguous().transpose(1, 2)
+    return values.contiguous()
 
 
 def _has_heads_inside(tensor: Tensor) -> bool:
@@ -80,48 +122,109 @@ def _has_heads_inside(tensor: Tensor) -> bool:
     return bool(heads > 1 and rows > 1 and tensor.stride(1) < tensor.stride(2))
 
 
-def _per_query_head(tensor: Tensor, q: Tensor) -> Tensor:
-    if tensor.shape[1] == q.shape[1]:
+def repeat_heads(tensor: Tensor, heads: int) -> Tensor:
+    if tensor.shape[1] == heads:
         return tensor
-    return tensor.unsqueeze(2).expand(-1, -1, q.shape[1] // tensor.shape[1], -1, -1).flatten(1, 2)
+    return tensor.unsqueeze(2).expand(-1, -1, heads // tensor.shape[1], -1, -1).flatten(1, 2)
 
 
-def _fused(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Tensor:
-    v_width = v.shape[3]
-    scores = math.prod((*q.shape[:3], k.shape[2]))
-    if isinstance(scores, torch.SymInt) or scores > _FEW_SCORES:
-        # SDPA silently holds all the scores where no fused kernel takes the heads or the widths.
-        width = max(q.shape[3], v_width)
-        width += -width % _FUSED_WIDTH_STEP
-        q, k, v = (
-            x if x.shape[3] == width else F.pad(x, (0, width - x.shape[3])) for x in (q, k, v)
-        )
-        if q.is_cuda:
-            k, v = _per_query_head(k, q), _per_query_head(v, q)
-    q, k, v = map(_readable, (q, k, v))
-    out = F.scaled_dot_product_attention(
-        q,
-        k,
-        v,
-        is_causal=causal,
-        scale=scale,
-        enable_gqa=bool(k.shape[1] != q.shape[1]),
-    )
-    return out if out.shape[3] == v_width else out[..., :v_width]
+def default_scale(q: Tensor) -> float:
+    """It is symbolic if the head size is."""
+    scale: float = 1.0 if q.shape[3] == 0 else q.shape[3] ** -0.5
+    return scale
 
 
-def _readable(tensor: Tensor) -> Tensor:
-    """SDPA's fused kernels decline a strided row, and on the GPU fault on a misaligned one."""
-    if tensor.is_cuda:
-        return aligned(tensor)
-    return tensor if tensor.stride(3) == 1 else tensor.contiguous()
+def visible_keys(call: Call) -> Tensor | None:
+    """All that hides keys but an additive mask, as a boolean mask; None if nothing does."""
+    queries, keys = call.q.shape[2], call.k.shape[2]
+    conditions = [] if call.attn_mask is None or call.bias is not None else [call.attn_mask]
+    is_banded = call.is_causal or call.has_window
+    if is_banded or call.key_lengths is not None:
+        columns = torch.arange(keys, device=call.q.device)
+        lengths: Tensor | int = keys
+        if call.key_lengths is not None:
+            given = call.key_lengths.long()[:, None, None, None]
+            conditions.append(columns < given)
+            lengths = given.clamp(min=0).clamp(max=keys)
+    if is_banded:
+        positions = torch.arange(queries, device=call.q.device).unsqueeze(1)
+        if call.lower_right:
+            positions = positions + (lengths - queries)
+        # No size comes near this, and a sum with it cannot overflow.
+        left, right = (min(reach, 2**62) for reach in (call.window_left, call.window_right))
+        if left != UNLIMITED:
+            conditions.append(columns >= positions - left)
+        if call.is_causal or right != UNLIMITED:
+            conditions.append(columns <= (positions if call.is_causal else positions + right))
+    return functools.reduce(torch.logical_and, conditions) if conditions else None
 
 
-def _spelled_out(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Tensor:
-    wide = torch.promote_types(q.dtype, torch.float32)
+def attend(call: Call) -> Tensor:
+    """Attention in plain PyTorch, with derivatives of any order. It holds the scores."""
+    q, v = call.q, repeat_heads(call.v, call.q.shape[1])
     with torch._C._DisableAutocast():
-        scores = q.to(wide) @ k.to(wide).mT * scale
-        if causal:
-            rows, columns = (torch.arange(size, device=q.device) for size in scores.shape[2:])
-            scores = scores.masked_fill(columns > rows.unsqueeze(1), float("-inf"))
-        return (scores.softmax(-1) @ v.to(wide)).to(q.dtype)
+        scores = _hide(_products(call) * _scale(call), call)
+        if call.may_lack_keys:
+            has_keys = (scores != -math.inf).any(-1, keepdim=True)
+            weights = torch.where(has_keys, torch.where(has_keys, scores, 0.0).softmax(-1), 0.0)
+        else:
+            weights = scores.softmax(-1)
+        if call.dropout_p > 0:
+            weights = F.dropout(weights, call.dropout_p)
+        return laid_out((weights @ v.to(weights.dtype)).to(q.dtype), q)
+
+
+def row_statistics(call: Call) -> Tensor:
+    """Per query, a reference and a log sum: a weight is `exp2((score - reference) * c - log_sum)`.
+
+    Here the reference is the largest score. The kernel's may lie a little below that.
+    """
+    with torch._C._DisableAutocast():
+        scores, c = _kernel_scores(call)
+        largest = F.pad(scores, (0, 1), value=-math.inf).amax(-1, keepdim=True)
+        has_keys = largest != -math.inf
+        reference = torch.where(has_keys, largest, 0.0)
+        total = ((scores - reference) * c).exp2().sum(-1, keepdim=True)
+        log_sum = torch.where(has_keys, total, math.inf).log2()
+        return torch.cat([reference, log_sum], -1).contiguous()
+
+
+def gradients(grad: Tensor, out: Tensor, statistics: Tensor, call: Call) -> list[Tensor]:
+    """Those of q, k and v, from what the forward pass saved."""
+    heads, key_heads = call.q.shape[1], call.k.shape[1]
+    with torch._C._DisableAutocast():
+        scores, c = _kernel_scores(call)
+        q, k, v = (repeat_heads(x, heads).to(scores.dtype) for x in call[:3])
+        grad, out = grad.to(scores.dtype), out.to(scores.dtype)
+        weights = ((scores - statistics[..., :1]) * c - statistics[..., 1:]).exp2()
+        grad_scores = weights * (grad @ v.mT - (grad * out).sum(-1, keepdim=True)) * _scale(call)
+        grad_q, grad_k, grad_v = grad_scores @ k, grad_scores.mT @ q, weights.mT @ grad
+        if key_heads != heads:
+            groups = key_heads, heads // key_heads
+            grad_k, grad_v = (x.unflatten(1, groups).sum(2) for x in (grad_k, grad_v))
+    pairs = zip((grad_q, grad_k, grad_v), call[:3], strict=True)
+    return [laid_out(gradient.to(x.dtype), x) for gradient, x in pairs]
+
+
+def _scale(call: Call) -> float:
+    return default_scale(call.q) if call.scale is None else call.scale
+
+
+def _products(call: Call) -> Tensor:
+    wide = torch.promote_types(call.q.dtype, torch.float32)
+    return call.q.to(wide) @ repeat_heads(call.k, call.q.shape[1]).to(wide).mT
+
+
+def _hide(scores: Tensor, call: Call) -> Tensor:
+    if call.bias is not None:
+        scores = scores + call.bias.to(scores.dtype)
+    visible = visible_keys(call)
+    return scores if visible is None else torch.where(visible, scores, -math.inf)
+
+
+def _kernel_scores(call: Call) -> tuple[Tensor, float]:
+    """Scores in the units of the statistics, and the factor that makes them powers of two."""
+    scale = _scale(call)
+    if call.bias is None and scale > 0:
+        return _hide(_products(call), call), scale * _LOG2_E
+    return _hide(_products(call) * scale, call), _LOG2_E

@@ -78,10 +78,10 @@ def is_transformed() -> bool:
 
 def is_traced(tensor: Tensor) -> bool:
     """Whether `tensor` stands for a real one, as fake tensors and other subclasses do."""
-    return _has_tracing_keys(torch._C._dispatch_keys(tensor))
+    return has_tracing_keys(torch._C._dispatch_keys(tensor))
 
 
-def _has_tracing_keys(keyset: DispatchKeySet) -> bool:
+def has_tracing_keys(keyset: DispatchKeySet) -> bool:
     return (
         keyset.has(DispatchKey.Python)
         or keyset.has(DispatchKey.Functionalize)
@@ -148,7 +148,7 @@ def make_autograd_kernel(row: Row, derivative: Derivative | None) -> Callable[..
         kind = (keyset.raw_repr(), first.dtype, first.get_device())
         below = routes.get(kind)
         if below is None:
-            if _has_tracing_keys(keyset):
+            if has_tracing_keys(keyset):
                 # A traced graph keeps the op whole, wherever it is going to run.
                 run = with_gradients if needs_gradients else refusing_tangents
                 return run(keyset & _BELOW_AUTOGRAD, *args)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_kernels.ops._autograd import Derivative, make_autograd_kernel
+from torch_kernels.ops._autograd import Derivative, is_transformed, make_autograd_kernel
 from torch_kernels.ops._batching import map_reference
 from torch_kernels.ops._row import DEVICE_TYPES, Row
 
@@ -26,6 +26,7 @@ def register(
     derivative: Derivative | None = None,
     autocast: Callable[..., tuple[Any, ...]] | None = None,
     fake: Callable[..., Any] | None = None,
+    divert: Callable[..., Any] | None = None,
 ) -> None:
     """Completes the op of `row`.
 
@@ -36,8 +37,11 @@ def register(
         autocast: Maps `(cast, *args)` to the arguments to run with, where `cast` lowers one
             optional tensor to the active dtype. Without one, autocast leaves the arguments alone.
         fake: Describes the outputs, where the reference on fake tensors would get them wrong.
+        divert: Sees `(keyset, *args)` above autograd, eagerly and in traces. It returns None to
+            leave the call to the op, or the result of other ops that take its place.
     """
-    row.attach(_library, make_autograd_kernel(row, derivative))
+    kernel = make_autograd_kernel(row, derivative)
+    row.attach(_library, kernel if divert is None else _diverting(divert, kernel))
     ROWS[row.op] = row
     torch.library.register_fake(row.op, fake or row.run_reference, lib=_library)
     torch.library.register_vmap(row.op, vmap, lib=_library)
@@ -57,6 +61,14 @@ def register_composite(schema: str, function: Callable[..., Any]) -> None:
     name = _library.define(schema)
     for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
         _library.impl(name, function, key)
+
+
+def _diverting(divert: Callable[..., Any], kernel: Callable[..., Any]) -> Callable[..., Any]:
+    def diverting_kernel(*args: Any) -> Any:
+        result = None if is_transformed() else divert(*args)
+        return kernel(*args) if result is None else result
+
+    return diverting_kernel
 
 
 def _register_autocast(row: Row, rule: Callable[..., tuple[Any, ...]], device_type: str) -> None:

@@ -1,7 +1,8 @@
-"""The op `flash_attention`, and the two private ops that train it."""
+"""The ops `flash_attention` and `flash_attention_triton`, and two private ops that train them."""
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,15 +10,22 @@ from torch import Tensor
 from torch._C import DispatchKeySet
 
 from torch_kernels import _gpu
+from torch_kernels.ops import _attention_rows as native
 from torch_kernels.ops import backends
-from torch_kernels.ops._attention import attend, check_attention, default_scale, empty_heads
+from torch_kernels.ops._attention import (
+    UNLIMITED,
+    Call,
+    attend,
+    check_attention,
+    empty_heads,
+)
+from torch_kernels.ops._attention_fallback import attend_fused
 from torch_kernels.ops._autograd import (
     Derivative,
     Gradients,
     differentiate_reference,
     is_transformed,
 )
-from torch_kernels.ops._batching import batch_first
 from torch_kernels.ops._operands import typical
 from torch_kernels.ops._registration import Cast, register
 from torch_kernels.ops._row import JitRow, PlannedTwin
@@ -32,11 +40,18 @@ if backends.HAS_TRITON:
         launch_query_gradient,
     )
 
+_MAX_HEAD_SIZE = 256
 _MAX_ROWS = 2**31 - 4096
 
 
 def flash_attention(
-    q: Tensor, k: Tensor, v: Tensor, softmax_scale: float | None = None, *, causal: bool = False
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    softmax_scale: float | None = None,
+    *,
+    causal: bool = False,
+    backend: str = "auto",
 ) -> Tensor:
     """`softmax(q @ k.mT * softmax_scale) @ v`, in memory linear in the sequence length.
 
@@ -46,24 +61,55 @@ def flash_attention(
         v: `(batch, key_heads, keys, value_dim)`, with `value_dim` at most 256.
         softmax_scale: By default `head_dim ** -0.5`.
         causal: Query i sees keys 0 to i, as in `scaled_dot_product_attention`.
+        backend: "auto" runs `attention`'s kernels where they serve the call, and otherwise those
+            written in Triton. "triton" runs only the latter.
     """
-    out: Tensor = _row.op(q, k, v, softmax_scale, causal)
+    if backend not in ("auto", "triton"):
+        raise ValueError(f"flash_attention: backend is {backend!r}, but must be 'auto' or 'triton'")
+    if backend == "triton":
+        backends.require("flash_attention", backend, q.device)
+    op = _auto_op if backend == "auto" else _triton_op
+    out: Tensor = op(q, k, v, softmax_scale, causal)
     return out
 
 
-def _reference(
+def _as_call(
     q: Tensor, k: Tensor, v: Tensor, softmax_scale: float | None = None, causal: bool = False
-) -> Tensor:
-    if is_transformed():
-        # Such a call comes here directly, and SDPA would broadcast what we refuse.
-        check_attention("flash_attention", q, k, v)
-    return attend(q, k, v, softmax_scale, causal, fused=not is_transformed())
+) -> Call:
+    return Call(q, k, v, is_causal=causal, scale=softmax_scale, enable_gqa=True)
 
 
-def _why_unserved(
-    q: Tensor, k: Tensor, v: Tensor, softmax_scale: float | None = None, causal: bool = False
-) -> str | None:
-    check_attention("flash_attention", q, k, v)
+def _check(op_name: str, call: Call) -> None:
+    check_attention(op_name, call)
+    for name, tensor in (("q", call.q), ("v", call.v)):
+        if not 1 <= tensor.shape[3] <= _MAX_HEAD_SIZE:
+            raise RuntimeError(
+                f"{op_name}: {name} has a head size of {tensor.shape[3]}, "
+                f"but needs 1 to {_MAX_HEAD_SIZE}"
+            )
+
+
+def _reference(op_name: str, *args: Any) -> Tensor:
+    if not is_transformed():
+        return attend_fused(_as_call(*args))
+    # Such a call comes here directly, and the products would broadcast what we refuse.
+    _check(op_name, _as_call(*args))
+    return attend(_as_call(*args))
+
+
+def _on_native_kernels(keyset: DispatchKeySet | None, *args: Any) -> Tensor | None:
+    call = _as_call(*args)
+    if native.why_unserved(call) is not None:
+        return None
+    _check("flash_attention", call)
+    out: Tensor = native.row.op(*call)
+    return out
+
+
+def _why_unserved(op_name: str, *args: Any) -> str | None:
+    call = _as_call(*args)
+    _check(op_name, call)
+    q, k, softmax_scale = call.q, call.k, call.scale
     if q.element_size() != 2:
         return "the kernels need float16 or bfloat16"
     if softmax_scale is not None and not 1e-30 < softmax_scale < 1e30:
@@ -78,7 +124,7 @@ def _why_unserved(
 def _describe(
     q: Tensor, k: Tensor, v: Tensor, softmax_scale: float | None, causal: bool
 ) -> tuple["Attention", AttentionConfigs]:
-    scale = default_scale(q) if softmax_scale is None else softmax_scale
+    scale = int(q.shape[3]) ** -0.5 if softmax_scale is None else softmax_scale
     head_size = max(int(q.shape[3]), int(v.shape[3]))
     configs = choose_configs(head_size, typical(k.shape[2]), _gpu.describe(q.device))
     return Attention(_dense_rows(q), _dense_rows(k), _dense_rows(v), scale, causal), configs
@@ -91,7 +137,16 @@ def _dense_rows(tensor: Tensor) -> Tensor:
 def _run_forward(args: Sequence[Any], out: Tensor, log_sums: Tensor | None) -> None:
     problem, configs = _describe(*args)
     launch_forward(problem, out, log_sums, configs.forward)
-    _row.report(f"flash_attention {configs.forward}", *args)
+    _triton_row.report(f"flash_attention {configs.forward}", *args)
+
+
+def _on_triton_kernels(row: JitRow, *args: Any) -> Tensor:
+    if not row.check(*args):
+        expected: Tensor = row.run_reference(*args)
+        return expected
+    out = empty_heads(args[0], args[2].shape[3])
+    _run_forward(args, out, None)
+    return out
 
 
 @triton_op("flash_attention")
@@ -99,12 +154,16 @@ def _flash_attention(
     q: Tensor, k: Tensor, v: Tensor, softmax_scale: float | None = None, causal: bool = False
 ) -> Tensor:
     args = q, k, v, softmax_scale, causal
-    if not _row.check(*args):
-        expected: Tensor = _row.run_reference(*args)
-        return expected
-    out = empty_heads(q, v.shape[3])
-    _run_forward(args, out, None)
-    return out
+    # The Autograd kernel has asked already, unless `inference_mode` skipped it.
+    out = _on_native_kernels(None, *args)
+    return _on_triton_kernels(_auto_row, *args) if out is None else out
+
+
+@triton_op("flash_attention_triton")
+def _flash_attention_triton(
+    q: Tensor, k: Tensor, v: Tensor, softmax_scale: float | None = None, causal: bool = False
+) -> Tensor:
+    return _on_triton_kernels(_triton_row, q, k, v, softmax_scale, causal)
 
 
 def _empty_outputs(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
@@ -155,6 +214,7 @@ def _spread(gradients: Sequence[Tensor], needs: Sequence[bool]) -> Gradients:
 
 
 def _forward(
+    row: JitRow,
     ctx: Any,
     keyset: DispatchKeySet,
     q: Tensor,
@@ -164,9 +224,9 @@ def _forward(
     causal: bool = False,
 ) -> Any:
     ctx.options = softmax_scale, causal
-    if _why_unserved(q, k, v, *ctx.options) is not None:
+    if row.why_unserved(q, k, v, *ctx.options) is not None:
         ctx.save_for_backward(q, k, v)
-        return _row.redispatch(keyset, q, k, v, *ctx.options)
+        return row.redispatch(keyset, q, k, v, *ctx.options)
     out, log_sums = _forward_op(q, k, v, *ctx.options)
     ctx.save_for_backward(q, k, v, out, log_sums)
     return out
@@ -178,8 +238,8 @@ def _backward(ctx: Any, needs: Sequence[bool], grad: Tensor) -> Gradients:
         return _spread(_backward_op(*saved, grad, *ctx.options, needs), needs)
 
     def reference(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        softmax_scale, causal = ctx.options
-        return attend(q, k, v, softmax_scale, causal, fused=not needs_history)
+        call = _as_call(q, k, v, *ctx.options)
+        return attend(call) if needs_history else attend_fused(call)
 
     return differentiate_reference(reference, saved[:3], needs, grad)
 
@@ -188,54 +248,36 @@ def _autocast(cast: Cast, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tup
     return cast(q), cast(k), cast(v), *options
 
 
-def _mapped_into_batch(op: Callable[..., Any]) -> Callable[..., tuple[Any, int]]:
-    """The vmap rule of an op whose tensors all have the batch first."""
-
-    def rule(info: Any, dims: Sequence[int | None], *args: Any) -> tuple[Any, int]:
-        stacked = [
-            batch_first(arg, dim, info.batch_size) if isinstance(arg, Tensor) else arg
-            for arg, dim in zip(args, dims, strict=False)
-        ]
-        outputs = op(*(arg.flatten(0, 1) if isinstance(arg, Tensor) else arg for arg in stacked))
-        if isinstance(outputs, Tensor):
-            return outputs.unflatten(0, stacked[0].shape[:2]), 0
-        return [output.unflatten(0, stacked[0].shape[:2]) for output in outputs], 0
-
-    return rule
-
-
-def _fake(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
-    check_attention("flash_attention", q, k, v)
-    return empty_heads(q, v.shape[3])
-
-
-def _twin_reference(
-    q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float | None, enable_gqa: bool
-) -> Tensor:
-    # default_scale would fix a symbolic head size.
-    return attend(q, k, v, q.shape[3] ** -0.5 if scale is None else scale, is_causal, fused=False)
+def _fake(op_name: str, *args: Any) -> Tensor:
+    call = _as_call(*args)
+    _check(op_name, call)
+    return empty_heads(call.q, call.v.shape[3])
 
 
 def _twin_arguments(
     q: Tensor, k: Tensor, v: Tensor, softmax_scale: float | None, causal: bool
 ) -> tuple[Any, ...]:
-    return q, k, v, causal, softmax_scale, k.shape[1] != q.shape[1]
+    options = 0.0, causal, softmax_scale, k.shape[1] != q.shape[1]
+    return q, k, v, None, *options, None, UNLIMITED, UNLIMITED, False
 
 
-_twin = PlannedTwin(
-    "attention(Tensor q, Tensor k, Tensor v, bool is_causal=False, float? scale=None, "
-    "bool enable_gqa=False) -> Tensor",
-    _twin_reference,
-    _twin_arguments,
-)
-_row = JitRow("flash_attention", _reference, _why_unserved, _twin)
-register(
-    _row,
-    derivative=Derivative(_forward, _backward),
-    autocast=_autocast,
-    vmap=_mapped_into_batch(_row.op),
-    fake=_fake,
-)
+_twin = PlannedTwin(str(native.row.op._schema), native.row.reference, _twin_arguments)
+
+
+def _register(name: str, **options: Any) -> JitRow:
+    reference, why_unserved, fake = (
+        functools.partial(function, name) for function in (_reference, _why_unserved, _fake)
+    )
+    row = JitRow(name, reference, why_unserved, _twin)
+    derivative = Derivative(functools.partial(_forward, row), _backward)
+    vmap = native.mapped_into_batch(row.op)
+    register(row, derivative=derivative, autocast=_autocast, vmap=vmap, fake=fake, **options)
+    return row
+
+
+_auto_row = _register("flash_attention", divert=_on_native_kernels)
+_triton_row = _register("flash_attention_triton")
+_auto_op, _triton_op = _auto_row.op, _triton_row.op
 _forward_op.register_fake(_empty_outputs)
 _backward_op.register_fake(_empty_gradients)
-_backward_op.register_vmap(_mapped_into_batch(_backward_op))
+_backward_op.register_vmap(native.mapped_into_batch(_backward_op._opoverload))

@@ -1,0 +1,226 @@
+"""The op `attention`, and the two private ops that train it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKeySet
+from torch._subclasses.functional_tensor import FunctionalTensorMode
+
+from torch_kernels import _log
+from torch_kernels.ops import backends
+from torch_kernels.ops._attention import (
+    Call,
+    attend,
+    check_attention,
+    empty_heads,
+    gradients,
+    row_statistics,
+)
+from torch_kernels.ops._attention_fallback import attend_fused
+from torch_kernels.ops._autograd import (
+    Derivative,
+    Gradients,
+    differentiate_reference,
+    has_tracing_keys,
+    is_differentiating,
+    is_transformed,
+)
+from torch_kernels.ops._batching import batch_first, broadcastable, map_reference
+from torch_kernels.ops._operands import is_real
+from torch_kernels.ops._registration import ROWS, Cast, register
+from torch_kernels.ops._row import NativeRow
+
+_MAX_WIDTH = 128
+_WIDTH_STEP = 8
+
+
+def why_unserved(call: Call) -> str | None:
+    """Why the kernels cannot train `call`, which may be traced. The core sees real tensors only."""
+    q, mask = call.q, call.attn_mask
+    if call.dropout_p != 0:
+        return "the kernels have no dropout"
+    if mask is not None and mask.requires_grad:
+        return "attn_mask needs a gradient"
+    reason = backends.why_unavailable("cutlass", q.dtype, q.device)
+    if reason is not None:
+        return reason
+    if q.dim() != 4 or call.k.dim() != 4 or call.v.dim() != 4:
+        return "the kernels need tensors of rank 4"
+    for width in (q.shape[3], call.v.shape[3]):
+        if not 0 < width <= _MAX_WIDTH or width % _WIDTH_STEP != 0:
+            return f"the kernels need head sizes that are multiples of 8 up to {_MAX_WIDTH}"
+    if call.scale is not None and not 1e-30 < call.scale < 1e30:
+        return "the kernels need a positive scale well within float32"
+    has_rows = mask is None or (mask.dim() > 0 and mask.shape[-1] != 1 and mask.stride(-1) == 1)
+    if not has_rows and call.k.shape[2] != 1:
+        return "the kernels need a mask whose keys are adjacent"
+    return None
+
+
+def _reference(*args: Any) -> Tensor:
+    if is_transformed():
+        # Such a call comes here directly, and the products would broadcast what we refuse.
+        check_attention("attention", Call(*args))
+    return attend(Call(*args))
+
+
+def _fallback(*args: Any) -> Tensor:
+    return attend_fused(Call(*args))
+
+
+def _divert(keyset: DispatchKeySet, *args: Any) -> Tensor | None:
+    """Gives SDPA and its derivative the calls that we could only train by running it twice.
+
+    Dropout always goes there: a compiler would take an opaque node for a pure one.
+    """
+    call = Call(*args)
+    if call.dropout_p == 0:
+        is_observed = has_tracing_keys(keyset) and is_real(call.q)
+        if is_observed or not is_differentiating(*args):
+            return None
+    reason = why_unserved(call)
+    if reason is None:
+        return None
+    check_attention("attention", call)
+    if _log.ENABLED:
+        _log.log_call(row.op, args, f"PyTorch ({reason})")
+    return attend_fused(call)
+
+
+def _functionalize(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """Keeps dropout visible in graphs traced under `inference_mode`, which skips `_divert`."""
+    call = Call(*args, **kwargs)
+    if call.dropout_p == 0:
+        return mode.__torch_dispatch__(op, types, args, kwargs)
+    with mode:
+        return attend_fused(call)
+
+
+def _forward(ctx: Any, keyset: DispatchKeySet, *args: Any) -> Any:
+    call = Call(*args)
+    inputs = *call[:4], call.key_lengths
+    ctx.options = call.is_causal, call.scale, call.window_left, call.window_right, call.lower_right
+    if why_unserved(call) is not None:
+        ctx.save_for_backward(*inputs)
+        return row.redispatch(keyset, *args)
+    out, statistics = _forward_row.redispatch(keyset, *args)
+    ctx.save_for_backward(*inputs, out, statistics)
+    return out
+
+
+def _saved_call(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None,
+    key_lengths: Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    *band: Any,
+) -> Call:
+    return Call(q, k, v, attn_mask, 0.0, is_causal, scale, True, key_lengths, *band)
+
+
+def _backward(ctx: Any, needs: Sequence[bool], grad: Tensor) -> Gradients:
+    q, k, v, mask, lengths, *results = ctx.saved_tensors
+    needs_history = torch.is_grad_enabled()
+    if results and not needs_history:
+        flags = *needs[:3], torch.are_deterministic_algorithms_enabled()
+        found = _backward_row.op(grad, *results, q, k, v, mask, lengths, *ctx.options, *flags)
+        return tuple(x if need else None for x, need in zip(found, needs, strict=False))
+
+    def recompute(*tensors: Any) -> Tensor:
+        call = _saved_call(*tensors, lengths, *ctx.options)
+        return attend(call) if needs_history else attend_fused(call)
+
+    return differentiate_reference(recompute, (q, k, v, mask), needs[:4], grad)
+
+
+def _forward_reference(*args: Any) -> tuple[Tensor, Tensor]:
+    return attend(Call(*args)), row_statistics(Call(*args))
+
+
+def _backward_reference(
+    grad: Tensor, out: Tensor, statistics: Tensor, *args: Any
+) -> tuple[Tensor, ...]:
+    *saved, needs_q, needs_k, needs_v, _ = args
+    found = gradients(grad, out, statistics, _saved_call(*saved))
+    needs = needs_q, needs_k, needs_v
+    return tuple(x if need else x.new_empty(0) for x, need in zip(found, needs, strict=True))
+
+
+def _fake(*args: Any) -> Tensor:
+    call = Call(*args)
+    check_attention("attention", call)
+    return empty_heads(call.q, call.v.shape[3])
+
+
+def _fake_forward(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    wide = torch.promote_types(q.dtype, torch.float32)
+    return _fake(q, *rest), q.new_empty((*q.shape[:3], 2), dtype=wide)
+
+
+def _fake_backward(*args: Any) -> tuple[Tensor, ...]:
+    pairs = zip(args[3:6], args[-4:-1], strict=True)
+    return tuple(empty_heads(x, x.shape[3]) if need else x.new_empty(0) for x, need in pairs)
+
+
+def _autocast(cast: Cast, *args: Any) -> tuple[Any, ...]:
+    return *map(cast, args[:4]), *args[4:]
+
+
+def _no_cast(cast: Cast, *args: Any) -> tuple[Any, ...]:
+    return args
+
+
+def mapped_into_batch(op: Any) -> Callable[..., tuple[Any, Any]]:
+    """The vmap rule of an op whose tensors have the batch first, but for a mask that broadcasts."""
+    names = [argument.name for argument in op._schema.arguments]
+
+    def rule(info: Any, dims: Sequence[int | None], *args: Any) -> tuple[Any, Any]:
+        if dict(zip(names, args, strict=False)).get("dropout_p"):
+            # The reference follows vmap's `randomness`.
+            return map_reference(ROWS[op], info, dims, *args)
+        batches = batch_first(args[0], dims[0], info.batch_size).shape[:2]
+
+        def fold(name: str, arg: Any, dim: int | None) -> Any:
+            if not isinstance(arg, Tensor):
+                return arg
+            if name != "attn_mask":
+                return batch_first(arg, dim, info.batch_size).flatten(0, 1)
+            mask = broadcastable(arg, dim, 4)
+            if dim is None and (mask.dim() < 4 or mask.shape[0] == 1):
+                return mask
+            return mask.expand(*batches, -1, -1, -1).flatten(0, 1)
+
+        outputs = op(*map(fold, names, args, dims))
+        if isinstance(outputs, Tensor):
+            return outputs.unflatten(0, batches), 0
+        # A gradient that was not wanted has no batch.
+        unfolded = tuple(x.unflatten(0, batches) if x.dim() > 1 else x for x in outputs)
+        return unfolded, tuple(0 if x.dim() > 1 else None for x in outputs)
+
+    return rule
+
+
+row = NativeRow("attention", _reference, _fallback)
+_forward_row = NativeRow("_attention_forward", _forward_reference)
+_backward_row = NativeRow("_attention_backward", _backward_reference)
+
+register(
+    row,
+    derivative=Derivative(_forward, _backward),
+    autocast=_autocast,
+    vmap=mapped_into_batch(row.op),
+    fake=_fake,
+    divert=_divert,
+)
+register(
+    _forward_row, autocast=_no_cast, vmap=mapped_into_batch(_forward_row.op), fake=_fake_forward
+)
+register(
+    _backward_row, autocast=_no_cast, vmap=mapped_into_batch(_backward_row.op), fake=_fake_backward
+)
+torch.library.register_torch_dispatch(row.op, FunctionalTensorMode, _functionalize)

@@ -1,0 +1,28 @@
+"""Private control of the attention kernels' launches, for the tests and the tuning tools."""
+
+import contextlib
+from collections.abc import Iterator
+
+from torch_kernels._native import _core
+
+
+@contextlib.contextmanager
+def forced(
+    *, consumers: int = 0, splits: int = 0, section_megabytes: int = 0, variant: int = 0
+) -> Iterator[None]:
+    """Overrides the planner for this thread, which autograd's own threads do not follow.
+
+    A value that a problem cannot run with becomes the nearest that it can, and 0 is the planner's.
+
+    Args:
+        consumers: The forward kernel's warpgroups, 2 or 3. Few queries then run that kernel too.
+        splits: Of the keys, in the decoding kernel.
+        section_megabytes: Of the operands of the heads that are worked on together.
+        variant: Passed to the kernels, to compare alternatives.
+    """
+    force = _core().tk_private_force_attention
+    force(consumers, splits, section_megabytes, variant)
+    try:
+        yield
+    finally:
+        force(0, 0, 0, 0)
