@@ -1,6 +1,7 @@
 """Races torch_kernels against its peers, and records the results."""
 
 import argparse
+import gc
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
@@ -9,8 +10,9 @@ from pathlib import Path
 import torch
 
 from benchmarks import recorded, report
+from benchmarks.attention_race import measure_attention, measure_memory
 from benchmarks.layer_workers import Worker, compiled_workers
-from benchmarks.suites import DTYPES, HOST, SUITES
+from benchmarks.suites import DTYPES, HOST, MEMORY, SUITES
 from torch_kernels import _native
 from torch_kernels.benchmark import (
     BenchmarkEntry,
@@ -74,12 +76,30 @@ def _show(entry: BenchmarkEntry) -> BenchmarkEntry:
     return entry
 
 
+def _run_attention(group: str) -> list[BenchmarkEntry]:
+    # A failed group's tensors must not be freed while this one counts its memory.
+    gc.collect()
+    print(SUITES[group].title, flush=True)
+    entries: list[BenchmarkEntry] = []
+    for case in SUITES[group].attention_cases:
+        variants = (measure_memory if group == MEMORY else measure_attention)(group, case)
+        row = report.case_row(variants)
+        if not entries:
+            print(*row, "Kernel", sep=" | ")
+        print(*row.values(), variants[0].kernel.removeprefix("attention_"), sep=" | ", flush=True)
+        entries += variants
+        torch.cuda.empty_cache()
+    return entries
+
+
 def _run_group(group: str, workers: Sequence[Worker]) -> list[BenchmarkEntry]:
+    if SUITES[group].attention_cases:
+        return _run_attention(group)
     if not SUITES[group].layer_cases:
         return [_show(entry) for entry in _race(group)]
     entries = []
     for variants in (case for w in workers if w.group == group for case in w.race()):
-        cells = (f"{heading} {cell}" for heading, cell in report.layer_row(variants).items())
+        cells = (f"{heading} {cell}" for heading, cell in report.case_row(variants).items())
         print(group, *cells, variants[0].kernel, sep=" | ", flush=True)
         entries += variants
     return entries

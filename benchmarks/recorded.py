@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from benchmarks.attention import DETERMINISTIC, SDPA_BACKENDS
 from benchmarks.layers import PEERS, STREAM
 from benchmarks.suites import HOST, SUITES
 from torch_kernels.benchmark import BenchmarkEntry, BenchmarkReport
@@ -14,8 +15,9 @@ def select(report: BenchmarkReport, group: str, dtype: str | None = None) -> lis
 
 
 def ours(entries: list[BenchmarkEntry]) -> list[BenchmarkEntry]:
-    """Without the entries that a fused layer has for each of its rivals."""
-    return [entry for entry in entries if entry.variant not in (*PEERS, STREAM)]
+    """Without the entries that some groups have for each rival, and for our other mode."""
+    others = *PEERS, *SDPA_BACKENDS, STREAM, DETERMINISTIC
+    return [entry for entry in entries if entry.variant not in others]
 
 
 def groups_of(report: BenchmarkReport) -> list[str]:

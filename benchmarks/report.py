@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks import recorded
+from benchmarks.attention import DETERMINISTIC, SDPA_BACKENDS
 from benchmarks.layers import INDUCTOR, INDUCTOR_UPCAST, PEERS, STREAM
 from benchmarks.recorded import groups_of, ours, select
-from benchmarks.suites import DTYPES, SUITES
+from benchmarks.suites import DTYPES, MEMORY, SUITES
 from torch_kernels.benchmark import BenchmarkEntry, BenchmarkReport, plot_speedups
 from torch_kernels.benchmark._entry import BASELINE, OURS
 from torch_kernels.benchmark._files import write_atomically
@@ -27,6 +28,9 @@ _VARIANT_NAMES = {
     BASELINE: "Eager",
     INDUCTOR: "Inductor",
     INDUCTOR_UPCAST: "Inductor with `.float()`",
+    "cudnn": "cuDNN",
+    "flash": "Flash",
+    "efficient": "Efficient",
     STREAM: "Stream",
 }
 
@@ -35,14 +39,21 @@ def _speedups(results: BenchmarkReport, group: str, dtype: str = "bfloat16") -> 
     return [entry.speedup for entry in ours(select(results, group, dtype))]
 
 
+def _summary_cells(bf16: Sequence[float], fp16: Sequence[float] = ()) -> list[str]:
+    cells = [f"{ratio:.2f}x" for ratio in (statistics.geometric_mean(bf16), min(bf16))]
+    return [*cells, f"{statistics.geometric_mean(fp16):.2f}x" if fp16 else ""]
+
+
 def summary(results: BenchmarkReport) -> str:
     rows = []
     for group in groups_of(results):
-        bf16, fp16 = (_speedups(results, group, dtype) for dtype in DTYPES)
-        ratios = [statistics.geometric_mean(bf16), min(bf16)]
-        cells = [f"{ratio:.2f}x" for ratio in ratios]
-        cells.append(f"{statistics.geometric_mean(fp16):.2f}x" if fp16 else "")
-        rows.append([SUITES[group].title, SUITES[group].peer, *cells])
+        if group == MEMORY:
+            continue
+        title, peer = SUITES[group].title, SUITES[group].peer
+        speedups = (_speedups(results, group, dtype) for dtype in DTYPES)
+        rows.append([title, peer, *_summary_cells(*speedups)])
+        if ordered := [e.speedup for e in select(results, group) if e.variant == DETERMINISTIC]:
+            rows.append([f"{title}, deterministic", peer, *_summary_cells(ordered)])
     return markdown_table(["Work", "Peer", "bf16 geomean", "bf16 lowest", "fp16 geomean"], rows)
 
 
@@ -57,8 +68,7 @@ def _microseconds(milliseconds: float | None) -> str:
     return "" if milliseconds is None else f"{round(1000 * milliseconds, 2):.1f}"
 
 
-def layer_row(entries: Sequence[BenchmarkEntry]) -> dict[str, str]:
-    """The cells of one case of a fused layer by heading, from its variants' entries."""
+def _layer_row(entries: Sequence[BenchmarkEntry]) -> dict[str, str]:
     variants = {entry.variant: entry for entry in entries}
     our = variants[OURS]
     row = {"Case": our.test_name}
@@ -79,16 +89,51 @@ def layer_row(entries: Sequence[BenchmarkEntry]) -> dict[str, str]:
     return row
 
 
-def _layer_details(results: BenchmarkReport, group: str) -> str:
+def _attention_row(entries: Sequence[BenchmarkEntry]) -> dict[str, str]:
+    variants = {entry.variant: entry for entry in entries}
+    our = variants[OURS]
+    row = {"Case": our.test_name, "Ours, µs": _microseconds(our.latency_ms)}
+    for name in SDPA_BACKENDS:
+        cell = _microseconds(variants[name].latency_ms) if name in variants else "refuses"
+        row[f"{_VARIANT_NAMES[name]}, µs"] = cell
+    winner = min((e for e in entries if e.variant in SDPA_BACKENDS), key=lambda e: e.latency_ms)
+    row["Peer"] = _VARIANT_NAMES[winner.variant]
+    row |= {"Our rate": _rate(our), "Speed-up": f"{our.speedup:.2f}x"}
+    if ordered := variants.get(DETERMINISTIC):
+        row["Deterministic"] = f"{_microseconds(ordered.latency_ms)} µs, {ordered.speedup:.2f}x"
+    if stream := variants.get(STREAM):
+        row["Stream, µs"] = _microseconds(stream.latency_ms)
+        row["Of the stream"] = f"{stream.latency_ms / our.latency_ms:.2f}x"
+    return row
+
+
+def _memory_row(entries: Sequence[BenchmarkEntry]) -> dict[str, str]:
+    cells = {entry.variant: f"{entry.memory_mb:.3f}" for entry in entries}
+    return {
+        "Case": entries[0].test_name,
+        "Ours, MB": cells[OURS],
+        "Deterministic, MB": cells.get(DETERMINISTIC, ""),
+    }
+
+
+def case_row(entries: Sequence[BenchmarkEntry]) -> dict[str, str]:
+    """The cells of one case by heading, in a group that has an entry for each variant."""
+    group = entries[0].module_name
+    if SUITES[group].layer_cases:
+        return _layer_row(entries)
+    return _memory_row(entries) if group == MEMORY else _attention_row(entries)
+
+
+def _variant_details(results: BenchmarkReport, group: str) -> str:
     cases = itertools.groupby(select(results, group), lambda entry: entry.test_name)
-    rows = [layer_row(list(entries)) for _, entries in cases]
+    rows = [case_row(list(entries)) for _, entries in cases]
     table = markdown_table(list(rows[0]), [list(row.values()) for row in rows])
     return f"### {SUITES[group].title}\n\n{table}"
 
 
 def _details(results: BenchmarkReport, group: str) -> str:
-    if SUITES[group].layer_cases:
-        return _layer_details(results, group)
+    if SUITES[group].layer_cases or SUITES[group].attention_cases:
+        return _variant_details(results, group)
     rows = [
         [
             entry.test_name,

@@ -30,6 +30,15 @@ attention:
   - [4, 32, 4096, 64]
   - [4, 16, 4096, 128]
   - [1, 16, 16384, 128]
+attention_padded:
+  - [32, 12, 512, 64]
+  - [8, 16, 4096, 128]
+attention_memory:
+  - [1, 16, 4096, 128]
+  - [1, 16, 65536, 128]
+# Batch, cached tokens, heads of q, heads of k, head size.
+attention_decode:
+  - [8, 8192, 32, 8, 128]
 
 # Tokens, width, hidden width.
 gelu_mlp:

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from benchmarks import layers, workloads
+from benchmarks import attention, layers, workloads
 from torch_kernels.benchmark import Workload
 
 DTYPES = ("bfloat16", "float16")
 HOST = "host"
+MEMORY = "sdpa_memory"
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Suite:
         backend: The one to ask for by name, if any.
         in_readme: Whether it is among the headline figures.
         layer_cases: For a fused layer, these take the place of `cases`.
+        attention_cases: And these do for `torch_kernels.attention`.
     """
 
     title: str
@@ -29,13 +31,15 @@ class Suite:
     backend: str | None = None
     in_readme: bool = True
     layer_cases: Sequence[layers.LayerCase] = ()
+    attention_cases: Sequence[attention.AttentionCase] = ()
 
     @property
     def dtypes(self) -> tuple[str, ...]:
-        return DTYPES[:1] if self.layer_cases else DTYPES
+        return DTYPES[:1] if self.layer_cases or self.attention_cases else DTYPES
 
     def labels(self, group: str) -> list[str]:
-        return [case.label for case in self.layer_cases or self.cases(group)]
+        cases = self.layer_cases or self.attention_cases or self.cases(group)
+        return [case.label for case in cases]
 
 
 _Cases = Callable[[str], list[Workload]]
@@ -70,6 +74,21 @@ def _layer(title: str, cases: Iterable[layers.LayerCase], *, in_readme: bool = T
     return Suite(title, peer, lambda group: [], in_readme=in_readme, layer_cases=list(cases))
 
 
+def _sdpa(title: str, cases: Iterable[attention.AttentionCase], *, in_readme: bool = True) -> Suite:
+    peer = "the fastest SDPA backend"
+    return Suite(title, peer, lambda group: [], in_readme=in_readme, attention_cases=list(cases))
+
+
+def _dense(*, backward: bool) -> list[attention.AttentionCase]:
+    shapes = _SHAPES["attention"]
+    return [case for shape in shapes for case in attention.dense(shape, backward=backward)]
+
+
+def _padded(*, backward: bool) -> list[attention.AttentionCase]:
+    shapes = _SHAPES["attention_padded"]
+    return [case for shape in shapes for case in attention.padded(shape, backward=backward)]
+
+
 def _norms(*, backward: bool) -> list[layers.LayerCase]:
     return [
         layers.norm(name, shape, backward=backward)
@@ -102,6 +121,15 @@ SUITES = {
     "norm_training": _layer("Norms, fwd+bwd", _norms(backward=True)),
     "rope": _layer("Rotary embedding", map(layers.rope, _SHAPES["rope"]), in_readme=False),
     "loss": _layer("Head and loss, fwd+bwd", map(layers.loss, _SHAPES["loss"])),
+    "sdpa": _sdpa("Attention, fwd", _dense(backward=False)),
+    "sdpa_training": _sdpa("Attention, fwd+bwd", _dense(backward=True)),
+    "sdpa_padded": _sdpa("Padded attention, fwd", _padded(backward=False)),
+    "sdpa_padded_training": _sdpa("Padded attention, fwd+bwd", _padded(backward=True)),
+    "sdpa_decode": _sdpa("Decoding attention", map(attention.decode, _SHAPES["attention_decode"])),
+    # It has no peer, so it is in no summary.
+    MEMORY: _sdpa(
+        "Attention's memory", attention.memory(_SHAPES["attention_memory"]), in_readme=False
+    ),
     "triton_gemm": Suite("Triton GEMM", "cuBLAS", _each(workloads.gemm, _DENSE), "triton"),
     "cutile_gemm": Suite("cuTile GEMM", "cuBLAS", _each(workloads.gemm, _DENSE), "cutile"),
     "attention": Suite("Triton attention, fwd", _FLASH, _attention(backward=False), "triton"),

@@ -194,3 +194,20 @@ def test_host_time_is_measured_in_each_grad_mode():
     entries = measure_host_time(torch.bfloat16)
     assert [entry.test_name for entry in entries] == ["inference_mode", "no_grad", "with grad"]
     assert all(entry.speedup > 0 and entry.kernel.startswith("gemm_sm90") for entry in entries)
+
+
+def test_a_rival_that_cannot_win_takes_only_two_turns():
+    times = {"ours": 9.0, "fast": 1.0, "close": 1.2, "hopeless": 2.0}
+    turns = dict.fromkeys(times, 0)
+
+    class Fixed:
+        def __init__(self, name):
+            self.name = name
+
+        def run_for(self, milliseconds):
+            turns[self.name] += 1
+            return times[self.name]
+
+    variants = {name: Fixed(name) for name in times}
+    assert race(variants, rivals=["fast", "close", "hopeless"]) == times
+    assert turns == {"ours": 9, "fast": 9, "close": 9, "hopeless": 2}

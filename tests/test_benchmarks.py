@@ -8,7 +8,16 @@ import pytest
 import torch
 
 from benchmarks import __main__ as command
-from benchmarks import calibrate, layers, recorded, report, suites, workloads
+from benchmarks import (
+    attention,
+    attention_race,
+    calibrate,
+    layers,
+    recorded,
+    report,
+    suites,
+    workloads,
+)
 from benchmarks.layer_race import measure_layer
 from torch_kernels.benchmark import (
     BenchmarkEntry,
@@ -28,6 +37,7 @@ KERNELS = {
     "cutile_gemm": "gemm_cutile",
     "attention": "flash_attention",
     "attention_training": "flash_attention",
+    **{group: "attention_sm90" for group in suites.SUITES if group.startswith("sdpa")},
 }
 
 
@@ -163,7 +173,7 @@ def test_a_layer_is_raced_against_every_peer_and_published(group, results, tree,
 
     run.save_json(tree / "run.json")
     report.main(["--merge", str(tree / "run.json")])
-    row = " | ".join(report.layer_row(entries).values())
+    row = " | ".join(report.case_row(entries).values())
     assert f"| {row} |" in (tree / "docs/performance.md").read_text("utf-8")
 
 
@@ -187,10 +197,96 @@ def test_a_layer_that_fails_does_not_lose_the_others(tmp_path, monkeypatch, caps
     assert all(word in printed.out for word in ("Ours", "Eager", "Inductor", "Of the stream"))
 
 
+TOY_ATTENTION = {
+    "sdpa": attention.dense((2, 2, 24, 16), backward=False)[:1],
+    "sdpa_training": attention.dense((2, 2, 24, 16), backward=True)[1:],
+    "sdpa_padded": attention.padded((3, 2, 32, 16), backward=False)[:1],
+    "sdpa_padded_training": attention.padded((3, 2, 32, 16), backward=True)[1:],
+    "sdpa_decode": [attention.decode((2, 40, 4, 2, 16))],
+    "sdpa_memory": attention.memory([(1, 2, 16, 16)]),
+}
+
+
+@pytest.fixture
+def _toy_attention(monkeypatch):
+    for group, cases in TOY_ATTENTION.items():
+        suite = replace(suites.SUITES[group], attention_cases=cases)
+        monkeypatch.setitem(suites.SUITES, group, suite)
+    monkeypatch.setattr(command, "_why_cannot_run", lambda group: None)
+    monkeypatch.setattr(command.gc, "collect", lambda: 0)
+    brief = replace(load_benchmark_config(), rounds=3, round_ms=1)
+    monkeypatch.setattr(attention_race, "load_benchmark_config", lambda: brief)
+    if not torch.cuda.is_available():
+        counters = {"requested_bytes.all.current": 5000, "requested_bytes.all.peak": 15000}
+        monkeypatch.setattr(torch.cuda, "memory_stats", lambda: counters)
+        monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda: None)
+        monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+
+
+@pytest.mark.usefixtures("_toy_attention")
+def test_attention_is_raced_against_each_backend_and_published(results, tree):
+    assert command.main(["--groups", *TOY_ATTENTION, "--output", str(tree / "run.json")]) == 0
+    run = BenchmarkReport.from_json(tree / "run.json")
+    run.environment["GPU"] = results.environment["GPU"]
+    pages = report.pages(recorded.merge(results, run))
+    page = pages[tree / "docs/performance.md"]
+    assert "Padded attention, fwd vs the fastest SDPA backend" in pages[tree / "README.md"]
+    assert "| Attention, fwd+bwd, deterministic |" in page
+
+    for group in list(TOY_ATTENTION)[:-1]:
+        entries = recorded.select(run, group)
+        times = {entry.variant: entry.latency_ms for entry in entries}
+        assert (times.pop("deterministic", None) is not None) == (group == "sdpa_training")
+        assert (times.pop("stream", None) is not None) == (group == "sdpa_decode")
+        del times["torch_kernels"]
+        row = report.case_row(entries)
+        assert entries[0].baseline_ms == min(times.values()) == times[row["Peer"].lower()]
+        assert list(row.values()).count("refuses") == 3 - len(times)
+        assert f"| {' | '.join(row.values())} |" in page
+    if not torch.cuda.is_available():
+        # The counters' 10000 bytes, less an output and three gradients of 1024 each.
+        assert "| 1 x 2 x 16 x 16, causal, fwd+bwd | 0.006 | 0.006 |" in page
+    assert not torch.are_deterministic_algorithms_enabled()
+    assert torch.utils.deterministic.fill_uninitialized_memory
+
+
+@pytest.mark.usefixtures("_toy_attention")
+def test_attention_that_ignores_the_mask_loses_only_its_group(tmp_path, monkeypatch, capsys):
+    def unmasked(q, k, v, attn_mask=None, **options):
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, **options)
+
+    monkeypatch.setattr(attention.torch_kernels, "attention", unmasked)
+    path = tmp_path / "run.json"
+    assert command.main(["--groups", "sdpa_padded", "sdpa", "--output", str(path)]) == 1
+    assert recorded.groups_of(BenchmarkReport.from_json(path)) == ["sdpa"]
+    assert "from float64, past the" in capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("_toy_attention")
+def test_the_deterministic_result_is_checked_too(monkeypatch):
+    def wrong_if_deterministic(q, *rest, **options):
+        q = -q if torch.are_deterministic_algorithms_enabled() else q
+        return torch.nn.functional.scaled_dot_product_attention(q, *rest, **options)
+
+    monkeypatch.setattr(attention.torch_kernels, "attention", wrong_if_deterministic)
+    with pytest.raises(WrongResultError):
+        attention_race.measure_attention("sdpa_training", *TOY_ATTENTION["sdpa_training"])
+
+
+@pytest.mark.usefixtures("_toy_attention")
+def test_a_backend_that_breaks_is_not_taken_for_one_that_refuses(monkeypatch):
+    def broken(*inputs, **options):
+        raise RuntimeError("out of memory")
+
+    monkeypatch.setattr(attention, "_sdpa_on", broken)
+    with pytest.raises(RuntimeError, match="out of memory"):
+        attention_race.measure_attention("sdpa", *TOY_ATTENTION["sdpa"])
+
+
 @pytest.mark.parametrize("backward", [False, True])
 def test_attention_races_flash_attention_2(backward, device):
     _, causal = workloads.attention("attention", (2, 2, 256, 64), backward=backward)
-    ours, _ = measure(causal, torch.float16, device)
+    ours, _ = measure(causal, torch.float16, device, backends=["triton"] * (device == "cuda"))
     assert ours.test_name == "2 x 2 x 256 x 64, causal"
     assert ours.kernel.startswith("flash_attention") == (device == "cuda")
 

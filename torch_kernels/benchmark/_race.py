@@ -9,7 +9,7 @@ import math
 import random
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,9 @@ import torch
 # A cache hint can keep part of the inputs in L2 for good, so they overflow it many times.
 _CACHE_OVERFLOW = 16
 _MAX_INPUT_SETS = 128
+# A rival this far behind after these rounds cannot win: the order of turns is worth about 10%.
+_HOPELESS_RATIO = 1.3
+_QUALIFYING_ROUNDS = 2
 
 
 def input_set_count(input_bytes: int) -> int:
@@ -104,20 +107,34 @@ class Loop:
                 return 1000 * elapsed_ms / calls
 
 
-def _medians(names: Iterable[str], turn: Callable[[str], float], rounds: int) -> dict[str, float]:
+def _medians(
+    names: Iterable[str], turn: Callable[[str], float], rounds: int, rivals: Collection[str] = ()
+) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in names}
     shuffler = random.Random(0)
-    for _ in range(rounds):
-        for name in shuffler.sample(list(times), len(times)):
+    running = list(times)
+    for finished in range(rounds):
+        if rivals and finished == _QUALIFYING_ROUNDS:
+            limit = _HOPELESS_RATIO * min(max(times[name]) for name in rivals)
+            running = [name for name in running if name not in rivals or min(times[name]) <= limit]
+        for name in shuffler.sample(running, len(running)):
             times[name].append(turn(name))
     return {name: statistics.median(turns) for name, turns in times.items()}
 
 
 def race(
-    variants: Mapping[str, Replay | Loop], *, rounds: int = 9, round_ms: float = 25
+    variants: Mapping[str, Replay | Loop],
+    *,
+    rounds: int = 9,
+    round_ms: float = 25,
+    rivals: Collection[str] = (),
 ) -> dict[str, float]:
-    """The time of one call of each variant, in microseconds."""
-    return _medians(variants, lambda name: variants[name].run_for(round_ms), rounds)
+    """The time of one call of each variant, in microseconds.
+
+    `rivals` names variants of which only the fastest matters. One that takes over 1.3 times as long
+    as another in the first two rounds takes no more turns.
+    """
+    return _medians(variants, lambda name: variants[name].run_for(round_ms), rounds, rivals)
 
 
 def race_on_host(

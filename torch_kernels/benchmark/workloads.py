@@ -171,9 +171,11 @@ def flash_attention(
     """
     batch, heads, length, head_size = shape
     ours: Function = functools.partial(torch_kernels.flash_attention, causal=causal)
+    triton: Function = functools.partial(ours, backend="triton")
     pytorch = functools.partial(pytorch, is_causal=causal)
     if backward:
-        ours, pytorch = _with_gradients(ours), _with_gradients(pytorch)
+        ours, triton = _with_gradients(ours), _with_gradients(triton)
+        pytorch = _with_gradients(pytorch)
     # By convention, the backward pass counts as five products, and a causal mask halves them all.
     products = 7 if backward else 2
     input_count = 4 if backward else 3
@@ -184,7 +186,7 @@ def flash_attention(
         ours,
         pytorch,
         oracle=functools.partial(_attention_in_chunks, causal=causal),
-        backends={"triton": ours},
+        backends={"triton": triton},
         sample=_last_head,
         sampled_inputs=input_count,
         flops=products * batch * heads * length**2 * head_size * (1 if causal else 2),
@@ -193,19 +195,27 @@ def flash_attention(
 
 
 def _with_gradients(attention: Function) -> Function:
+    """Its inputs are those of `attention`, and then the output's gradient."""
+
     def forward_and_backward(*inputs: Tensor) -> tuple[Tensor, ...]:
         # New leaves, because autograd ties a leaf to the stream that first used it, and a CUDA
         # graph must not wait on another. On this thread, so that last_kernel() sees the launches.
         leaves = [x.detach().requires_grad_() for x in inputs[:3]]
         with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
-            out = attention(*leaves)
-            return out.detach(), *torch.autograd.grad(out, leaves, inputs[3])
+            out = attention(*leaves, *inputs[3:-1])
+            return out.detach(), *torch.autograd.grad(out, leaves, inputs[-1])
 
     return forward_and_backward
 
 
 def _attention_in_chunks(
-    q: Tensor, k: Tensor, v: Tensor, grad: Tensor | None = None, *, causal: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    grad: Tensor | None = None,
+    *,
+    causal: bool,
+    mask: Tensor | None = None,
 ) -> Outputs:
     """The definition, on a few queries at a time: a long sequence's scores take gigabytes."""
     scale = q.shape[-1] ** -0.5
@@ -216,6 +226,8 @@ def _attention_in_chunks(
         scores = scale * q[:, :, rows] @ k.mT
         if causal:
             scores.masked_fill_(positions > positions[rows, None], -math.inf)
+        if mask is not None:
+            scores.masked_fill_(~mask.expand(-1, -1, len(positions), -1)[:, :, rows], -math.inf)
         weights = scores.softmax(-1)
         out[:, :, rows] = weights @ v
         if grad is not None:
