@@ -2,14 +2,21 @@
 
 import torch
 from differentiation import as_tuple
-from op_table import OPS, Case, layers, norms, rope
+from op_table import OPS, Case, attention, layers, norms, rope
+
+from torch_kernels.ops._registration import ROWS
 
 OPS_BY_NAME = {op.name: op for op in OPS}
-NATIVE_TWIN = {"gemm_triton": "gemm", "gemm_cutile": "gemm"}
+NATIVE_TWIN = {
+    "gemm_triton": "gemm",
+    "gemm_cutile": "gemm",
+    "flash_attention": "attention",
+    "flash_attention_triton": "attention",
+}
 
 # An export or a compilation takes seconds. So on the CPU the fused layers share one model per
 # family, with a few samples each, where any other op has a model of all its samples.
-FAMILIES = {"layers": layers.OPS, "norms": norms.OPS, "rope": rope.OPS}
+FAMILIES = {"layers": layers.OPS, "norms": norms.OPS, "rope": rope.OPS, "attention": attention.OPS}
 FUSED_OPS = tuple(op for family in FAMILIES.values() for op in family)
 BASIC_OPS = tuple(op for op in OPS if op not in FUSED_OPS)
 
@@ -25,6 +32,8 @@ _MORE_SAMPLES = {
     "add_layer_norm": ("broadcast_residual",),
     "add_rms_norm": ("wide_residual",),
     "rope": ("wide_tables", "packed_interleaved", "empty"),
+    "attention": ("wide_bias", "empty_keys"),
+    "flash_attention": ("unaligned_width", "negative_scale"),
 }
 
 
@@ -54,12 +63,18 @@ def contiguous(args):
     )
 
 
+def _defaults(op):
+    return [parameter.default_value for parameter in op._schema.arguments]
+
+
 def count_served(cases, arguments, results):
     """How many calls launch our kernels in PyTorch. Asserts that `results` has their bits."""
     count = 0
     for case, strided, result in zip(cases, arguments, results, strict=True):
         # The layout chooses the kernel.
         name, args = native_name(case.op), contiguous(strided)
+        if case.op.name in NATIVE_TWIN:
+            args = ROWS[case.ours].twin_arguments(*args, *_defaults(case.ours)[len(args) :])
         if getattr(torch.ops.Kernels, f"_{name}_supported")(*args):
             expected = as_tuple(getattr(torch.ops.Kernels, name)(*args))
             torch.testing.assert_close(

@@ -3,50 +3,23 @@
 import math
 
 import torch
-import torch.nn.functional as F
 from accuracy import assert_accurate, to_float64
 from op_table import Maker
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from op_table.attention import pytorch_masked_attention
 
 CALL_COUNT = 5
 
 
-def pytorch(
-    q,
-    k,
-    v,
-    attn_mask=None,
-    *,
-    is_causal=False,
-    scale=None,
-    enable_gqa=False,
-    key_lengths=None,
-    window=(None, None),
-    lower_right=False,
-):
-    """SDPA, with all that hides keys as one additive mask."""
-    batch, queries, keys = q.shape[0], q.shape[2], k.shape[2]
-    lengths = torch.full((batch,), keys) if key_lengths is None else key_lengths.clamp(0, keys)
-    lengths = lengths.to(q.device).view(batch, 1, 1, 1)
-    rows, columns = (torch.arange(size, device=q.device) for size in (queries, keys))
-    ahead = columns - rows[:, None] - (lengths - queries if lower_right else 0)
-    left, right = (math.inf if side is None else side for side in window)
-    is_seen = (columns < lengths) & (ahead >= -left) & (ahead <= (0 if is_causal else right))
-    bias = q.new_zeros(())
-    if attn_mask is not None and attn_mask.dtype == torch.bool:
-        is_seen = is_seen & attn_mask
-    elif attn_mask is not None:
-        bias = attn_mask
-    mask = torch.where(is_seen, bias, -math.inf)
-    # The fused kernel takes neither grouped heads, a strided mask, nor a scale that is negative.
-    if enable_gqa:
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    if scale is not None and scale < 0:
-        q, scale = -q, -scale
-    is_fused = q.is_cuda and q.numel() and k.numel()
-    with sdpa_kernel([SDPBackend.MATH, *([SDPBackend.EFFICIENT_ATTENTION] if is_fused else [])]):
-        out = F.scaled_dot_product_attention(q, k, v, mask.contiguous(), scale=scale)
-    return out.where((mask > -math.inf).any(-1, keepdim=True), 0)
+def arguments(q, k, v, attn_mask=None, *, window=(None, None), **options):
+    """All of the row's, from those of `torch_kernels.attention`."""
+    left, right = (-1 if side is None else side for side in window)
+    named = {"attn_mask": attn_mask, "window_left": left, "window_right": right, **options}
+    parameters = torch.ops.Kernels.attention.default._schema.arguments[3:]
+    return [q, k, v, *(named.get(each.name, each.default_value) for each in parameters)]
+
+
+def pytorch(*args, **options):
+    return pytorch_masked_attention(*arguments(*args, **options))
 
 
 def run(attention, q, k, v, padding, bias, lengths):
@@ -63,13 +36,13 @@ def run(attention, q, k, v, padding, bias, lengths):
 
 
 def inputs(batch, queries, keys, dtype, device="cpu", seed=0):
-    """Some rows have no key, and some lengths are out of range."""
+    """For a batch of up to 4. Some rows have no key, and some lengths are out of range."""
     t = Maker(device, dtype, seed)
     padding, bias = t(batch, 1, 1, keys) > -0.5, t(4, queries, keys)
     padding[1:2] = False
     bias[bias < -1] = -math.inf
     bias[:, 2:3] = -math.inf
-    lengths = torch.tensor([keys // 2 + seed, keys + 5, -1, keys - 1] * batch, device=device)
+    lengths = torch.tensor([keys // 2 + seed, keys + 5, -1, keys - 1], device=device)
     operands = t(batch, 4, queries, 16), t(batch, 2, keys, 16), t(batch, 2, keys, 8)
     return *operands, padding, bias, lengths[:batch].clone()
 

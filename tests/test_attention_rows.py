@@ -8,19 +8,11 @@ import pytest
 import torch
 from accuracy import assert_accurate, assert_matches, to_float64
 from c_api import Route
+from masked_attention import arguments
 from op_table import HALF_DTYPES, Maker, dtypes
 
 from torch_kernels import dlpack
 from torch_kernels.ops._routes import route_on_hopper
-
-PARAMETERS = torch.ops.Kernels.attention.default._schema.arguments
-
-
-def arguments(q, k, v, attn_mask=None, *, window=(None, None), **options):
-    """All of the row's, from those of `torch_kernels.attention`."""
-    left, right = (-1 if side is None else side for side in window)
-    named = {"attn_mask": attn_mask, "window_left": left, "window_right": right, **options}
-    return [q, k, v, *(named.get(each.name, each.default_value) for each in PARAMETERS[3:])]
 
 
 def through_c_api(*args, **options):

@@ -12,6 +12,7 @@ import torch
 from accuracy import assert_accurate, to_float64
 from bridge_table import OPS_BY_NAME
 from differentiation import as_tuple
+from masked_attention import assert_our_kernels_ran
 from onnx import AttributeProto, TensorProto, helper
 from onnx_models import Function, cpu_session, export_quietly, run_session
 from op_table import (
@@ -86,11 +87,18 @@ def our_nodes(graph):
     return [node for node in graph.node if node.domain == DOMAIN]
 
 
+def is_stored(path):
+    return path.parent == FIXTURES
+
+
 def test_nodes_follow_the_schemas(path):
     def describe(node):
         values = {each.name: helper.get_attribute_value(each) for each in node.attribute}
         return node.op_type, list(node.input), values
 
+    # The stored nodes leave these attributes at their defaults.
+    unbounded = {"dropout_p": 0, "window_left": -1, "window_right": -1, "lower_right": 0}
+    others = {} if is_stored(path) else {**unbounded, "enable_gqa": 1}
     model = onnx.load(path)
     assert {entry.domain: entry.version for entry in model.opset_import}["torch_kernels"] == 1
     assert list(map(describe, model.graph.node)) == [
@@ -100,11 +108,15 @@ def test_nodes_follow_the_schemas(path):
         ("Linear", ["x", "w", "", "skip"], {"activation": 4}),
         ("Gelu", ["x"], {"approximate": 0}),
         ("Gelu", ["x"], {"approximate": 1}),
-        ("Attention", ["q", "q", "q"], {"is_causal": 0, "enable_gqa": 0}),
-        ("Attention", ["q", "kv", "kv"], {"is_causal": 1, "scale": 0.25, "enable_gqa": 1}),
+        ("Attention", ["q", "q", "q"], {"is_causal": 0, "enable_gqa": 0, **others}),
+        (
+            "Attention",
+            ["q", "kv", "kv"],
+            {"is_causal": 1, "scale": 0.25, "enable_gqa": 1, **others},
+        ),
     ]
     for attribute in (each for node in model.graph.node for each in node.attribute):
-        is_float = attribute.name in ("alpha", "beta", "scale")
+        is_float = attribute.name in ("alpha", "beta", "scale", "dropout_p")
         assert attribute.type == (AttributeProto.FLOAT if is_float else AttributeProto.INT)
 
 
@@ -115,6 +127,11 @@ def test_every_node_has_a_standard_function(path):
         "Gelu": (["x"], ["approximate"]),
         "Attention": (["q", "k", "v"], ["is_causal", "scale", "enable_gqa"]),
     }
+    if not is_stored(path):
+        signatures["Attention"] = layer_signature(
+            "q k v attn_mask key_lengths",
+            "dropout_p is_causal scale enable_gqa window_left window_right lower_right",
+        )
     stored = {name for name, each in node_types().items() if each.may_be_stored}
     assert stored == {*signatures, *LAYER_SIGNATURES}
     onnx.checker.check_model(path, full_check=True)
@@ -133,6 +150,17 @@ def test_the_file_runs(path, batch, with_library):
     ours = run_session(cpu_session(path, with_library=with_library), inputs)
     exact = every_node_type(PYTORCH, *map(to_float64, inputs))
     assert_accurate(ours, every_node_type(PYTORCH, *inputs), exact)
+
+
+@pytest.mark.ort_cuda
+@pytest.mark.parametrize("device", ["cuda"])
+def test_the_stored_file_runs_our_kernels(device, on_hopper):
+    session = ort_bridge.create_session(FIXTURES / "version_1.onnx", device)
+    inputs = [tensor.to(device) for tensor in inputs_of(7)]
+    ours = [out.to(device) for out in run_session(session, inputs)]
+    exact = every_node_type(PYTORCH, *map(to_float64, inputs))
+    assert_accurate(ours, every_node_type(PYTORCH, *inputs), exact)
+    assert_our_kernels_ran(lambda: run_session(session, inputs), 2, is_fused=on_hopper)
 
 
 def layer_signature(inputs, attributes=""):

@@ -4,7 +4,7 @@ import hard_layers
 import onnx
 import pytest
 import torch
-from bridge_table import FAMILIES, few_cases
+from bridge_table import FAMILIES, few_cases, native_name
 from onnx_models import (
     Function,
     cpu_session,
@@ -32,7 +32,9 @@ def our_node_types(path):
 @dtypes(torch.float16)
 def test_samples_are_nodes_with_accurate_bodies(family, dtype, tmp_path):
     samples = export_cases(few_cases(family), dtype, tmp_path / "model.onnx")
-    assert our_node_types(samples.path) == [node_type_of(case.op.name) for case in samples.cases]
+    assert our_node_types(samples.path) == [
+        node_type_of(native_name(case.op)) for case in samples.cases
+    ]
     for with_library in False, True:
         samples.assert_accurate(cpu_session(samples.path, with_library=with_library))
 

@@ -24,7 +24,7 @@ from ort_bridge._format import DOMAIN
 pytestmark = pytest.mark.slow
 
 KERNELS = torch.ops.Kernels
-NODE_TYPES = {"gemm_triton": "Gemm", "gemm_cutile": "Gemm", "flash_attention": "Attention"}
+NODE_TYPES = {"gemm_triton": "Gemm", "gemm_cutile": "Gemm"}
 
 # Exports are slow. These ops share their nodes or their references with one that gets every dtype.
 _FEWER_DTYPES = {
@@ -84,7 +84,7 @@ def test_exactly_the_served_samples_are_nodes(samples_of, name, dtype):
         ("gemm", ["odd_tt", "alpha", "addmm", "batched_bias", "dot", "beta_of_0", "empty_k"]),
         # ONNX Runtime has no GELU at float64's precision.
         ("linear", ["bias", "relu_residual", "silu", "vector_weight"]),
-        ("flash_attention", ["odd", "grouped", "unaligned_width", "negative_scale"]),
+        ("attention", ["padded", "bias", "lengths", "unaligned_width"]),
     ],
 )
 def test_float64_is_standard_onnx_at_full_precision(tmp_path, name, samples):

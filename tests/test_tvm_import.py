@@ -174,7 +174,7 @@ def test_what_tvm_cannot_import_is_named(model, message):
 
 def test_operators_that_tvm_alone_gets_wrong():
     def function(x, counts):
-        scaled = counts * 0.5 + (counts >= 1.5) + counts / (counts + 1)
+        scaled = counts * 0.5 + (counts >= 1.5) + counts / (counts + 1) + counts.clamp(min=1)
         return torch.sub(x, x * x, alpha=3), F.layer_norm(x + 1e4, (384,)), x + scaled / len(x)
 
     args = torch.randn(3, 384), torch.arange(384) % 3

@@ -3,7 +3,7 @@
 import hard_layers
 import pytest
 import torch
-from bridge_table import FAMILIES, OPS_BY_NAME, few_cases
+from bridge_table import FAMILIES, OPS_BY_NAME, few_cases, native_name
 from differentiation import as_tuple
 from op_table import HALF_DTYPES, dtypes
 from test_tvm_import import HOPPER, Function, assert_cuda_compiles, library_calls
@@ -21,7 +21,9 @@ def test_samples_call_the_library_on_a_gpu_and_are_accurate_on_llvm(family):
     mod, params = tvm_bridge.convert_to_relax(Function(samples.run), samples.tensors)
     # A call whose results are all empty is dropped.
     results = zip(samples.cases, map(as_tuple, samples.run(*samples.tensors)), strict=True)
-    called = [case.op.name for case, outputs in results if any(out.numel() for out in outputs)]
+    called = [
+        native_name(case.op) for case, outputs in results if any(out.numel() for out in outputs)
+    ]
     expected = [f"torch_kernels.{name}" for name in called]
     assert library_calls(mod, params, HOPPER) == expected
     samples.assert_accurate(samples.compile("llvm")(*samples.tensors))

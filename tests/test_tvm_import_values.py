@@ -6,7 +6,14 @@ import pytest
 import torch
 import tvm
 from accuracy import assert_accurate, to_float64
-from bridge_table import BASIC_OPS, NATIVE_TWIN, count_served, is_in_library, native_name
+from bridge_table import (
+    BASIC_OPS,
+    NATIVE_TWIN,
+    OPS_BY_NAME,
+    count_served,
+    is_in_library,
+    native_name,
+)
 from op_table import HALF_DTYPES, OPS, Case, dtypes
 from test_tvm_import import HOPPER, Function, assert_cuda_compiles, library_calls
 
@@ -83,7 +90,9 @@ def test_only_public_native_ops_call_the_library(op):
     assert library_calls(mod, params, "llvm") == []
 
 
-@pytest.mark.parametrize("op", [op for op in OPS if op.name in NATIVE_TWIN], ids=lambda op: op.name)
+@pytest.mark.parametrize(
+    "op", [op for op in BASIC_OPS if op.name in NATIVE_TWIN], ids=lambda op: op.name
+)
 @dtypes(*HALF_DTYPES, torch.float32)
 def test_a_twin_is_imported_exactly_as_its_native_op(op, dtype):
     def lowered(op_to_call):
@@ -103,12 +112,7 @@ def test_every_kind_of_argument_compiles_into_a_library_call():
 
 
 def test_references_compile_for_cuda():
-    ops = {op.name: op for op in OPS}
-    parts = [
-        Samples.of(ops["linear"], ["matrix_bias"], "cpu", *HALF_DTYPES),
-        Samples.of(ops["flash_attention"], ["grouped", "empty_keys"], "cpu", torch.bfloat16),
-    ]
-    samples = Samples(*(first + second for first, second in zip(*parts, strict=True)))
+    samples = Samples.of(OPS_BY_NAME["linear"], ["matrix_bias"], "cpu", *HALF_DTYPES)
     assert_cuda_compiles(samples.compile(tvm.target.Target(HOPPER)))
 
 

@@ -3,6 +3,7 @@
 import copy
 import types
 
+import masked_attention
 import pytest
 import torch
 import torch.nn.functional as F
@@ -48,6 +49,7 @@ _UNFUSED = types.SimpleNamespace(
     add_layer_norm=_after_add(_mixed(F.layer_norm)),
     add_rms_norm=_after_add(_mixed(F.rms_norm)),
     rope=pytorch_rope,
+    attention=masked_attention.pytorch,
     linear_cross_entropy=_loss,
 )
 
@@ -56,12 +58,8 @@ def _heads(x):
     return x.unflatten(-1, (-1, HEAD_WIDTH)).transpose(1, 2)
 
 
-def _attend(q, k, v, mask=None):
-    """Left to the runtime's own kernels, in float32, which each of them has."""
-    wide = torch.promote_types(q.dtype, torch.float32)
-    scores = q.to(wide) @ k.to(wide).mT * HEAD_WIDTH**-0.5
-    weights = (scores if mask is None else scores + mask).softmax(-1)
-    return (weights @ v.to(wide)).to(q.dtype).transpose(1, 2).flatten(2)
+def _merged(heads):
+    return heads.transpose(1, 2).flatten(2)
 
 
 class _Block(nn.Module):
@@ -107,6 +105,7 @@ class _Block(nn.Module):
         if with_products:
             # The projections, the attention's output, the two halves of the MLP, and the logits.
             assert sum("gemm_sm90" in name for name in ours) >= 5, ours
+        masked_attention.assert_our_kernels_ran(function, 1, is_fused=with_products)
 
 
 class Llama(_Block):
@@ -116,6 +115,7 @@ class Llama(_Block):
         "rms_norm",
         "multi_linear_3",
         "rope",
+        "attention",
         "linear",
         "add_rms_norm",
         "gated_mlp",
@@ -142,7 +142,6 @@ class Llama(_Block):
         angles = torch.outer(torch.arange(MAX_TOKENS), frequencies).repeat(1, 2).to(device)
         self.register_buffer("cos", angles.cos())
         self.register_buffer("sin", angles.sin())
-        self.register_buffer("mask", angles.new_full((MAX_TOKENS,) * 2, -torch.inf).triu(1))
 
     def run(self, ops, tokens, target):
         length = tokens.shape[1]
@@ -150,17 +149,20 @@ class Llama(_Block):
         normed = ops.rms_norm(x, (WIDTH,), self.first_scale, eps=1e-6)
         q, k, v = map(_heads, ops.multi_linear(normed, [self.query, self.key, self.value]))
         q, k = ops.rope(q, k, self.cos[:length], self.sin[:length])
-        attended = ops.linear(_attend(q, k, v, self.mask[:length, :length]), self.output)
+        attended = ops.linear(
+            _merged(ops.attention(q, k, v, is_causal=True, enable_gqa=True)), self.output
+        )
         normed, x = ops.add_rms_norm(attended, x, (WIDTH,), self.second_scale, eps=1e-6)
         x = ops.gated_mlp(normed, self.gate, self.up, self.down, residual=x)
         return x, ops.linear_cross_entropy(x, self.head, target, reduction="none")
 
 
 class Bert(_Block):
-    """Biases, a sum that nothing reads, a transposed weight, and a head tied to the embedding."""
+    """Biases, a mask, a sum that nothing reads, a transposed weight, and a tied head."""
 
     rows = (
         "multi_linear_3",
+        "attention",
         "linear",
         "add_layer_norm",
         "mlp",
@@ -187,7 +189,8 @@ class Bert(_Block):
         x = F.embedding(tokens, self.words)
         weights = [self.query, self.key, self.value]
         projected = ops.multi_linear(x, weights, [self.query_bias, None, self.value_bias])
-        attended = ops.linear(_attend(*map(_heads, projected)), self.output, self.output_bias)
+        heads = ops.attention(*map(_heads, projected), (target >= 0)[:, None, None, :])
+        attended = ops.linear(_merged(heads), self.output, self.output_bias)
         first = self.first_scale, self.first_shift
         x, _ = ops.add_layer_norm(attended, x, (WIDTH,), *first, eps=1e-12)
         x = ops.mlp(x, self.transposed_up.T, self.up_bias, self.down, self.down_bias, residual=x)

@@ -9,7 +9,7 @@ import onnx_ir as ir
 import torch
 
 from torch_kernels.ops._registration import ROWS
-from torch_kernels.ops._row import JitRow, NativeRow, PlannedTwin, Row
+from torch_kernels.ops._row import JitRow, NativeRow, Row
 
 ONNX_DTYPES = {
     torch.float16: ir.DataType.FLOAT16,
@@ -47,7 +47,7 @@ class NodeType:
     parameters: tuple[Parameter, ...]
     output_count: int
     reference: Callable[..., Any]
-    owner: type[Row | PlannedTwin]
+    is_in_core: bool
 
     @property
     def op_type(self) -> str:
@@ -62,13 +62,9 @@ class NodeType:
         return [parameter for parameter in self.parameters if parameter.kind is not torch.Tensor]
 
     @property
-    def is_in_core(self) -> bool:
-        return self.owner is NativeRow
-
-    @property
     def may_be_stored(self) -> bool:
         """Private ops may change, and those that exist only in Python have nothing to run on."""
-        return self.owner is not JitRow and not self.op_name.startswith("_")
+        return self.is_in_core and not self.op_name.startswith("_")
 
     def run(self, *args: Any) -> list[torch.Tensor]:
         outputs = self.reference(*args)
@@ -84,24 +80,19 @@ def parameters_of(schema: torch.FunctionSchema) -> tuple[Parameter, ...]:
     return tuple(map(describe, schema.arguments))
 
 
-def _twin_of(row: Row) -> Row | PlannedTwin:
-    return (row.native_twin if isinstance(row, JitRow) else None) or row
-
-
 @functools.cache
 def node_type_of(row: Row) -> NodeType:
-    twin = _twin_of(row)
-    schema = (
-        torch._C.parse_schema(twin.schema) if isinstance(twin, PlannedTwin) else twin.op._schema
-    )
+    if isinstance(row, JitRow) and row.native_twin is not None:
+        return node_type_of(row.native_twin)
+    schema = row.op._schema
     name = schema.name.rpartition("::")[2]
-    return NodeType(name, parameters_of(schema), len(schema.returns), twin.reference, type(twin))
+    is_in_core = isinstance(row, NativeRow)
+    return NodeType(name, parameters_of(schema), len(schema.returns), row.reference, is_in_core)
 
 
 def node_arguments(row: Row, args: Sequence[Any]) -> Sequence[Any]:
     """All the arguments of a call of `row`, in the order of its node type's parameters."""
-    twin = _twin_of(row)
-    return twin.convert(*args) if isinstance(twin, PlannedTwin) else args
+    return row.twin_arguments(*args) if isinstance(row, JitRow) else args
 
 
 def node_types() -> dict[str, NodeType]:

@@ -110,6 +110,11 @@ def _gather(x: Tensor, dim: int, index: Tensor) -> Tensor:
     return x.gather(dim, index.where(is_valid, 0)).where(is_valid, math.nan)
 
 
+def _any(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """ONNX Runtime does not reduce an empty tensor along an axis that is counted from the end."""
+    return x.any() if dim is None else x.any(dim % x.dim(), keepdim)
+
+
 def _scaled(tensor: Tensor, factor: float) -> Tensor:
     return tensor if factor == 1 else tensor * factor
 
@@ -132,6 +137,7 @@ _REPLACEMENTS: dict[Callable[..., Any], Callable[..., Tensor]] = {
     F.layer_norm: _layer_norm,
     F.rms_norm: _rms_norm,
     Tensor.gather: _gather,
+    Tensor.any: _any,
     torch.ops.aten.gelu_backward: _gelu_backward,
     torch.ops.aten.silu_backward: silu_backward,  # The exporter has no translation for it.
     Tensor.reshape: _with_explicit_sizes(Tensor.reshape),

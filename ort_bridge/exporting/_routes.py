@@ -12,12 +12,11 @@ _ANY_SIZE = 2
 
 
 class Route(enum.IntEnum):
-    """TkRoute, and one more for an op whose kernel the core does not have yet."""
+    """TkRoute."""
 
     NONE = 0
     VENDOR = 1
     KERNEL = 2
-    PLANNED = 3
 
 
 def route_of(call: Call) -> Route:
@@ -26,8 +25,6 @@ def route_of(call: Call) -> Route:
     dtypes |= {argument for argument in call.arguments if isinstance(argument, torch.dtype)}
     if not call.node_type.may_be_stored or not has_kernels_for(dtypes):
         return Route.NONE
-    if not call.node_type.is_in_core:
-        return Route.PLANNED
 
     arguments = call.bind(call.examples([_ANY_SIZE] * call.symbol_count))
     return Route(route_on_hopper(call.node_type.op_name, arguments))

@@ -4,7 +4,7 @@ import abc
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -89,24 +89,12 @@ class NativeRow(Row):
         library.impl(self._supported_op, torch.library.fallthrough_kernel, "Autograd")
 
 
-class PlannedTwin(NamedTuple):
-    """A native op that the op table does not have yet, but that exported files already name.
-
-    `reference` takes the parameters of `schema`. `convert` maps all the arguments of the op that
-    this one stands in for to those, and reads nothing of a tensor but its shape.
-    """
-
-    schema: str
-    reference: Callable[..., Any]
-    convert: Callable[..., tuple[Any, ...]]
-
-
 class JitRow(Row):
     """An op from `triton_op` or `custom_op`, whose kernels are compiled at their first use.
 
     `why_unserved(*args)` raises on bad arguments, and returns None if a kernel serves the call.
-    `native_twin` has the same meaning, and stands in for the op outside PyTorch. If it is a row,
-    it also has the same schema.
+    `native_twin` has the same meaning, and stands in for the op outside PyTorch.
+    `twin_arguments` maps all of the op's arguments to all of the twin's, without reading a tensor.
     """
 
     def __init__(
@@ -114,11 +102,13 @@ class JitRow(Row):
         name: str,
         reference: Callable[..., Any],
         why_unserved: Callable[..., str | None],
-        native_twin: NativeRow | PlannedTwin | None = None,
+        native_twin: NativeRow | None = None,
+        twin_arguments: Callable[..., tuple[Any, ...]] = lambda *args: args,
     ) -> None:
         super().__init__(name, reference)
         self.why_unserved = why_unserved
         self.native_twin = native_twin
+        self.twin_arguments = twin_arguments
 
     def check(self, *args: Any) -> bool:
         reason = self.why_unserved(*args)

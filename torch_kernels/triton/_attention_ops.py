@@ -13,7 +13,6 @@ from torch_kernels import _gpu
 from torch_kernels.ops import _attention_rows as native
 from torch_kernels.ops import backends
 from torch_kernels.ops._attention import (
-    UNLIMITED,
     Call,
     attend,
     check_attention,
@@ -28,7 +27,7 @@ from torch_kernels.ops._autograd import (
 )
 from torch_kernels.ops._operands import typical
 from torch_kernels.ops._registration import Cast, register
-from torch_kernels.ops._row import JitRow, PlannedTwin
+from torch_kernels.ops._row import JitRow
 from torch_kernels.triton._attention_tiles import AttentionConfigs, choose_configs
 from torch_kernels.triton._define import triton_op
 
@@ -254,21 +253,11 @@ def _fake(op_name: str, *args: Any) -> Tensor:
     return empty_heads(call.q, call.v.shape[3])
 
 
-def _twin_arguments(
-    q: Tensor, k: Tensor, v: Tensor, softmax_scale: float | None, causal: bool
-) -> tuple[Any, ...]:
-    options = 0.0, causal, softmax_scale, k.shape[1] != q.shape[1]
-    return q, k, v, None, *options, None, UNLIMITED, UNLIMITED, False
-
-
-_twin = PlannedTwin(str(native.row.op._schema), native.row.reference, _twin_arguments)
-
-
 def _register(name: str, **options: Any) -> JitRow:
     reference, why_unserved, fake = (
         functools.partial(function, name) for function in (_reference, _why_unserved, _fake)
     )
-    row = JitRow(name, reference, why_unserved, _twin)
+    row = JitRow(name, reference, why_unserved, native.row, _as_call)
     derivative = Derivative(functools.partial(_forward, row), _backward)
     vmap = native.mapped_into_batch(row.op)
     register(row, derivative=derivative, autocast=_autocast, vmap=vmap, fake=fake, **options)

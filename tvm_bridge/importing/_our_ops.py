@@ -18,7 +18,8 @@ def use_native_twins(graph: fx.Graph) -> None:
     """Makes the ops that exist only in Python call the native ops with their meaning."""
     for node in our_calls(graph):
         row = ROWS[node.target]
-        if isinstance(row, JitRow) and isinstance(row.native_twin, NativeRow):
+        if isinstance(row, JitRow) and row.native_twin is not None:
+            node.args, node.kwargs = tuple(row.twin_arguments(*all_arguments(node))), {}
             node.target = row.native_twin.op
 
 

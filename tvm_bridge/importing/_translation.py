@@ -95,6 +95,7 @@ class _Translator:
             aten.silu_backward.default: self.silu_backward,
             aten.embedding.default: self.embedding,
             aten.gather.default: self.gather,
+            aten.clamp.default: self.clamp,
             aten.slice.Tensor: self.slice,
             aten.select.int: self.select,
             aten.index_select.default: self.select,
@@ -269,6 +270,17 @@ class _Translator:
         values = self.cast(values, _accumulator(_dtype_of(values)))
         nan = relax.const(math.nan, _dtype_of(values))
         return self.emit(relax.op.where(condition, values, nan))
+
+    def clamp(self, node: fx.Node) -> Any:
+        """TVM's converter makes an infinity of an absent or dynamic bound, even for integers."""
+        if node.meta["val"].is_floating_point():
+            return self.convert_with_tvm(node)
+        x, *bounds = self.importer.retrieve_args(node)
+        x = self.cast(x, "int64")
+        for limit, bound in zip((relax.op.maximum, relax.op.minimum), bounds, strict=False):
+            if bound is not None:
+                x = self.emit(limit(x, self.scalar(bound)))
+        return x
 
     def slice(self, node: fx.Node) -> Any:
         """A slice of dynamic length, which tracing has shown to be in bounds, needs no clamping."""
