@@ -1,7 +1,7 @@
 """The Hopper attention kernels, one feature at a time.
 
 A strip has 64 queries and a block 128 keys. A forward job takes two or three strips, and a call
-of at most one strip runs the decoding kernel.
+of at most one strip runs the decoding kernel if it has many keys.
 """
 
 import itertools

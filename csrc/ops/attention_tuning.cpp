@@ -4,7 +4,6 @@
 #include "kernels/attention/plan.h"
 
 // Replaces this thread's overrides: see tk::attention::Overrides.
-extern "C" TK_API void tk_private_force_attention(int32_t consumers, int32_t splits,
-                                                  int32_t section_megabytes, int32_t variant) {
-  tk::attention::overrides() = {consumers, splits, section_megabytes, variant};
+extern "C" TK_API void tk_private_force_attention(int32_t consumers, int32_t splits) {
+  tk::attention::overrides() = {consumers, splits};
 }

@@ -7,9 +7,7 @@ from torch_kernels._native import _core
 
 
 @contextlib.contextmanager
-def forced(
-    *, consumers: int = 0, splits: int = 0, section_megabytes: int = 0, variant: int = 0
-) -> Iterator[None]:
+def forced(*, consumers: int = 0, splits: int = 0) -> Iterator[None]:
     """Overrides the planner for this thread, which autograd's own threads do not follow.
 
     A value that a problem cannot run with becomes the nearest that it can, and 0 is the planner's.
@@ -17,12 +15,10 @@ def forced(
     Args:
         consumers: The forward kernel's warpgroups, 2 or 3. Few queries then run that kernel too.
         splits: Of the keys, in the decoding kernel.
-        section_megabytes: Of the operands of the heads that are worked on together.
-        variant: Passed to the kernels, to compare alternatives.
     """
     force = _core().tk_private_force_attention
-    force(consumers, splits, section_megabytes, variant)
+    force(consumers, splits)
     try:
         yield
     finally:
-        force(0, 0, 0, 0)
+        force(0, 0)

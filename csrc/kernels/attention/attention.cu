@@ -44,7 +44,6 @@ class Common {
     const int job_bits = 32 - __builtin_clz(order_.count());
     params.tickets = {counter_, next_token() << job_bits, job_bits};
     params.exponent_scale = kLog2E * (problem_.mask.is_additive() ? 1 : problem_.scale);
-    params.variant = overrides().variant;
     return std::min(order_.count(), queue.device.sm_count);
   }
 

@@ -55,6 +55,7 @@ class ForwardKernel {
         cute::prefetch_tma_descriptor(&source->map);
       }
     }
+    if constexpr (kDecodes) clear_queries();
     __syncthreads();
     let_next_kernel_start();
     wait_for_previous_kernel();
@@ -69,6 +70,15 @@ class ForwardKernel {
 
  private:
   TK_DEVICE int queries() const { return problem_.visibility.queries; }
+
+  // TMA fills only the rows that exist, but the others take part in the softmax's votes.
+  TK_DEVICE void clear_queries() const {
+    auto* vectors = reinterpret_cast<uint4*>(shared_.queries);
+    for (unsigned i = threadIdx.x; i < sizeof(shared_.queries) / sizeof(uint4); i += kThreads) {
+      vectors[i] = {};
+    }
+    cute::tma_store_fence();
+  }
 
   TK_DEVICE void run_producer() {
     for_each_job(params_, [&](Job job) {
@@ -119,13 +129,11 @@ class ForwardKernel {
 
   // Named barrier 1 + w gives warpgroup w its turn.
   TK_DEVICE void await_turn(int warpgroup) const {
-    if (!kDecodes && !(params_.variant & 1))
-      cutlass::arch::NamedBarrier::sync(2 * kWarpgroupThreads, 1 + warpgroup);
+    if (!kDecodes) cutlass::arch::NamedBarrier::sync(2 * kWarpgroupThreads, 1 + warpgroup);
   }
   TK_DEVICE void pass_turn(int warpgroup) const {
     const int next = warpgroup + 1 == kConsumers ? 0 : warpgroup + 1;
-    if (!kDecodes && !(params_.variant & 1))
-      cutlass::arch::NamedBarrier::arrive(2 * kWarpgroupThreads, 1 + next);
+    if (!kDecodes) cutlass::arch::NamedBarrier::arrive(2 * kWarpgroupThreads, 1 + next);
   }
 
   TK_DEVICE void run_consumer(int warp) {

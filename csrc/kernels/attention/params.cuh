@@ -29,7 +29,6 @@ struct CommonParams {
   Tickets tickets;
   Divisor group;
   float exponent_scale;  // the c of RowStatistics
-  int variant;
 };
 
 // What a split found for one query, before the division by the sum.

@@ -5,16 +5,18 @@
 namespace tk::attention {
 namespace {
 
-constexpr int kSectionMegabytes = 24;
+// A section may be twice as large to get this many jobs, about two for each SM.
+constexpr int64_t kSectionBytes = 8 << 20;
+constexpr int kSectionJobs = 256;
 // A split of fewer blocks would spend its time starting and finishing.
 constexpr int kMinSplitBlocks = 2;
 
 // Only under a causal bound do a head's tiles differ predictably in length.
-int64_t section_heads(const Problem& problem, int64_t bytes_per_head) {
+int64_t section_heads(const Problem& problem, int64_t bytes_per_head, int tiles) {
   if (problem.visibility.right == kUnlimited) return 1;
-  const int64_t megabytes =
-      overrides().section_megabytes ? overrides().section_megabytes : kSectionMegabytes;
-  return std::max<int64_t>((megabytes << 20) / bytes_per_head, 1);
+  const int64_t to_even_out =
+      std::min<int64_t>(ceil_div(kSectionJobs, tiles), 2 * kSectionBytes / bytes_per_head);
+  return std::max<int64_t>({kSectionBytes / bytes_per_head, to_even_out, 1});
 }
 
 int packed_heads(const Problem& problem) {
@@ -43,7 +45,9 @@ int choose_consumers(const Problem& problem, const Device& device) {
     const int64_t tiles = ceil_div(problem.visibility.queries, consumers * kStripRows);
     return ceil_div(tiles * problem.batches * problem.heads, device.sm_count);
   };
-  return 0.92 * 3 * rounds(3) < 2 * rounds(2) ? 3 : 2;
+  // Under a causal bound, taller tiles also waste more along the diagonal.
+  const double cost_per_row = problem.visibility.right == kUnlimited ? 0.85 : 0.89;
+  return cost_per_row * 3 * rounds(3) < 2 * rounds(2) ? 3 : 2;
 }
 
 }  // namespace
@@ -66,21 +70,25 @@ JobOrder::JobOrder(int batches, int heads, int tiles, int64_t section_heads)
 ForwardPlan plan_forward(const Problem& problem, const Device& device) {
   const Visibility& visibility = problem.visibility;
   if (visibility.queries <= kStripRows && overrides().consumers <= 1) {
-    return plan_decoding(problem, device);
+    const ForwardPlan plan = plan_decoding(problem, device);
+    // Its float32 results make a trip through memory, which only many keys repay.
+    const bool has_many_keys = visibility.keys > 4 * visibility.queries * plan.packed_heads;
+    if (overrides().splits > 0 || (has_many_keys && plan.packed_heads * plan.tiles > 1))
+      return plan;
   }
   const int consumers = choose_consumers(problem, device);
   const int tiles = ceil_div(visibility.queries, consumers * kStripRows);
   const int64_t bytes = int64_t{2} * visibility.keys * (problem.width + problem.value_width);
-  const int64_t section = section_heads(problem, ceil_div(bytes, problem.group()));
+  const int64_t section = section_heads(problem, ceil_div(bytes, problem.group()), tiles);
   return {consumers, 1, tiles, {problem.batches, problem.heads, tiles, section}};
 }
 
 JobOrder plan_backward(const Problem& problem) {
   // q, its float32 gradient, and that of the output.
   const int64_t per_row = 6 * problem.width + 2 * problem.value_width;
-  const int64_t section = section_heads(problem, per_row * problem.visibility.queries);
-  return {problem.batches, problem.key_heads, ceil_div(problem.visibility.keys, kBlockKeys),
-          section};
+  const int tiles = ceil_div(problem.visibility.keys, kBlockKeys);
+  const int64_t section = section_heads(problem, per_row * problem.visibility.queries, tiles);
+  return {problem.batches, problem.key_heads, tiles, section};
 }
 
 Overrides& overrides() {

@@ -58,7 +58,7 @@ JobOrder plan_backward(const Problem& problem);
 
 // For tests and tuning: this thread's choices, where they apply. 0 leaves one to the planner.
 struct Overrides {
-  int consumers = 0, splits = 0, section_megabytes = 0, variant = 0;
+  int consumers = 0, splits = 0;
 };
 Overrides& overrides();
 

@@ -96,10 +96,16 @@ class RowSummer {
                      : "memory");
       }
 #pragma unroll
-      for (int i = 0; i < 4 * kLoads; ++i) {
-        const float2 pair = unpack_pair<Element>(pairs[i / 4][i % 4]);
-        sums_.values[0][i % 4 * 2] += pair.x;
-        sums_.values[0][i % 4 * 2 + 1] += pair.y;
+      for (int j = 0; j < 4; ++j) {
+        // Added among themselves first, so that the long sum is rounded less often.
+        float2 sum = unpack_pair<Element>(pairs[0][j]);
+#pragma unroll
+        for (int i = 1; i < kLoads; ++i) {
+          const float2 pair = unpack_pair<Element>(pairs[i][j]);
+          sum = {sum.x + pair.x, sum.y + pair.y};
+        }
+        sums_.values[0][2 * j] += sum.x;
+        sums_.values[0][2 * j + 1] += sum.y;
       }
     }
   }
