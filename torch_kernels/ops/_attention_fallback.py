@@ -136,16 +136,15 @@ def _call_sdpa(call: Call) -> Tensor:
 def _lower_right(call: Call) -> Tensor:
     """The GPU's kernels have this alignment, but SDPA offers it only to eager calls."""
     q, k, v = call[:3]
-    out: Tensor
     if q.is_cuda:
         problem = SDPAParams(q, k, v, None, call.dropout_p, False, call.enable_gqa)
         if can_use_flash_attention(problem):
-            out, *_ = torch.ops.aten._scaled_dot_product_flash_attention(
+            out: Tensor = torch.ops.aten._scaled_dot_product_flash_attention(
                 q, k, v, call.dropout_p, is_causal=True, scale=call.scale
-            )
+            )[0]
             return out
         if can_use_efficient_attention(problem):
-            out, *_ = torch.ops.aten._efficient_attention_forward(
+            by_row: Tensor = torch.ops.aten._efficient_attention_forward(
                 *(x.transpose(1, 2) for x in (q, k, v)),
                 bias=None,
                 cu_seqlens_q=None,
@@ -156,6 +155,6 @@ def _lower_right(call: Call) -> Tensor:
                 custom_mask_type=_EFFICIENT_LOWER_RIGHT,
                 compute_log_sumexp=any(x.requires_grad for x in (q, k, v)),
                 scale=call.scale,
-            )
-            return out.transpose(1, 2)
+            )[0]
+            return by_row.transpose(1, 2)
     return _call_sdpa(call._replace(attn_mask=visible_keys(call), is_causal=False))

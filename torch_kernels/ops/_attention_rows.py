@@ -77,8 +77,9 @@ def _divert(keyset: DispatchKeySet, *args: Any) -> Tensor | None:
     """
     call = Call(*args)
     if call.dropout_p == 0:
-        is_observed = has_tracing_keys(keyset) and is_real(call.q)
-        if is_observed or not is_differentiating(*args):
+        if not is_differentiating(*args):
+            return None
+        if has_tracing_keys(keyset) and is_real(call.q):  # A dispatch mode sees our ops whole.
             return None
     reason = why_unserved(call)
     if reason is None:

@@ -254,9 +254,8 @@ def _fake(op_name: str, *args: Any) -> Tensor:
 
 
 def _register(name: str, **options: Any) -> JitRow:
-    reference, why_unserved, fake = (
-        functools.partial(function, name) for function in (_reference, _why_unserved, _fake)
-    )
+    reference, fake = functools.partial(_reference, name), functools.partial(_fake, name)
+    why_unserved = functools.partial(_why_unserved, name)
     row = JitRow(name, reference, why_unserved, native.row, _as_call)
     derivative = Derivative(functools.partial(_forward, row), _backward)
     vmap = native.mapped_into_batch(row.op)
