@@ -165,8 +165,7 @@ class TestShapes:
         check(make(4300, 260, width, batch=1).but(causal=causal))
 
     def test_several_sections_of_heads(self, check):
-        with forced(section_megabytes=1):
-            check(make(600, 600, 128, batch=1, heads=11).but(causal=True))
+        check(make(1100, 1100, 128, batch=1, heads=31).but(causal=True))
 
     @cases("heads", [(6, 2), (5, 1)])
     @causal_or_not
