@@ -6,6 +6,7 @@ import subprocess
 import sys
 import weakref
 
+import c_api
 import pytest
 import torch
 import tvm
@@ -111,6 +112,14 @@ def test_a_bad_packed_call_is_explained(change, error, message):
         packed("gemm")(*args.values())
 
 
+@pytest.mark.parametrize("scale", [None, 2, 0.5])
+def test_an_optional_float_is_none_or_a_number(scale):
+    x, mask = to_tvm(torch.ones(1, 1, 4, 4)), to_tvm(torch.ones(4, dtype=torch.bool))
+    # Only a call with valid arguments gets this far.
+    with pytest.raises(RuntimeError, match="attention: the kernels need CUDA tensors"):
+        packed("attention")(x, x, x, mask, 0.0, False, scale, False, None, -1, -1, False, x)
+
+
 def call_packed(case, args, outputs):
     defaults = [argument.default_value for argument in case.ours._schema.arguments[len(args) :]]
     values = [
@@ -128,12 +137,15 @@ def test_a_packed_function_gives_the_bits_of_the_op(case):
     args = case.args("cuda", torch.bfloat16)
     expected = as_tuple(case.ours(*args))
     outputs = [torch.full_like(out, torch.nan) for out in expected]
-    if case.sample in case.op.unserved:
-        with pytest.raises(RuntimeError, match=case.op.name):
-            call_packed(case, args, outputs)
-    else:
+    if case.sample not in case.op.unserved:
         call_packed(case, args, outputs)
         assert all(map(torch.equal, outputs, expected))
+    elif c_api.plan(case.op.name, *args).route == c_api.Route.VENDOR:
+        call_packed(case, args, outputs)
+        assert_matches(lambda *_: outputs[0], case.pytorch, *args)
+    else:
+        with pytest.raises(RuntimeError, match=case.op.name):
+            call_packed(case, args, outputs)
 
 
 def on_a_busy_stream(function, args, new_args):
