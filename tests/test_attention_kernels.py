@@ -309,7 +309,7 @@ class TestMasks:
     def test_patterns(self, tile_width, pattern, kind, check):
         check(make(400, 600, tile_width).but(mask=as_mask(pattern(), kind)))
 
-    @cases("shape", [*itertools.product((1, 2), (1, 4), (1, 150), [272]), (150, 272), (272,)])
+    @cases("shape", [*itertools.product((1, 2), (1, 4), (1, 150), (1, 272)), (150, 272), (272,)])
     @mask_kinds
     def test_broadcasts(self, shape, kind, check):
         mask = as_mask(coin(*shape), kind, noise=1.0)
@@ -524,6 +524,12 @@ SPARSITIES = {
 
 
 class TestTraining:
+    @both_widths
+    def test_float16_probabilities_of_a_long_row_keep_their_bits(self, width):
+        problem = make(32, 2**18, width, batch=1, heads=1, dtype=FP16)
+        grad = 64 * problem.incoming_gradient()
+        assert_right(run_training(problem, grad), problem, grad)
+
     @cases("wanted", ["q", "k", "v", "qk", "qv", "kv"])
     @both_widths
     def test_some_of_the_gradients(self, wanted, width):

@@ -73,8 +73,8 @@ const char* kernel_refusal(const Attention& call, const Device& device) {
     return "the attention kernels need a positive, finite scale";
   }
   if (call.attn_mask && !call.attn_mask->shape.is_empty() && v[Attention::kRow] > 1 &&
-      call.attn_mask->stride_from_end(0) != 1) {
-    return "the attention kernels need a mask with stride 1 along the keys";
+      call.attn_mask->stride_from_end(0) > 1) {
+    return "the attention kernels need a mask with stride 0 or 1 along the keys";
   }
   const int64_t longest = std::max({q[Attention::kRow], v[Attention::kRow], int64_t{1}});
   if (q[Attention::kBatch] * q[Attention::kHead] >
@@ -132,7 +132,8 @@ attention::Visibility Attention::visibility() const {
 }
 
 attention::Mask Attention::mask() const {
-  return attn_mask ? attention::Mask{heads_of(*attn_mask), attn_mask->dtype} : attention::Mask{};
+  if (attn_mask == nullptr) return {};
+  return {heads_of(*attn_mask), attn_mask->dtype, attn_mask->stride_from_end(0)};
 }
 
 attention::Heads heads_of(const Tensor& tensor) {

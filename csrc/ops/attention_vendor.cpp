@@ -91,7 +91,6 @@ void Attention::run_in_chunks(Sequence& sequence, const Tensor& out) const {
   softmax.weights = {weights.data, weights.strides[0]};
   softmax.heads = static_cast<int>(q.shape[kHead]);
   softmax.mask = mask();
-  softmax.mask_column_stride = attn_mask ? attn_mask->stride_from_end(0) : 0;
   softmax.visibility = visibility();
   softmax.scale = scale();
   softmax.gain = q.dtype == DType::kFloat16 ? kFloat16Gain : 1;

@@ -53,9 +53,8 @@ def why_unserved(call: Call) -> str | None:
             return f"the kernels need head sizes that are multiples of 8 up to {_MAX_WIDTH}"
     if call.scale is not None and not 1e-30 < call.scale < 1e30:
         return "the kernels need a positive scale well within float32"
-    has_rows = mask is None or (mask.dim() > 0 and mask.shape[-1] != 1 and mask.stride(-1) == 1)
-    if not has_rows and call.k.shape[2] != 1:
-        return "the kernels need a mask whose keys are adjacent"
+    if mask is not None and mask.dim() > 0 and mask.shape[-1] != 1 and mask.stride(-1) > 1:
+        return "the kernels need a mask whose keys are adjacent or broadcast"
     return None
 
 

@@ -41,7 +41,7 @@ class Common {
     params.states = scan_.launch(queue, states_);
     params.order = order_;
     params.group = Divisor(problem_.group());
-    const int job_bits = 32 - __builtin_clz(order_.count());
+    const int job_bits = 32 - __builtin_clz(order_.count() + queue.device.sm_count);
     params.tickets = {counter_, next_token() << job_bits, job_bits};
     params.exponent_scale = kLog2E * (problem_.mask.is_additive() ? 1 : problem_.scale);
     return std::min(order_.count(), queue.device.sm_count);
@@ -136,6 +136,7 @@ class Backward {
     params_.grad_k = describe(p, gradients.k, p.key_heads, keys, p.width, kWarpRows);
     params_.grad_v = describe(p, gradients.v, p.key_heads, keys, p.value_width, kWarpRows);
     const int blocks = common_.launch(queue, params_);
+    params_.tickets.draws_first = params_.turns != nullptr;
     launch_backward_setup(queue, params_);
     (p.dtype == DType::kFloat16 ? launch_backward_tiles<DType::kFloat16>
                                 : launch_backward_tiles<DType::kBFloat16>)(queue, blocks, params_);

@@ -167,6 +167,7 @@ class BackwardKernel {
       jobs_.release(job_stage);
       finish_adding();
       key_grads.for_each([&](float& value, int, int) { value *= problem_.scale; });
+      value_grads.for_each([](float& value, int, int) { value *= kUndoShift<Element>; });
       const auto store = [&](Sums<kWidth>& sums, const HeadsMap& target, uint8_t* staging) {
         store_rows<Element>(sums, staging, target, position.batch, position.head,
                             position.tile * kBlockKeys + warp * kChunkRows);
@@ -212,9 +213,9 @@ class BackwardKernel {
                   [&](int i, float2 deltas) {
                     const float2 pair = kIsCrowded ? unpack_pair<Element>(weights.pairs[i / 2])
                                                    : float2{scores[i], scores[i + 1]};
-                    rounded_grads.pairs[i / 2] =
-                        pack_pair<Element>(pair.x * (score_grads[i] - deltas.x),
-                                           pair.y * (score_grads[i + 1] - deltas.y));
+                    rounded_grads.pairs[i / 2] = pack_pair<Element>(
+                        pair.x * (score_grads[i] * kUndoShift<Element> - deltas.x),
+                        pair.y * (score_grads[i + 1] * kUndoShift<Element> - deltas.y));
                   });
 
     // The queries' gradient sums over both warpgroups' keys, so they split it another way. The
@@ -315,7 +316,8 @@ class BackwardKernel {
     const int present = queries() - step.first_row - own_query;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const int key = min(key_of(job, warp, h), problem_.visibility.keys - 1);
+      const int key =
+          mask.column_stride == 0 ? 0 : min(key_of(job, warp, h), problem_.visibility.keys - 1);
       const T* start = mask.row<T>(job.batch, step.head, step.first_row + own_query) + key;
       const auto load = [&](int row) {
         return row < present ? __ldg(start + row * mask.row_stride) : T{};

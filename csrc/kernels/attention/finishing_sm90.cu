@@ -125,9 +125,10 @@ __global__ void __launch_bounds__(kThreads)
   const bool is_huge = fabsf(saved.reference * params.exponent_scale) > kHugeExponent;
   StripStatistics& statistics = params.strip_statistics[blockIdx.x];
   if (lane == 0) {
+    const float log_sum = saved.log_sum - kProbabilityShift<Element>;
     statistics.offsets[index] =
-        is_huge ? saved.log_sum : fmaf(saved.reference, params.exponent_scale, saved.log_sum);
-    statistics.deltas[index] = delta;
+        is_huge ? log_sum : fmaf(saved.reference, params.exponent_scale, log_sum);
+    statistics.deltas[index] = delta * kUndoShift<Element>;
     params.references[int64_t{blockIdx.x} * kStripRows + index] = is_huge ? saved.reference : 0;
   }
   const int has_references = __syncthreads_or(is_huge);

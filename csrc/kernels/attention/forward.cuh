@@ -260,6 +260,13 @@ class ForwardKernel {
   TK_DEVICE void add_mask(const T*, const Job& job, int warp, const LiveTile& tile,
                           Sums<kBlockKeys>& scores) const {
     const Mask& mask = problem_.mask;
+    if (mask.column_stride == 0) {
+      const auto bias = [&](int h) {
+        return as_bias(*mask.row<T>(job.batch, job.head, query_of(job, warp, h)));
+      };
+      const float biases[] = {bias(0), bias(1)};
+      return scores.for_each([&](float& score, int h, int) { score += biases[h]; });
+    }
     const int own_key = tile.index * kBlockKeys + lane_index() % 4 * 2;
     const int present = problem_.visibility.keys - own_key;
     // Adds one row of the mask to the rows `h` for which `applies` holds.

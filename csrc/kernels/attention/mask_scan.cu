@@ -81,7 +81,9 @@ class StripScan {
 
   TK_DEVICE uint4 load(int row, int column, int count) const {
     const Mask& mask = params_.mask;
-    const T* source = start_ + row * mask.row_stride + column;
+    const T* source = start_ + row * mask.row_stride;
+    if (mask.column_stride == 0) return gather(source, 1);
+    source += column;
     if (params_.is_aligned && count == kWidth) return *reinterpret_cast<const uint4*>(source);
     return gather(source, count);
   }

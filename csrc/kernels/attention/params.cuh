@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include "kernels/attention/tile_states.h"
+#include "kernels/common/numeric.cuh"
 
 namespace tk::attention {
 
@@ -20,6 +21,9 @@ struct Tickets {
   unsigned long long* counter;
   uint64_t token;
   int job_bits;  // the lower bits, which count
+  // Where jobs wait for earlier ones, the first are drawn too: a block that has no SM yet must not
+  // own one.
+  bool draws_first;
 };
 
 struct CommonParams {
@@ -53,6 +57,13 @@ struct alignas(16) StripStatistics {
 
 // Beyond this, rounding reference * c would show in a probability.
 constexpr float kHugeExponent = 1024;
+
+// The backward pass enlarges float16 probabilities by 2 to this power, or those of long rows would
+// be subnormal. The offsets and the deltas include it.
+template <class Element>
+constexpr int kProbabilityShift = std::is_same_v<Element, __half> ? 14 : 0;
+template <class Element>
+constexpr float kUndoShift = 1.0f / (1 << kProbabilityShift<Element>);
 
 // The queries of one step of the backward pass.
 constexpr int backward_rows(int width) { return 2 * kStripRows * 64 / width; }

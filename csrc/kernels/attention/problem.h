@@ -26,6 +26,7 @@ struct Heads {
 // Boolean, or added to the scaled scores: then of the operands' dtype, or float32.
 struct Mask : Heads {
   DType dtype = DType::kBool;
+  int64_t column_stride = 1;  // 0 or 1 for the Hopper kernels
 
   TK_HOST_DEVICE bool is_additive() const { return data != nullptr && dtype != DType::kBool; }
 };

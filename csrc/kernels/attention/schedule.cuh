@@ -88,26 +88,30 @@ TK_DEVICE void for_each_job(const CommonParams& params, Function&& function) {
   const Tickets& tickets = params.tickets;
   const cuda::atomic_ref<unsigned long long, cuda::thread_scope_device> counter(*tickets.counter);
   constexpr auto kRelaxed = cuda::memory_order_relaxed;
-  const bool needs_tickets = count > gridDim.x;
-  if (needs_tickets && blockIdx.x == 0 && cute::elect_one_sync())
+  const int first_drawn = tickets.draws_first ? 0 : gridDim.x;
+  if (count > first_drawn && blockIdx.x == 0 && cute::elect_one_sync()) {
     counter.store(tickets.token, kRelaxed);
-  for (int index = blockIdx.x; index < count;) {
-    const auto [batch, head, tile] = params.order.position(index);
-    const Visibility& visibility = params.problem.visibility;
-    const int length = __shfl_sync(kAllLanes, visibility.length(batch), 0);
-    function(Job{batch, head, tile, visibility.band_of(length)});
-    if (!needs_tickets) return;
-    while (
-        index == blockIdx.x &&
-        __any_sync(kAllLanes, (counter.load(kRelaxed) ^ tickets.token) >> tickets.job_bits != 0)) {
+  }
+  bool has_token = false;
+  for (int index = tickets.draws_first ? -1 : static_cast<int>(blockIdx.x); index < count;) {
+    if (index >= 0) {
+      const auto [batch, head, tile] = params.order.position(index);
+      const Visibility& visibility = params.problem.visibility;
+      const int length = __shfl_sync(kAllLanes, visibility.length(batch), 0);
+      function(Job{batch, head, tile, visibility.band_of(length)});
     }
-    __syncwarp();
+    if (count <= first_drawn) return;
+    while (!has_token) {
+      has_token =
+          __all_sync(kAllLanes, (counter.load(kRelaxed) ^ tickets.token) >> tickets.job_bits == 0);
+    }
     int ticket = 0;
     if (cute::elect_one_sync()) {
       ticket = counter.fetch_add(1, kRelaxed) - tickets.token;
-      if (ticket == count - 1) counter.store(0, kRelaxed);
+      // Each block ends on a ticket past the last job.
+      if (first_drawn + ticket == count + gridDim.x - 1) counter.store(0, kRelaxed);
     }
-    index = gridDim.x + __reduce_or_sync(kAllLanes, ticket);
+    index = first_drawn + __reduce_or_sync(kAllLanes, ticket);
   }
 }
 
