@@ -370,13 +370,9 @@ class TestCompiled:
 
 
 @pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled"])
-@pytest.mark.parametrize(
-    "feature", ["causal", "lengths", pytest.param("lower_right", marks=pytest.mark.gpu)]
-)
+@pytest.mark.parametrize("feature", ["causal", "lengths", "lower_right"])
 @dtypes(torch.bfloat16, torch.float32)
 def test_the_fallback_does_not_hold_the_scores(feature, dtype, is_compiled, device):
-    if feature == "lower_right" and device == "cpu":
-        pytest.skip("SDPA has no such kernel for the CPU")
     rows, make = 8192 if device == "cuda" else 2048, Maker(device, dtype)
     args = make(1, 2, rows, 5), make(1, 1, rows + 8, 5), make(1, 1, rows + 8, 3)
     options = {
@@ -478,7 +474,7 @@ def test_a_bad_call_is_explained(name, is_trained, where):
     arguments = dict(zip("qkv", qkv(where, torch.bfloat16), strict=True))
     arguments |= changes(Maker(where, torch.bfloat16))
     arguments["q"].requires_grad_(is_trained)
-    with pytest.raises((RuntimeError, ValueError), match=f"attention: .*{message}"):
+    with pytest.raises((RuntimeError, ValueError), match=f"attention(_forward)?: .*{message}"):
         attention(**arguments)
 
 

@@ -96,7 +96,7 @@ VENDOR_CALLS = {
     "odd_heads": lambda t: (operands(t, 2, 3, 1, 20, 70, 13), {}),
     "negative_scale": lambda t: (operands(t, 1, 2, 2, 9, 11, 16), {"scale": -0.5}),
     "transposed_mask": lambda t: ((*operands(t, 2, 2, 2, 9, 11, 16), t(11, 9).T), {}),
-    "mask_of_queries": lambda t: ((*operands(t, 2, 2, 2, 9, 11, 16), t(9, 1) > 0), {}),
+    "mask_of_queries": lambda t: ((*operands(t, 2, 2, 2, 9, 11, 13), t(9, 1) > 0), {}),
     "long_rows": lambda t: (operands(t, 1, 2, 1, 3, 300_000, 136), {"scale": 0.01}),
     "chunks_of_queries": lambda t: (operands(t, 1, 2, 1, 6000, 6001, 136), {"is_causal": True}),
     "chunks_of_heads": lambda t: (

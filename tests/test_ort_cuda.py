@@ -124,6 +124,9 @@ def test_a_users_stream(block_file):
     args, new_args = block_args(300), block_args(300, seed=1)
     binding, out = bind(session, args)
     session.run_with_iobinding(binding)
+    # Loading the copy's kernel would wait for the GPU.
+    torch._foreach_copy_(block_args(300), args)
+    torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         # A kernel on any other stream would overtake this wait and read the old values.
         torch.cuda._sleep(400_000_000)

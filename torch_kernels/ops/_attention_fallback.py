@@ -5,7 +5,7 @@ import math
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.backends.cuda import SDPAParams, can_use_efficient_attention, can_use_flash_attention
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_kernels.ops._attention import (
@@ -21,7 +21,6 @@ from torch_kernels.ops._operands import aligned
 _FUSED_WIDTH_STEP = 8
 _FLASH_WIDTH_ON_ANY_GPU = 128
 _FEW_SCORES = 2**18
-_EFFICIENT_LOWER_RIGHT = 2
 
 
 def attend_fused(call: Call) -> Tensor:
@@ -134,7 +133,7 @@ def _call_sdpa(call: Call) -> Tensor:
 
 
 def _lower_right(call: Call) -> Tensor:
-    """The GPU's kernels have this alignment, but SDPA offers it only to eager calls."""
+    """The GPU's flash kernel has this alignment, but SDPA offers it only to eager calls."""
     q, k, v = call[:3]
     if q.is_cuda:
         problem = SDPAParams(q, k, v, None, call.dropout_p, False, call.enable_gqa)
@@ -143,18 +142,8 @@ def _lower_right(call: Call) -> Tensor:
                 q, k, v, call.dropout_p, is_causal=True, scale=call.scale
             )[0]
             return out
-        if can_use_efficient_attention(problem):
-            by_row: Tensor = torch.ops.aten._efficient_attention_forward(
-                *(x.transpose(1, 2) for x in (q, k, v)),
-                bias=None,
-                cu_seqlens_q=None,
-                cu_seqlens_k=None,
-                max_seqlen_q=None,
-                max_seqlen_k=None,
-                dropout_p=call.dropout_p,
-                custom_mask_type=_EFFICIENT_LOWER_RIGHT,
-                compute_log_sumexp=any(x.requires_grad for x in (q, k, v)),
-                scale=call.scale,
-            )[0]
-            return by_row.transpose(1, 2)
+    missing = k.shape[2] - q.shape[2]
+    if missing <= q.shape[2]:
+        # A square has both alignments, and its triangle is no more work than a mask.
+        return _call_sdpa(call._replace(q=F.pad(q, (0, 0, missing, 0))))[:, :, missing:]
     return _call_sdpa(call._replace(attn_mask=visible_keys(call), is_causal=False))
