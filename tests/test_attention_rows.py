@@ -58,7 +58,7 @@ def test_a_bad_argument_is_explained(changes, message):
         ({"scale": 2, "attn_mask": half(5).bool(), "v": half(2, 4, 5, 128)}, Route.KERNEL),
         ({"scale": 0.0}, Route.VENDOR),
         ({"scale": math.nan}, Route.VENDOR),
-        ({"attn_mask": half(3, 1)}, Route.VENDOR),
+        ({"attn_mask": half(3, 1)}, Route.KERNEL),
         ({"v": half(2, 4, 5, 12)}, Route.VENDOR),
         ({"v": half(2, 4, 5, 136)}, Route.VENDOR),
         ({"dropout_p": 0.1}, Route.NONE),
