@@ -30,12 +30,20 @@ def test_the_function_passes_its_options(device):
 
 @pytest.mark.hopper
 @pytest.mark.parametrize(
-    ("sample", "kernel"), [("odd", "attention_sm90"), ("width_256", "flash_attention")]
+    ("queries", "keys", "width", "kernel"),
+    [
+        (300, 300, 64, "attention_sm90"),
+        (1, 300, 32, "attention_sm90"),
+        (300, 300, 32, "flash_attention"),
+        (300, 128, 64, "flash_attention"),
+        (140, 140, 256, "flash_attention"),
+    ],
 )
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-def test_the_native_kernels_run_wherever_they_serve(sample, kernel, mode):
-    args = with_grad(ATTENTION_SAMPLES[sample](Maker("cuda", torch.float16)))
-    call = mode()(lambda: flash_attention(*args[:3]))
+def test_the_faster_kernels_run(queries, keys, width, kernel, mode):
+    make = Maker("cuda", torch.float16)
+    args = with_grad([make(1, 2, rows, width) for rows in (queries, keys, keys)])
+    call = mode()(lambda: flash_attention(*args))
     assert c_api.kernel_launched_by(call).startswith(kernel)
 
 

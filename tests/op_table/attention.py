@@ -179,7 +179,7 @@ ATTENTION_SAMPLES = {
     "empty_keys": lambda t: _qkv(t, 1, 2, 2, 9, 0, 16),
 }
 
-# Without Hopper's kernels `flash_attention` is `flash_attention_triton`, and with them `attention`.
+# Without Hopper's kernels `flash_attention` is `flash_attention_triton`, and with them either.
 _AUTO_SAMPLES = {
     name: ATTENTION_SAMPLES[name]
     for name in ("odd", "grouped", "unaligned_width", "negative_scale", "empty_keys")

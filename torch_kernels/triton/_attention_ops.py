@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DispatchKeySet
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_kernels import _gpu
 from torch_kernels.ops import _attention_rows as native
@@ -41,6 +42,10 @@ if backends.HAS_TRITON:
 
 _MAX_HEAD_SIZE = 256
 _MAX_ROWS = 2**31 - 4096
+# The native kernels work on 128 keys by 64 features at a time, but only they split a long cache.
+_FEW_KEYS = 128
+_NARROW_HEAD = 32
+_DECODING_QUERIES = 64
 
 
 def flash_attention(
@@ -60,7 +65,7 @@ def flash_attention(
         v: `(batch, key_heads, keys, value_dim)`, with `value_dim` at most 256.
         softmax_scale: By default `head_dim ** -0.5`.
         causal: Query i sees keys 0 to i, as in `scaled_dot_product_attention`.
-        backend: "auto" runs `attention`'s kernels where they serve the call, and otherwise those
+        backend: "auto" runs `attention`'s kernels where they are the faster, and otherwise those
             written in Triton. "triton" runs only the latter.
     """
     if backend not in ("auto", "triton"):
@@ -96,9 +101,19 @@ def _reference(op_name: str, *args: Any) -> Tensor:
     return attend(_as_call(*args))
 
 
+def _suits_small_tiles(call: Call) -> bool:
+    """Whether Triton's kernels beat the native ones. A dynamic length is taken to be large."""
+    if statically_known_true(call.k.shape[2] <= _FEW_KEYS):
+        return True
+    is_narrow = all(x.shape[3] <= _NARROW_HEAD for x in (call.q, call.v))
+    return is_narrow and not statically_known_true(call.q.shape[2] <= _DECODING_QUERIES)
+
+
 def _on_native_kernels(keyset: DispatchKeySet | None, *args: Any) -> Tensor | None:
     call = _as_call(*args)
     if native.why_unserved(call) is not None:
+        return None
+    if _suits_small_tiles(call) and _why_unserved("flash_attention", *args) is None:
         return None
     _check("flash_attention", call)
     out: Tensor = native.row.op(*call)
