@@ -163,15 +163,18 @@ def attend(call: Call) -> Tensor:
     """Attention in plain PyTorch, with derivatives of any order. It holds the scores."""
     q, v = call.q, repeat_heads(call.v, call.q.shape[1])
     with torch._C._DisableAutocast():
-        scores = _hide(_products(call) * _scale(call), call)
+        scores, has_keys = _products(call) * _scale(call), None
         if call.may_lack_keys:
-            has_keys = (scores != -math.inf).any(-1, keepdim=True)
-            weights = torch.where(has_keys, torch.where(has_keys, scores, 0.0).softmax(-1), 0.0)
+            bias, has_keys = _whole_bias(call, scores.dtype)
+            scores = scores + bias
         else:
-            weights = scores.softmax(-1)
+            scores = _hide(scores, call)
+        weights = scores.softmax(-1)
         if call.dropout_p > 0:
             weights = F.dropout(weights, call.dropout_p)
-        return laid_out((weights @ v.to(weights.dtype)).to(q.dtype), q)
+        out = weights @ v.to(weights.dtype)
+        out = out if has_keys is None else torch.where(has_keys, out, 0.0)
+        return laid_out(out.to(q.dtype), q)
 
 
 def row_statistics(call: Call) -> Tensor:
@@ -220,6 +223,19 @@ def _hide(scores: Tensor, call: Call) -> Tensor:
         scores = scores + call.bias.to(scores.dtype)
     visible = visible_keys(call)
     return scores if visible is None else torch.where(visible, scores, -math.inf)
+
+
+def _whole_bias(call: Call, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """All that a call that may lack keys adds to its scores, and which queries see any key.
+
+    The other queries get zeros. All this is done on the masks, which are mostly far smaller than
+    the scores.
+    """
+    visible = visible_keys(call)
+    bias = call.q.new_zeros((), dtype=dtype) if call.bias is None else call.bias.to(dtype)
+    bias = torch.atleast_1d(bias if visible is None else torch.where(visible, bias, -math.inf))
+    has_keys = (bias != -math.inf).any(-1, keepdim=True)
+    return torch.where(has_keys, bias, 0.0), has_keys
 
 
 def _kernel_scores(call: Call) -> tuple[Tensor, float]:
