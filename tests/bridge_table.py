@@ -33,6 +33,7 @@ _MORE_SAMPLES = {
     "add_rms_norm": ("wide_residual",),
     "rope": ("wide_tables", "packed_interleaved", "empty"),
     "attention": ("wide_bias", "empty_keys"),
+    "multi_head_attention": ("packed_bounds", "empty_keys"),
     "flash_attention": ("unaligned_width", "negative_scale"),
 }
 

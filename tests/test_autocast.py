@@ -29,6 +29,7 @@ OP = {op.name: op for op in OPS}
         ("flash_attention", "grouped"),
         ("attention", "padded"),
         ("attention", "bias"),
+        ("multi_head_attention", "padded"),
     ],
 )
 @dtypes(*HALF_DTYPES)

@@ -74,7 +74,7 @@ def test_second_order(case):
 @typical_cases
 def test_second_order_in_half_precision(case, device, on_hopper):
     args = case.args(device, torch.bfloat16)
-    if case.op.name == "attention" and device == "cuda" and not on_hopper:
+    if case.op.name in ("attention", "multi_head_attention") and device == "cuda" and not on_hopper:
         # There the call is SDPA's, whose fused kernels say that they have no second derivative.
         with pytest.raises(RuntimeError, match=r"derivative for .*scaled_dot_product"):
             penalty_gradients(case.ours, args)

@@ -74,6 +74,19 @@ BAD_CALLS |= {
         ("values", [(1, 1, 4, 8), (1, 1, 5, 8), (1, 1, 6, 8)], ("v", "5", "6")),
     ]
 }
+BAD_CALLS |= {
+    f"multi-head attention: {name}": (
+        "multi_head_attention",
+        lambda t, shapes=shapes, heads=heads: (*(t(*s) for s in shapes), *heads),
+        words,
+    )
+    for name, shapes, heads, words in [
+        ("rank", [(1, 2, 4, 8)] * 3, (2, 2), ("q", "batch")),
+        ("no heads", [(1, 4, 8)] * 3, (2, 0), ("key_heads", "0")),
+        ("split head", [(1, 4, 8), (1, 4, 8), (1, 4, 9)], (2, 2), ("v", "9", "2")),
+        ("key width", [(1, 4, 16)] * 3, (2, 1), ("k", "16")),
+    ]
+}
 BAD_CALLS["attention: dtypes"] = (
     "flash_attention",
     lambda t: (t(1, 1, 4, 8), t(1, 1, 4, 8), t(1, 1, 4, 8).float()),

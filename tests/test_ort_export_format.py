@@ -3,6 +3,7 @@
 `python tests/test_ort_export_format.py` writes the fixtures of a new format version.
 """
 
+import functools
 from pathlib import Path
 
 import onnx
@@ -133,7 +134,7 @@ def test_every_node_has_a_standard_function(path):
             "dropout_p is_causal scale enable_gqa window_left window_right lower_right",
         )
     stored = {name for name, each in node_types().items() if each.may_be_stored}
-    assert stored == {*signatures, *LAYER_SIGNATURES}
+    assert stored == {*signatures, *LAYER_SIGNATURES, "MultiHeadAttention"}
     onnx.checker.check_model(path, full_check=True)
     model = onnx.load(path)
     functions = {(each.domain, each.name, each.overload): each for each in model.functions}
@@ -233,6 +234,41 @@ def test_the_stored_layers_run(device):
     inputs = layer_inputs_of(37)
     exact = pytorch(*map(to_float64, inputs))
     assert_accurate(run_session(session, inputs), pytorch(*inputs), exact)
+
+
+def multi_head_calls(attention, q, kv, mask, lengths):
+    return [
+        attention(q, q, q, 4, 4),
+        attention(q, kv, kv, 4, 2, mask, True, 0.25, lengths, 3, 1, True),
+    ]
+
+
+def multi_head_inputs_of(batch):
+    t = Maker("cpu", torch.float16)
+    return t(batch, 3, 32), t(batch, 5, 16), t(batch, 1, 1, 5) > -0.5, 5 - torch.arange(batch) % 6
+
+
+def export_multi_head_attention(path):
+    export_quietly(
+        Function(lambda *tensors: multi_head_calls(KERNELS.multi_head_attention, *tensors)),
+        multi_head_inputs_of(2),
+        path,
+        input_names=["q", "kv", "mask", "lengths"],
+        dynamic_shapes=(({0: torch.export.Dim("batch")},) * 4,),
+    )
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.ort_cuda)])
+def test_the_stored_multi_head_attention_has_the_ops_signature_and_runs(device):
+    path = FIXTURES / "version_1_multi_head.onnx"
+    stored, node_type = onnx.load(path).functions[0], node_types()["MultiHeadAttention"]
+    assert stored.input == [parameter.name for parameter in node_type.inputs]
+    assert stored.attribute == [parameter.name for parameter in node_type.attributes]
+
+    pytorch = functools.partial(multi_head_calls, OPS_BY_NAME["multi_head_attention"].pytorch)
+    inputs = multi_head_inputs_of(7)
+    ours = run_session(ort_bridge.create_session(path, device), inputs)
+    assert_accurate(ours, pytorch(*inputs), pytorch(*map(to_float64, inputs)))
 
 
 def test_shapes_are_inferred_through_the_bodies(path):
@@ -353,3 +389,4 @@ def test_a_runtime_that_takes_the_last_function_of_a_name_finds_one_it_cannot_lo
 if __name__ == "__main__":
     export_every_node_type(FIXTURES / f"version_{VERSION}.onnx")
     export_every_layer(FIXTURES / f"version_{VERSION}_layers.onnx")
+    export_multi_head_attention(FIXTURES / f"version_{VERSION}_multi_head.onnx")

@@ -222,5 +222,23 @@ def attention(
 ) -> _T:
     """Attention over `(batch, heads, seq, head_dim)` tensors. `dropout_p` must be 0."""
 
+def multi_head_attention(
+    q: _T,
+    k: _Tensor,
+    v: _Tensor,
+    heads: int,
+    key_heads: int,
+    attn_mask: _Tensor | None = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+    key_lengths: _Tensor | None = None,
+    window_left: int = -1,
+    window_right: int = -1,
+    lower_right: bool = False,
+    *,
+    stream: _Stream = None,
+) -> _T:
+    """Attention over `(batch, seq, heads * head_dim)` tensors."""
+
 def synchronize() -> None:
     """Waits for every queued op, and lets go of their inputs."""

@@ -1,4 +1,4 @@
-// The rows `attention`, `_attention_forward` and `_attention_backward`.
+// The rows `attention`, `multi_head_attention`, `_attention_forward` and `_attention_backward`.
 #include <algorithm>
 #include <cmath>
 
@@ -185,10 +185,8 @@ void run_kernels(Sequence& sequence, const Attention& call, const Tensor& out,
   if (statistics) copy_unless_same(sequence, *statistics, array);
 }
 
-template <bool kKeepsStatistics>
-const char* launch(const Call& call) {
-  const Attention attention = attention_of(call.arguments);
-  const Tensor &out = call.outputs[0], *statistics = kKeepsStatistics ? call.outputs + 1 : nullptr;
+const char* run(const Call& call, const Attention& attention, const Tensor& out,
+                const Tensor* statistics) {
   return Sequence::run(call, [&](Sequence& sequence) {
     if (attention.k.shape[kRow] == 0) {
       run_without_keys(sequence, out, statistics);
@@ -204,7 +202,114 @@ const char* launch(const Call& call) {
   });
 }
 
+template <bool kKeepsStatistics>
+const char* launch(const Call& call) {
+  return run(call, attention_of(call.arguments), call.outputs[0],
+             kKeepsStatistics ? call.outputs + 1 : nullptr);
+}
+
 }  // namespace forward
+
+// Attention between projections as they lie, for runtimes in which a transpose is a copy.
+namespace multi_head {
+
+enum {
+  kQ,
+  kK,
+  kV,
+  kHeads,
+  kKeyHeads,
+  kMask,
+  kIsCausal,
+  kScale,
+  kKeyLengths,
+  kWindowLeft,
+  kWindowRight,
+  kLowerRight
+};
+
+constexpr TkParameter kParameters[] = {required("q", TK_TENSOR),
+                                       required("k", TK_TENSOR),
+                                       required("v", TK_TENSOR),
+                                       required("heads", TK_INT),
+                                       required("key_heads", TK_INT),
+                                       optional("attn_mask", TK_OPTIONAL_TENSOR),
+                                       optional("is_causal", TK_BOOL),
+                                       optional("scale", TK_OPTIONAL_FLOAT),
+                                       optional("key_lengths", TK_OPTIONAL_TENSOR),
+                                       optional_integer("window_left", -1),
+                                       optional_integer("window_right", -1),
+                                       optional("lower_right", TK_BOOL)};
+
+Holds holds(int parameter) {
+  if (parameter == kMask) return Holds::kMask;
+  return parameter == kKeyLengths ? Holds::kIndices : Holds::kReals;
+}
+
+// A (batch, seq, heads * head_dim) tensor as (batch, heads, seq, head_dim).
+Tensor split_heads(const Tensor& tensor, int64_t heads) {
+  if (tensor.rank() != 3 || tensor.shape[2] % heads != 0) {
+    reject(tensor.name, " has shape ", tensor.shape, ", but needs (batch, seq, ", heads,
+           " * head_dim)");
+  }
+  const int64_t width = tensor.shape[2] / heads;
+  Tensor split = tensor;
+  split.shape = {4, {tensor.shape[0], heads, tensor.shape[1], width}};
+  split.strides[kHead] = width * tensor.strides[2];
+  split.strides[kRow] = tensor.strides[1];
+  split.strides[kColumn] = tensor.strides[2];
+  return split;
+}
+
+int64_t head_count(const Arguments& arguments, int parameter) {
+  const int64_t count = arguments.integer(parameter);
+  if (count < 1) reject(kParameters[parameter].name, " is ", count, ", but needs to be at least 1");
+  return count;
+}
+
+// Owns the views that `attention` refers to.
+struct SplitCall {
+  explicit SplitCall(const Arguments& arguments)
+      : q(split_heads(arguments.tensor(kQ), head_count(arguments, kHeads))),
+        k(split_heads(arguments.tensor(kK), head_count(arguments, kKeyHeads))),
+        v(split_heads(arguments.tensor(kV), k.shape[kHead])),
+        attention{q,
+                  k,
+                  v,
+                  arguments.optional_tensor(kMask),
+                  arguments.optional_tensor(kKeyLengths),
+                  arguments.integer(kIsCausal) != 0,
+                  arguments.optional_real(kScale),
+                  arguments.integer(kWindowLeft),
+                  arguments.integer(kWindowRight),
+                  arguments.integer(kLowerRight) != 0} {}
+  SplitCall(const SplitCall&) = delete;
+
+  const Tensor q, k, v;
+  const Attention attention;
+};
+
+void infer(const Arguments& arguments, TkOutput* outputs) {
+  const Shape split = SplitCall(arguments).attention.output_shape(/*enable_gqa=*/true);
+  int64_t columns;
+  if (__builtin_mul_overflow(split[kHead], split[kColumn], &columns)) {
+    reject("heads is ", split[kHead], ", which is too many for values of size ", split[kColumn]);
+  }
+  outputs[0] =
+      contiguous_output({3, {split[kBatch], split[kRow], columns}}, arguments.tensor(kQ).dtype);
+}
+
+Support supports(const Arguments& arguments, const TkOutput*, const Device& device) {
+  return SplitCall(arguments).attention.support(device);
+}
+
+const char* launch(const Call& call) {
+  const SplitCall split(call.arguments);
+  const Tensor out = split_heads(call.outputs[0], split.q.shape[kHead]);
+  return forward::run(call, split.attention, out, nullptr);
+}
+
+}  // namespace multi_head
 
 namespace backward {
 
@@ -330,6 +435,8 @@ const char* launch(const Call& call) {
 constexpr Op kRows[] = {
     {signature("attention", forward::kParameters, 1), forward::infer<false>,
      forward::supports<false>, forward::launch<false>, nullptr, forward::holds},
+    {signature("multi_head_attention", multi_head::kParameters, 1), multi_head::infer,
+     multi_head::supports, multi_head::launch, nullptr, multi_head::holds},
     {signature("_attention_forward", forward::kParameters, 2), forward::infer<true>,
      forward::supports<true>, forward::launch<true>, nullptr, forward::holds},
     {signature("_attention_backward", backward::kParameters, backward::kGradients), backward::infer,

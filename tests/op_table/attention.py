@@ -93,6 +93,17 @@ def pytorch_masked_attention(
     return out.masked_fill(is_empty, 0)
 
 
+def pytorch_multi_head_attention(
+    q, k, v, heads, key_heads, mask=None, causal=False, scale=None, *bounds
+):
+    q, k, v = (
+        x.unflatten(2, (count, x.shape[2] // count)).transpose(1, 2)
+        for x, count in ((q, heads), (k, key_heads), (v, key_heads))
+    )
+    out = pytorch_masked_attention(q, k, v, mask, 0.0, causal, scale, True, *bounds)
+    return out.transpose(1, 2).flatten(2)
+
+
 def _widened(*tensors):
     return [x.to(torch.promote_types(x.dtype, torch.float32)) for x in tensors]
 
@@ -230,6 +241,22 @@ MASKED_SAMPLES = {
 }
 
 
+MULTI_HEAD_SAMPLES = {
+    "plain": lambda t: (t(2, 70, 128), t(2, 135, 128), t(2, 135, 128), 2, 2),
+    "padded": lambda t: (
+        *(t(2, 19, 64), t(2, 19, 32), t(2, 19, 32), 4, 2),
+        *(_flags(t, 2, 1, 1, 19), True, 0.3),
+    ),
+    "packed_bounds": lambda t: (
+        *(*t(3, 9, 96).chunk(3, 2), 2, 2),
+        *(_bias(t, 2, 9, 9), False, None, _lengths(t, 0, 5, 99), 3, 1, True),
+    ),
+    "no_unit_stride": lambda t: (t(1, 32, 9).mT, t(1, 11, 32)[..., ::2], t(1, 11, 24), 2, 1),
+    "unaligned_width": lambda t: (t(2, 3, 26), t(2, 7, 26), t(2, 7, 26), 2, 2),
+    "empty_keys": lambda t: (t(1, 9, 32), t(1, 0, 32), t(1, 0, 32), 2, 2),
+}
+
+
 def _forward_sample(t):
     """Whole numbers, whose products are exact, so that all agree on the largest."""
     q, k, v = _qkv(t, 2, 2, 1, 9, 11, 16)
@@ -248,6 +275,14 @@ OPS = (
         pytorch_masked_attention,
         "attention_sm90",
         MASKED_SAMPLES,
+        ("padded",),
+        ("unaligned_width",),
+    ),
+    Op(
+        "multi_head_attention",
+        pytorch_multi_head_attention,
+        "attention_sm90",
+        MULTI_HEAD_SAMPLES,
         ("padded",),
         ("unaligned_width",),
     ),

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from torch_kernels import _log
+from torch_kernels.ops import _multi_head_attention  # noqa: F401 (it registers its op)
 from torch_kernels.ops._attention import UNLIMITED, repeat_heads
 from torch_kernels.ops._attention_rows import row
 

@@ -1,0 +1,90 @@
+"""The op `multi_head_attention`: `attention` over `(batch, seq, heads * head_dim)` tensors.
+
+Exports use it, because a transpose is a copy in ONNX Runtime and TVM.
+"""
+
+from typing import Any
+
+from torch import Tensor
+from torch._C import DispatchKeySet
+
+from torch_kernels.ops import _attention_rows
+from torch_kernels.ops._attention import Call, attend, check_attention
+from torch_kernels.ops._attention_fallback import attend_fused
+from torch_kernels.ops._autograd import is_differentiating, is_transformed
+from torch_kernels.ops._registration import Cast, register
+from torch_kernels.ops._row import NativeRow
+
+_NAME = "multi_head_attention"
+
+
+def _split_call(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    heads: int,
+    key_heads: int,
+    attn_mask: Tensor | None = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+    *bounds: Any,
+) -> Call:
+    for name, count in (("heads", heads), ("key_heads", key_heads)):
+        if count < 1:
+            raise RuntimeError(f"{_NAME}: {name} is {count}, but needs to be at least 1")
+    q, k, v = _split("q", q, heads), _split("k", k, key_heads), _split("v", v, key_heads)
+    return Call(q, k, v, attn_mask, 0.0, is_causal, scale, True, *bounds)
+
+
+def _split(name: str, tensor: Tensor, heads: int) -> Tensor:
+    if tensor.dim() != 3 or tensor.shape[2] % heads != 0:
+        raise RuntimeError(
+            f"{_NAME}: {name} has shape {list(tensor.shape)}, but needs "
+            f"(batch, seq, {heads} * head_dim)"
+        )
+    return tensor.view(*tensor.shape[:2], heads, tensor.shape[2] // heads).transpose(1, 2)
+
+
+def _merge(out: Tensor) -> Tensor:
+    return out.transpose(1, 2).flatten(2).contiguous()
+
+
+def _reference(*args: Any) -> Tensor:
+    call = _split_call(*args)
+    if is_transformed():
+        check_attention(_NAME, call)
+    return _merge(attend(call))
+
+
+def _fallback(*args: Any) -> Tensor:
+    return _merge(attend_fused(_split_call(*args)))
+
+
+def _divert(keyset: DispatchKeySet, *args: Any) -> Tensor | None:
+    """In PyTorch the views are free, so `attention` trains it."""
+    if not is_differentiating(*args):
+        return None
+    call = _split_call(*args)
+    check_attention(_NAME, call)
+    return _merge(_attention_rows.row.op(*call))
+
+
+def _fake(*args: Any) -> Tensor:
+    call = _split_call(*args)
+    check_attention(_NAME, call)
+    batches, heads, queries, _ = call.q.shape
+    return call.q.new_empty((batches, queries, heads * call.v.shape[3]))
+
+
+def _autocast(cast: Cast, *args: Any) -> tuple[Any, ...]:
+    return *map(cast, args[:3]), *args[3:5], *map(cast, args[5:6]), *args[6:]
+
+
+row = NativeRow(_NAME, _reference, _fallback)
+register(
+    row,
+    autocast=_autocast,
+    vmap=_attention_rows.mapped_into_batch(row.op),
+    fake=_fake,
+    divert=_divert,
+)
