@@ -30,6 +30,7 @@ __all__ = [
     "mlp",
     "multi_linear",
     "nn",
+    "optimize",
     "rms_norm",
     "rope",
     "triton",
@@ -47,6 +48,7 @@ if TYPE_CHECKING or importlib.util.find_spec("torch") is not None:
     from torch_kernels.ops.multi_linear import multi_linear
     from torch_kernels.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
     from torch_kernels.ops.rope import rope
+    from torch_kernels.rewrite._optimize import optimize
     from torch_kernels.triton import flash_attention
 
 if not TYPE_CHECKING:

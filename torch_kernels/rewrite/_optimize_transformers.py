@@ -1,0 +1,91 @@
+"""What transformers does that would split a graph, or get around it. Nothing here imports it."""
+
+import logging
+import sys
+from typing import Any
+
+from torch import nn
+
+_T5 = "T5ForConditionalGeneration", "T5Model", "MT5ForConditionalGeneration", "MT5Model"
+_T5_CACHE_POSITION = 5
+
+
+def generators(root: nn.Module) -> list[Any]:
+    """The models in `root` whose `generate` may be called."""
+    generation = sys.modules.get("transformers.generation.utils")
+    if generation is None:
+        return []
+    return [module for module in root.modules() if isinstance(module, generation.GenerationMixin)]
+
+
+def logger_methods() -> set[Any]:
+    """transformers adds these to Logger, and calls them in the middle of its forwards."""
+    names = "warning_once", "info_once"
+    return {getattr(logging.Logger, name) for name in names if hasattr(logging.Logger, name)}
+
+
+def needless_hooks(model: nn.Module, *, may_run_eagerly: bool) -> set[Any]:
+    """The hooks that make frozen embeddings require a gradient under gradient checkpointing.
+
+    Dynamo cannot trace them, and only a reentrant checkpoint that runs eagerly needs them.
+    """
+    checkpoints = [
+        getattr(vars(module).get("_gradient_checkpointing_func"), "keywords", {})
+        for module in model.modules()
+        if vars(module).get("gradient_checkpointing")
+    ]
+    is_reentrant = any(options.get("use_reentrant") is not False for options in checkpoints)
+    if not checkpoints or (is_reentrant and may_run_eagerly):
+        return set()
+    return {
+        hook
+        for module in model.modules()
+        for hook in module._forward_hooks.values()
+        if getattr(hook, "__name__", None) == "make_inputs_require_grads"
+    }
+
+
+def flagged_t5_attentions(model: nn.Module) -> list[Any]:
+    """Their `gradient_checkpointing` only makes a bias of zeros require a gradient.
+
+    That gradient goes nowhere, and Dynamo would give up the whole stack of layers over it.
+    """
+    return [
+        module
+        for module in model.modules()
+        if type(module).__name__ in ("T5Attention", "MT5Attention")
+        and vars(module).get("gradient_checkpointing")
+    ]
+
+
+def with_t5_cache(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Adds the cache that T5 would make itself, by a deep copy that Dynamo cannot trace."""
+    if type(model).__name__ not in _T5 or not type(model).__module__.startswith("transformers."):
+        return kwargs
+    if len(args) > _T5_CACHE_POSITION or kwargs.get("past_key_values") is not None:
+        return kwargs
+    decoder, asked = model.decoder, kwargs.get("use_cache")
+    uses_cache = decoder.config.use_cache if asked is None else asked
+    is_checkpointed = decoder.gradient_checkpointing and decoder.training
+    if not uses_cache or is_checkpointed or not decoder.config.is_encoder_decoder:
+        return kwargs
+    caches = sys.modules["transformers.cache_utils"]
+    halves = (caches.DynamicCache(config=decoder.config) for _ in range(2))
+    return kwargs | {"past_key_values": caches.EncoderDecoderCache(*halves)}
+
+
+def given_cache(kwargs: dict[str, Any]) -> Any:
+    return kwargs.get("past_key_values", kwargs.get("cache_params"))
+
+
+def is_static(cache: Any) -> bool:
+    return bool(getattr(cache, "is_compileable", False))
+
+
+def is_unallocated(cache: Any) -> bool:
+    """Whether the next call allocates this static cache, whose addresses CUDA graphs must know."""
+    return not getattr(getattr(cache, "self_attention_cache", cache), "is_initialized", True)
+
+
+def default_compile_config() -> Any:
+    return sys.modules["transformers.generation.configuration_utils"].CompileConfig()
