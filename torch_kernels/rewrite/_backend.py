@@ -1,0 +1,88 @@
+"""The torch.compile backend: the pass, then Inductor."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch_kernels.rewrite._effects import bodies_of
+from torch_kernels.rewrite._finding import Finding
+from torch_kernels.rewrite._pass import rewrite
+from torch_kernels.rewrite._target import Target
+from torch_kernels.rewrite._to_aten import to_aten
+
+_TRANSFORM_MODULES = ("torch._C._functorch", "torch._functorch.predispatch")
+_DUAL_LEVELS = (torch._C._enter_dual_level,)
+
+
+class Backend:
+    """Compiles with `compiler`, a backend's name, and keeps the findings of each graph."""
+
+    __name__ = "torch_kernels"
+
+    def __init__(self, target: Target = Target.DEVICE, compiler: str = "inductor") -> None:
+        self.target, self.compiler = target, compiler
+        self.graphs: list[list[Finding]] = []
+
+    def __call__(
+        self,
+        module: fx.GraphModule,
+        example_inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> Callable[..., Any]:
+        if reason := _why_unreadable(module):
+            findings = [Finding("graph", "", "", reason)]
+        else:
+            to_aten(module)
+            findings = rewrite(module, self.target)
+        if self.compiler == "inductor":
+            compiler = torch._TorchCompileInductorWrapper(mode, options, None)
+        else:
+            compiler = torch._dynamo.lookup_backend(self.compiler)
+        compiled: Callable[..., Any] = compiler(module, list(example_inputs))
+        # Only now: the compiler may have Dynamo trace again, and then call us again.
+        self.graphs.append(findings)
+        return compiled
+
+    @staticmethod
+    def reset() -> None:
+        """Called by `torch.compiler.reset()`."""
+        if torch.cuda.is_initialized():
+            torch._TorchCompileInductorWrapper("reduce-overhead", None, None).reset()
+
+
+def backend(
+    module: fx.GraphModule, example_inputs: Sequence[Any], **settings: Any
+) -> Callable[..., Any]:
+    """`torch.compile(model, backend="torch_kernels")`, with Inductor's `mode` and `options`."""
+    return Backend()(module, example_inputs, **settings)
+
+
+backend.reset = Backend.reset  # type: ignore[attr-defined]
+
+
+def _why_unreadable(module: fx.GraphModule) -> str | None:
+    for node in module.graph.nodes:
+        target = node.target
+        if target in _DUAL_LEVELS or getattr(target, "__module__", None) in _TRANSFORM_MODULES:
+            return "it holds a torch.func transform or forward-mode autodiff"
+        if _changes_shape_in_place(node):  # The fake values before it then show the later shape.
+            return (
+                f"it changes a tensor's shape in place, with {getattr(target, '__name__', target)}"
+            )
+        for body in bodies_of(node):
+            if reason := _why_unreadable(body):
+                return reason
+    return None
+
+
+def _changes_shape_in_place(node: fx.Node) -> bool:
+    name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
+    name = str(name).partition(".")[0]
+    packet = getattr(torch.ops.aten, name, None) if name.endswith("_") else None
+    if not isinstance(packet, torch._ops.OpOverloadPacket) or name == "detach_":
+        return False
+    return any(torch.Tag.inplace_view in getattr(packet, each).tags for each in packet.overloads())

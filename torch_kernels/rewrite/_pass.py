@@ -1,0 +1,133 @@
+"""The pass: every pattern in turn, over a graph and its subgraphs."""
+
+import re
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import fx
+from torch.fx import Node
+
+from torch_kernels.ops._attention import UNLIMITED
+from torch_kernels.ops.activation import _CODES
+from torch_kernels.rewrite import _references
+from torch_kernels.rewrite._effects import Mode, bodies_of
+from torch_kernels.rewrite._finding import Declined, Finding
+from torch_kernels.rewrite._graph import Graph
+from torch_kernels.rewrite._nodes import arguments
+from torch_kernels.rewrite._target import Target
+from torch_kernels.rewrite._tidy import tidy
+from torch_kernels.rewrite.patterns import activation, attention, layers, linear, loss, norm, rope
+
+# In order. What a pattern declines is reported under its name; one without only fuses further.
+_PATTERNS: list[tuple[str | None, Callable[[Graph, Node], None]]] = [
+    ("attention", attention.sdpa),
+    ("attention", attention.spelled_out),
+    ("rope", rope.rope),
+    (None, activation.spelled_out),
+    ("linear", linear.product),
+    (None, linear.bias),
+    (None, linear.activation),
+    (None, layers.gated_mlp),
+    (None, layers.mlp),
+    ("linear_cross_entropy", loss.linear_cross_entropy),
+    ("layer_norm", norm.layer_norm),
+    ("rms_norm", norm.rms_norm),
+    (None, linear.residual),
+    (None, norm.add_norm),
+    (None, layers.multi_linear),
+    ("gelu", activation.gelu),
+]
+
+# The higher-order operators whose bodies we rewrite. All pass their last arguments on to it.
+_WRAPPERS = (
+    "tag_activation_checkpoint",
+    "wrap_activation_checkpoint",
+    "wrap_with_autocast",
+    "wrap_with_set_grad_enabled",
+    "invoke_subgraph",
+)
+_ACTIVATIONS = {code: name for name, code in _CODES.items()}
+
+
+def rewrite(module: fx.GraphModule, target: Target) -> list[Finding]:
+    """Puts our ops into a pre-dispatch ATen graph, in place. Its inputs and outputs stay.
+
+    The nodes need their fake values, and the caller the autocast state that they were traced in.
+    """
+    outputs = module.graph.output_node().all_input_nodes
+    names = [node.name for node in outputs]
+    findings = list(_rewrite(Graph(module, target, Mode.current()), set()))
+    # An exported program's signature knows the outputs by name.
+    for node, name in zip(module.graph.output_node().all_input_nodes, names, strict=True):
+        node.name = name
+    module.recompile()
+    return findings
+
+
+def _rewrite(graph: Graph, done: set[fx.GraphModule]) -> Iterator[Finding]:
+    nodes = graph.module.graph.nodes
+    tidy(graph)
+    for node in nodes:
+        for body in bodies_of(node) if getattr(node.target, "__name__", "") in _WRAPPERS else ():
+            if body not in done:
+                done.add(body)
+                yield from _rewrite(_subgraph(graph, node, body), done)
+                body.recompile()
+
+    left: dict[Node, Finding] = {}
+    references = [(None, _references.reference)] if graph.target is Target.DEVICE else []
+    for name, pattern in (*_PATTERNS, *references):
+        for node in list(nodes):
+            if node.op != "call_function" or node._erased:
+                continue
+            try:
+                graph.attempt(pattern, node)
+            except Declined as refusal:
+                if name is not None:
+                    left[node] = Finding(name, _module_path(node), "", refusal.reason)
+    for node in nodes:
+        if node in left:
+            yield left[node]
+        elif node in graph.added and getattr(node.target, "namespace", None) == "Kernels":
+            yield _replaced(node)
+
+
+def _subgraph(graph: Graph, call: Node, body: fx.GraphModule) -> Graph:
+    mode, name = graph.modes[call], getattr(call.target, "__name__", "")
+    if name == "wrap_with_autocast":
+        mode = mode.with_autocast(*call.args[:3])  # type: ignore[arg-type]
+    elif name == "wrap_with_set_grad_enabled":
+        mode = mode._replace(has_grad=bool(call.args[0]))
+    inputs = body.graph.find_nodes(op="placeholder")
+    pairs = zip(inputs, call.args[len(call.args) - len(inputs) :], strict=True)
+    passed = {inner: outer for inner, outer in pairs if isinstance(outer, Node)}
+    # That operator's body may have other callers, with other arguments.
+    return Graph(body, graph.target, mode, graph, {} if name == "invoke_subgraph" else passed)
+
+
+def _replaced(node: Node) -> Finding:
+    assert isinstance(node.target, torch._ops.OpOverload)
+    name, _, count = node.target._opname.partition("multi_linear_")
+    given = arguments(node)
+    details = {
+        f"{count} layers": count,
+        "bias": name == "linear" and given["bias"] is not None,
+        str(_ACTIVATIONS.get(given.get("activation", 0))): given.get("activation"),
+        "residual": given.get("residual") is not None and not name.startswith("add_"),
+        "causal": given.get("is_causal"),
+        "window": given.get("window_left", UNLIMITED) != UNLIMITED,
+        "mask": given.get("attn_mask") is not None,
+        "grouped": given.get("enable_gqa"),
+    }
+    detail = " + ".join(text for text, applies in details.items() if applies)
+    return Finding(name or "multi_linear", _module_path(node), detail, None)
+
+
+def _module_path(node: Node) -> str:
+    """Dynamo gives the expression that reaches a module, and torch.export its path."""
+    stack = list((node.meta.get("nn_module_stack") or {}).values())
+    path = str(stack[-1][0]) if stack else ""
+    if re.match(r"(getattr\()*[LG]\[", path):
+        path = re.sub(r"^(getattr\()*[LG]\['[^']*'\]|\._modules", "", path)
+        path = re.sub(r"\['([^']*)'\]|\[(\d+)\]|, '([^']*)'\)", r".\1\2\3", path).lstrip(".")
+    return path

@@ -1,0 +1,156 @@
+"""Linear layers, with their bias, activation and residual."""
+
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from torch_kernels.ops.activation import NONE
+from torch_kernels.rewrite._finding import Declined
+from torch_kernels.rewrite._graph import Graph
+from torch_kernels.rewrite._nodes import (
+    RESHAPES,
+    arguments,
+    aten,
+    before_widening,
+    both_orders,
+    broadcasts,
+    calls,
+    dtype,
+    equal,
+    is_fusable,
+    is_tensor,
+    needs_gradient,
+    op_of,
+    operands,
+    ours,
+    rank,
+    shape,
+    sole_user,
+    source,
+)
+from torch_kernels.rewrite._target import FLOATS, Kernels
+from torch_kernels.rewrite.patterns.activation import activation_of
+
+# Under one tile's width, in or out, cuBLAS has better-fitting kernels.
+_NARROWEST_LAYER = 64
+_DEQUANTISATION_STEPS = 6
+_FAKE_QUANTISERS = ("fake_quantize", "fused_moving_avg_obs", "dequantize", "aten.round")
+
+
+class Layer(NamedTuple):
+    """The arguments of our op `linear`."""
+
+    x: Node
+    weight: Node
+    bias: Node | None = None
+    residual: Node | None = None
+    activation: int = NONE
+
+    @property
+    def is_plain(self) -> bool:
+        return self.residual is None and self.activation == NONE
+
+
+def layer_of(arg: Any) -> Layer | None:
+    """For a call of our `linear` with a matrix, and with a bias per column or none."""
+    if not calls(arg, ours.linear):
+        return None
+    layer = Layer(*operands(arg))
+    has_simple_bias = layer.bias is None or equal(shape(layer.bias), shape(layer.weight)[:1])
+    return layer if rank(layer.weight) == 2 and has_simple_bias else None
+
+
+def private_layer(arg: Any) -> Layer | None:
+    """As `layer_of`, if the result has one user and no residual, so that more can be fused."""
+    layer = layer_of(arg)
+    return layer if layer and layer.residual is None and sole_user(arg) else None
+
+
+def product(graph: Graph, node: Node) -> None:
+    """`F.linear`, `x @ matrix` and `addmm`, also on rows that are flattened just for it."""
+    if calls(node, aten.linear):
+        x, matrix, bias = operands(node)
+    elif calls(node, aten.matmul, aten.mm) and len(operands(node)) == 2:
+        (x, matrix), bias = operands(node), None
+    elif node.target is aten.addmm.default and operands(node)[3:] == (1, 1):
+        bias, x, matrix = operands(node)[:3]
+    else:
+        return
+    if rank(matrix) != 2 or not dtype(node).is_floating_point:
+        return
+    graph.require(Kernels.LINEAR, node)
+    if _is_dequantised(matrix, _DEQUANTISATION_STEPS):
+        raise Declined("its weight is quantised")
+    is_narrow = any(statically_known_true(size < _NARROWEST_LAYER) for size in shape(matrix))
+    if is_narrow and graph.target.minds_sizes:
+        raise Declined(f"it has under {_NARROWEST_LAYER} input or output features")
+
+    result, user = node, sole_user(node)
+    is_reshaped = calls(x, *RESHAPES) and user is not None and calls(user, *RESHAPES)
+    if is_reshaped and user and (bias is None or rank(bias) == 1):
+        rows = shape(source(x))[:-1]
+        if equal(shape(source(x)), (*rows, shape(x)[-1])) and equal(shape(user)[:-1], rows):
+            x, result = source(x), user
+    weight = matrix if calls(node, aten.linear) else _transposed(graph, matrix)
+    if dtype(before_widening(x)) == dtype(node):
+        x = before_widening(x)
+    graph.replace({result: graph.call(ours.linear.default, x, weight, bias)})
+
+
+def bias(graph: Graph, node: Node) -> None:
+    """A vector that is added to a product."""
+    for left, vector in both_orders(node, aten.add):
+        layer = private_layer(left)
+        if layer and layer.is_plain and layer.bias is None and is_tensor(vector):
+            if equal(shape(vector), shape(left)[-1:]) and dtype(node) == dtype(left):
+                fused = graph.call(ours.linear.default, *layer._replace(bias=vector))
+                return graph.replace({node: fused})
+
+
+def activation(graph: Graph, node: Node) -> None:
+    code = activation_of(node)
+    if code is not None and (layer := private_layer(source(node))) and layer.is_plain:
+        graph.require(Kernels.LINEAR, node)
+        graph.replace({node: graph.call(ours.linear.default, *layer._replace(activation=code))})
+
+
+def residual(graph: Graph, node: Node) -> None:
+    """A tensor that is added to the result of `linear` or of an MLP."""
+    # The later product first: the other one may share its input with more layers.
+    candidates = [pair for pair in both_orders(node, aten.add) if all(map(is_tensor, pair))]
+    for left, addend in sorted(candidates, reverse=True):
+        if not calls(left, ours.linear, ours.mlp, ours.gated_mlp) or not sole_user(left):
+            continue
+        given = arguments(left)
+        fits = addend is not left and broadcasts(shape(addend), shape(left))
+        if fits and given["residual"] is None and dtype(addend) == dtype(left):
+            if graph.target.has_inductor and _is_better_fused_later(node, addend):
+                return None
+            given["residual"] = addend
+            return graph.replace({node: graph.call(op_of(left).default, *given.values())})
+
+
+def _is_better_fused_later(total: Node, addend: Node) -> bool:
+    if is_fusable(addend) and sole_user(addend):
+        return True  # Inductor would never store the addend.
+    # The backward pass of add + norm also adds the gradient that bypasses the norm.
+    is_normalised = any(calls(user, ours.layer_norm, ours.rms_norm) for user in total.users)
+    return is_normalised and needs_gradient(total) and len(total.users) > 1
+
+
+def _transposed(graph: Graph, matrix: Node) -> Node:
+    if calls(matrix, aten.t, aten.mT, aten.numpy_T):
+        return source(matrix)
+    if calls(matrix, aten.transpose) and (operands(matrix)[1] - operands(matrix)[2]) % 2:
+        return source(matrix)
+    return graph.call(aten.t.default, matrix)
+
+
+def _is_dequantised(node: Node, steps: int) -> bool:
+    """Whether a weight is computed from integers or 8-bit floats, or is rounded to them."""
+    if dtype(node) not in FLOATS or any(name in str(node.target) for name in _FAKE_QUANTISERS):
+        return True
+    if steps == 0 or calls(node, aten.embedding, aten.index, aten.index_select, aten.where):
+        return False
+    return any(_is_dequantised(each, steps - 1) for each in node.all_input_nodes if is_tensor(each))

@@ -1,0 +1,196 @@
+"""LayerNorm and RMSNorm, as PyTorch's ops or spelled out, and the sum before them."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from torch_kernels.rewrite._finding import Declined
+from torch_kernels.rewrite._graph import Graph
+from torch_kernels.rewrite._nodes import (
+    arguments,
+    aten,
+    before_casts,
+    before_widening,
+    both_orders,
+    broadcasts,
+    calls,
+    dtype,
+    equal,
+    is_cast,
+    is_division,
+    is_fusable,
+    is_tensor,
+    number,
+    op_of,
+    operands,
+    ours,
+    rank,
+    shape,
+    sole_user,
+    source,
+    value,
+)
+from torch_kernels.rewrite._target import Kernels
+from torch_kernels.rewrite.patterns._rounding import narrows
+from torch_kernels.rewrite.patterns._statistics import statistic_of
+
+_POWERS = {aten.sqrt: 0.5, aten.rsqrt: -0.5, aten.reciprocal: -1.0}
+_WITH_ADD = {ours.layer_norm: ours.add_layer_norm, ours.rms_norm: ours.add_rms_norm}
+
+# The kernels are fast on rows of whole 16-byte pieces that fit in registers.
+_PIECE_BYTES = 16
+_LONGEST_ROW_BYTES = 32 * 1024
+
+
+class _Norm(NamedTuple):
+    """A norm as far as it has been recognised, which is up to the node `result`."""
+
+    result: Node
+    x: Node
+    is_centered: bool
+    dims: int
+    eps: float
+    weight: Node | None = None
+    bias: Node | None = None
+    weight_offset: float = 0.0
+
+
+def layer_norm(graph: Graph, node: Node) -> None:
+    if (norm := _from_op(node) or _spelled_out(node)) and norm.is_centered:
+        _replace(graph, norm)
+
+
+def rms_norm(graph: Graph, node: Node) -> None:
+    if (norm := _from_op(node) or _spelled_out(node)) and not norm.is_centered:
+        _replace(graph, norm)
+
+
+def add_norm(graph: Graph, node: Node) -> None:
+    """A norm of a sum that no product has taken as its residual."""
+    if op_of(node) not in _WITH_ADD:
+        return
+    total, *rest = operands(node)
+    for x, residual in both_orders(total, aten.add):
+        if is_tensor(x) and is_tensor(residual) and equal(shape(x), shape(total)):
+            if dtype(x).is_floating_point and dtype(residual).is_floating_point:
+                fused = graph.call(_WITH_ADD[op_of(node)].default, x, residual, *rest)
+                return graph.replace(dict(zip((node, total), graph.unpack(fused), strict=True)))
+
+
+def _from_op(node: Node) -> _Norm | None:
+    if not calls(node, aten.layer_norm, aten.rms_norm):
+        return None
+    given = arguments(node)
+    eps = number(given["eps"])
+    if eps is None:
+        eps = torch.finfo(torch.promote_types(dtype(node), torch.float32)).eps
+    is_centered, dims = calls(node, aten.layer_norm), len(given["normalized_shape"])
+    return _Norm(node, source(node), is_centered, dims, eps, given["weight"], given.get("bias"))
+
+
+def _spelled_out(node: Node) -> _Norm | None:
+    """From `variance + eps` on, to where its inverse root scales the input."""
+    for variance, constant in both_orders(node, aten.add):
+        statistic = statistic_of(variance) if is_tensor(variance) else None
+        if statistic is None or (eps := number(constant)) is None:
+            continue
+        factor, power = node, 1.0
+        while (user := sole_user(factor)) is not None and (step := _power_of(user, factor)):
+            factor, power = user, power * step
+        if user is None:
+            return None
+        scaled = [other for own, other in both_orders(user, aten.mul) if own is factor]
+        if is_division(user) and user.args[1] is factor:
+            scaled, power = [user.args[0]], -power
+        if power != -0.5 or not scaled or not is_tensor(scaled[0]):
+            return None
+        norm = _Norm(user, statistic.x, statistic.is_centered, statistic.dims, eps)
+        if statistic.is_numerator(scaled[0]):
+            return norm
+        for numerator, weight in both_orders(scaled[0], aten.mul):
+            if is_tensor(numerator) and statistic.is_numerator(numerator):
+                return _with_weight(norm, weight)
+    return None
+
+
+def _power_of(node: Node, base: Node) -> float | None:
+    if is_cast(node) and source(node) is base:
+        return 1.0
+    if calls(node, aten.pow) and node.args[0] is base:
+        return number(node.args[1])
+    is_one_times = any(a is base and number(b) == 1 for a, b in both_orders(node, aten.mul))
+    return 1.0 if is_one_times else _POWERS.get(op_of(node))
+
+
+def _is_parameter(arg: Any, norm: _Norm) -> bool:
+    is_floating = is_tensor(arg) and dtype(arg).is_floating_point
+    return is_floating and equal(shape(arg), shape(norm.x)[-norm.dims :])
+
+
+def _with_weight(norm: _Norm, weight: Any) -> _Norm | None:
+    if not _is_parameter(weight, norm):
+        return None
+    for plain, constant in both_orders(before_casts(weight), aten.add):
+        if _is_parameter(plain, norm) and (offset := number(constant)) is not None:
+            return norm._replace(weight=plain, weight_offset=offset)
+    return norm._replace(weight=weight)
+
+
+def _extended(norm: _Norm) -> _Norm | None:
+    """With the next node, if that is a cast, the weight or the bias."""
+    user = sole_user(norm.result)
+    if user is None:
+        return None
+    longer = norm._replace(result=user)
+    if is_cast(user) and source(user) is norm.result:
+        return longer
+    for own, other in both_orders(user, aten.mul):
+        if own is norm.result and norm.weight is None and norm.bias is None:
+            return _with_weight(longer, other)
+    for own, other in both_orders(user, aten.add):
+        if own is norm.result and norm.is_centered and norm.bias is None:
+            return longer._replace(bias=other) if _is_parameter(other, norm) else None
+    return None
+
+
+def _replace(graph: Graph, norm: _Norm) -> None:
+    forms = [norm]
+    while longer := _extended(forms[-1]):
+        forms.append(longer)
+    # The op's result has the dtype of its input.
+    inputs = {dtype(x): x for x in (before_casts(norm.x), norm.x, before_widening(norm.x))}
+    norm = next((form for form in reversed(forms) if dtype(form.result) in inputs), norm)
+    x = inputs.get(dtype(norm.result), norm.x)
+    graph.require(Kernels.MEMORY_BOUND, x)
+    if graph.target.has_inductor:
+        _require_an_edge(graph, x, norm)
+
+    weight, bias = (p if p is None else before_widening(p) for p in (norm.weight, norm.bias))
+    options = norm.dims, norm.eps, norm.weight_offset
+    if norm.is_centered:
+        new = graph.call(ours.layer_norm.default, x, weight, bias, *options)
+    else:
+        new = graph.call(ours.rms_norm.default, x, weight, *options)
+    graph.replace({norm.result: new})
+
+
+def _require_an_edge(graph: Graph, x: Node, norm: _Norm) -> None:
+    """Declines where Inductor's kernel would do more than ours in one pass, or do it faster."""
+    terms = operands(x)[:2] if both_orders(x, aten.add) else ()
+    if terms and all(is_tensor(term) and broadcasts(shape(term), shape(x)) for term in terms):
+        is_fused = any(is_fusable(term) and sole_user(term) for term in terms)
+    else:
+        is_fused = is_fusable(x)
+    users = norm.result.users
+    if is_fused or all(map(is_fusable, users)):
+        raise Declined("Inductor fuses it with the elementwise work beside it")
+    if dtype(x) != dtype(norm.result) or any(narrows(user, norm.result) for user in users):
+        raise Declined("Inductor fuses it with autocast's conversions")
+
+    row_bytes = value(x).element_size() * value(x).shape[-norm.dims :].numel()
+    if graph.target.minds_sizes and isinstance(row_bytes, int):
+        if row_bytes % _PIECE_BYTES or row_bytes > _LONGEST_ROW_BYTES:
+            raise Declined("its rows are not a multiple of 16 bytes, or are over 32 KB")
+    if not equal(value(x).stride(rank(x) - 1), 1):
+        raise Declined("its rows are not contiguous")
