@@ -1,0 +1,1 @@
+"""Whole transformers models: eager, under Inductor, and under `torch_kernels.optimize`."""
