@@ -29,14 +29,14 @@ def optimize(model: Model, *, fused_loss: bool = False, **options: Any) -> Model
             without forming the logits, and returns `logits=None`.
         options: Those of `torch.compile`: `mode`, `dynamic`, `fullgraph` and `options`.
     """
-    # The backend imports Dynamo, which would double the time of `import torch_kernels`.
+    # Here, so that `import torch_kernels` does not wait for the pass.
     from torch_kernels.rewrite._backend import Backend
 
     return optimize_with(model, Backend(), fused_loss=fused_loss, **options)
 
 
 def optimize_with(
-    model: Model, backend: "Backend", *, fused_loss: bool = False, **options: Any
+    model: Model, backend: "Backend", /, *, fused_loss: bool = False, **options: Any
 ) -> Model:
     """`optimize`, with a backend whose findings the caller can read."""
     for module, name, value in _changes(model, backend, fused_loss, options, must_report=True):
@@ -46,7 +46,7 @@ def optimize_with(
 
 @contextlib.contextmanager
 def optimized_with(
-    model: Model, backend: "Backend", *, fused_loss: bool = False, **options: Any
+    model: Model, backend: "Backend", /, *, fused_loss: bool = False, **options: Any
 ) -> Iterator[Model]:
     """`optimize_with` until the block ends, and with no warning that nothing was replaced."""
     changes = _changes(model, backend, fused_loss, options, must_report=False)

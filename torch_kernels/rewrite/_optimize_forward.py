@@ -1,5 +1,6 @@
 """The `forward` that `optimize` gives an instance."""
 
+import copy
 import functools
 import inspect
 import itertools
@@ -184,7 +185,7 @@ class _Runner:
 
     def _compile(self) -> None:
         # Dynamo reuses no graph, even of an inner frame, that another backend object compiled.
-        anew = functools.partial(self.compilation.backend)
+        anew = copy.copy(self.compilation.backend)  # It shares the list of findings.
         self._compiled = torch.compile(_own_copy(_entry), backend=anew, **self.options)
         self._without_cuda_graphs = self._compiled
         if (options := without_cuda_graphs(self.options)) != self.options:
