@@ -21,3 +21,6 @@ _native.load(_native.library_path(), torch.ops.load_library)
 
 # From here on, a CUDA call that none of our kernels serves goes to its reference, not to cuBLASLt.
 torch.ops.Kernels._use_references()
+
+if torch.distributed.is_available():
+    from torch_kernels.ops import _sharding_rules  # noqa: F401 (it records the rules)

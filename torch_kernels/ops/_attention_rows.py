@@ -31,6 +31,7 @@ from torch_kernels.ops._batching import batch_first, broadcastable, map_referenc
 from torch_kernels.ops._operands import is_real
 from torch_kernels.ops._registration import ROWS, Cast, register
 from torch_kernels.ops._row import NativeRow
+from torch_kernels.ops._sharding import has_dtensor
 
 _MAX_WIDTH = 128
 _WIDTH_STEP = 8
@@ -92,7 +93,7 @@ def _divert(keyset: DispatchKeySet, *args: Any) -> Tensor | None:
 def _functionalize(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
     """Keeps dropout visible in graphs traced under `inference_mode`, which skips `_divert`."""
     call = Call(*args, **kwargs)
-    if call.dropout_p == 0:
+    if call.dropout_p == 0 or has_dtensor(call):
         return mode.__torch_dispatch__(op, types, args, kwargs)
     with mode:
         return attend_fused(call)

@@ -12,6 +12,7 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch.autograd import forward_ad
 
 from torch_kernels.ops._row import Row
+from torch_kernels.ops._sharding import has_dtensor, run_sharded
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -149,6 +150,8 @@ def make_autograd_kernel(row: Row, derivative: Derivative | None) -> Callable[..
         below = routes.get(kind)
         if below is None:
             if has_tracing_keys(keyset):
+                if has_dtensor(args):
+                    return run_sharded(row, args)
                 # A traced graph keeps the op whole, wherever it is going to run.
                 run = with_gradients if needs_gradients else refusing_tangents
                 return run(keyset & _BELOW_AUTOGRAD, *args)

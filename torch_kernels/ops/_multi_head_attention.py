@@ -18,7 +18,7 @@ from torch_kernels.ops._row import NativeRow
 _NAME = "multi_head_attention"
 
 
-def _split_call(
+def split_call(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -45,32 +45,32 @@ def _split(name: str, tensor: Tensor, heads: int) -> Tensor:
     return tensor.view(*tensor.shape[:2], heads, tensor.shape[2] // heads).transpose(1, 2)
 
 
-def _merge(out: Tensor) -> Tensor:
+def merge_heads(out: Tensor) -> Tensor:
     return out.transpose(1, 2).flatten(2).contiguous()
 
 
 def _reference(*args: Any) -> Tensor:
-    call = _split_call(*args)
+    call = split_call(*args)
     if is_transformed():
         check_attention(_NAME, call)
-    return _merge(attend(call))
+    return merge_heads(attend(call))
 
 
 def _fallback(*args: Any) -> Tensor:
-    return _merge(attend_fused(_split_call(*args)))
+    return merge_heads(attend_fused(split_call(*args)))
 
 
 def _divert(keyset: DispatchKeySet, *args: Any) -> Tensor | None:
     """In PyTorch the views are free, so `attention` trains it."""
     if not is_differentiating(*args):
         return None
-    call = _split_call(*args)
+    call = split_call(*args)
     check_attention(_NAME, call)
-    return _merge(_attention_rows.row.op(*call))
+    return merge_heads(_attention_rows.row.op(*call))
 
 
 def _fake(*args: Any) -> Tensor:
-    call = _split_call(*args)
+    call = split_call(*args)
     check_attention(_NAME, call)
     batches, heads, queries, _ = call.q.shape
     return call.q.new_empty((batches, queries, heads * call.v.shape[3]))

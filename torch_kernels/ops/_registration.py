@@ -7,9 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_kernels.ops._autograd import Derivative, is_transformed, make_autograd_kernel
+from torch_kernels.ops._autograd import (
+    Derivative,
+    has_tracing_keys,
+    is_transformed,
+    make_autograd_kernel,
+)
 from torch_kernels.ops._batching import map_reference
 from torch_kernels.ops._row import DEVICE_TYPES, Row
+from torch_kernels.ops._sharding import has_dtensor, register_sharding
 
 Cast = Callable[[Tensor | None], Tensor | None]
 
@@ -45,6 +51,7 @@ def register(
     ROWS[row.op] = row
     torch.library.register_fake(row.op, fake or row.run_reference, lib=_library)
     torch.library.register_vmap(row.op, vmap, lib=_library)
+    register_sharding(row, _library)
     if autocast is not None:
         for device_type in DEVICE_TYPES:
             _register_autocast(row, autocast, device_type)
@@ -64,9 +71,11 @@ def register_composite(schema: str, function: Callable[..., Any]) -> None:
 
 
 def _diverting(divert: Callable[..., Any], kernel: Callable[..., Any]) -> Callable[..., Any]:
-    def diverting_kernel(*args: Any) -> Any:
-        result = None if is_transformed() else divert(*args)
-        return kernel(*args) if result is None else result
+    def diverting_kernel(keyset: torch._C.DispatchKeySet, *args: Any) -> Any:
+        # A call with DTensors comes here again with its shards.
+        is_early = is_transformed() or (has_tracing_keys(keyset) and has_dtensor(args))
+        result = None if is_early else divert(keyset, *args)
+        return kernel(keyset, *args) if result is None else result
 
     return diverting_kernel
 

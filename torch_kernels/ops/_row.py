@@ -38,6 +38,7 @@ class Row(abc.ABC):
     def __init__(
         self, name: str, reference: Callable[..., Any], fallback: Callable[..., Any] | None = None
     ) -> None:
+        self.name = name
         self.reference = reference
         self.fallback = fallback or reference
         self.op = _find(name)

@@ -1,0 +1,111 @@
+"""DTensor rules and optimised models, on two processes, against a single one."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+
+if not dist.is_available():
+    pytest.skip("this PyTorch has no torch.distributed", allow_module_level=True)
+
+import sharded_ops
+from op_table import NATIVE_OPS
+from ranks import Ranks
+from sharded_ops import LAYOUTS
+
+from torch_kernels.ops._registration import ROWS
+from torch_kernels.ops._row import NativeRow
+from torch_kernels.ops._sharding import RULES
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    ranks = Ranks(lambda: tmp_path_factory.mktemp("ranks"))
+    yield ranks
+    ranks.stop()
+
+
+def test_every_native_row_has_a_rule():
+    assert {row.name for row in ROWS.values() if isinstance(row, NativeRow)} == set(RULES)
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_layout_gives_the_right_values_and_sends_only_what_it_must(ranks, name):
+    ranks.run(sharded_ops.layout_holds, name)
+
+
+@pytest.mark.parametrize("name", [op.name for op in NATIVE_OPS])
+def test_any_placements_are_right(ranks, name):
+    ranks.run(sharded_ops.any_placements_are_right, name, 2)
+
+
+@pytest.mark.parametrize("name", ["mlp", "layer_norm"])
+def test_second_order(ranks, name):
+    ranks.run(sharded_ops.second_order_is_right, name)
+
+
+@pytest.mark.parametrize("name", ["gated_mlp", "attention by groups"])
+def test_compile(ranks, name):
+    ranks.run(sharded_ops.compiles, name)
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        sharded_ops.autocast_gives_the_unsharded_dtypes,
+        sharded_ops.dropout_keeps_replicas_equal,
+        sharded_ops.heads_merge_as_a_view,
+        sharded_ops.unused_outputs_leave_no_gradient,
+        sharded_ops.modified_saved_tensors_are_noticed,
+        sharded_ops.bad_calls_fail_on_every_rank,
+    ],
+)
+def test_sharded_calls(ranks, check):
+    ranks.run(check)
+
+
+def test_the_ops_work_without_torch_distributed():
+    script = """
+import sys, torch, torch._dynamo
+torch.distributed.is_available = lambda: False
+import torch_kernels
+with torch._subclasses.FakeTensorMode():
+    assert torch_kernels.gelu(torch.ones(3)).shape == (3,)
+assert "torch_kernels.ops._sharding_call" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=300)
+
+
+@pytest.fixture
+def gpu_mesh(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.cuda.set_device(0)
+    # One rank sends nothing, so this needs no NCCL.
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield dist.device_mesh.init_device_mesh("cuda", (1,))
+    dist.destroy_process_group()
+
+
+@pytest.mark.hopper
+def test_shards_run_on_our_kernels(gpu_mesh):
+    for name, kernel in {
+        "column-wise": "gemm_sm90",
+        "row-wise": "gemm_sm90",
+        "q, k and v": "gemm_sm90",
+        "mlp": "gemm_sm90",
+        "gated_mlp": "gemm_sm90",
+        "add_layer_norm": "norm forward",
+        "rope by heads": "rope",
+        "attention by groups": "attention_sm90",
+        "mean loss": "cross_entropy",
+    }.items():
+        sharded_ops.is_accurate_in_bfloat16(gpu_mesh, name, kernel)
+
+
+@pytest.mark.parametrize("name", ["row-wise", "mlp", "mean loss"])
+def test_bfloat16(ranks, name):
+    ranks.run(sharded_ops.is_accurate_in_bfloat16, name)
