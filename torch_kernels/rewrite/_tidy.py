@@ -46,9 +46,11 @@ def tidy(graph: Graph) -> None:
             first = sizes.setdefault(str(value(node)), node)
             if first is not node and is_pure(node):
                 node.replace_all_uses_with(first, lambda user: user.op != "output")
-        elif _is_identity(graph, node) and all(user.op != "output" for user in node.users):
-            node.replace_all_uses_with(source(node))
-            graph.erase(node)
+        elif _is_identity(graph, node):
+            # A graph's outputs stay distinct from each other and from its inputs.
+            node.replace_all_uses_with(source(node), lambda user: user.op != "output")
+            if not node.users:
+                graph.erase(node)
     for node in reversed(nodes):
         if not node.users and is_pure(node) and not is_random(node):
             graph.erase(node)

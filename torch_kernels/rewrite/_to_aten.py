@@ -43,6 +43,8 @@ class _Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if op.namespace == "prim":
             return op(*args, **kwargs)
+        if op is aten.detach.default and args[0] is self.result and not args[0].requires_grad:
+            return self.result  # A factory does that to a tensor that has other references.
         if self.result is not None and (self.calls or not _could_return(op, self.result)):
             raise _NotPlain
         result = op(*args, **kwargs) if self.result is None else self.result
