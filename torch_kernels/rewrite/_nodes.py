@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true
 
@@ -103,6 +104,11 @@ def size_of(arg: Any) -> Any:
 
 def number(arg: Any) -> float | None:
     """A constant, also as a tensor of one element. Dynamo recompiles if a float input changes."""
+    if calls(arg, aten.detach_) and calls(source(arg), aten.lift_fresh_copy):
+        # That is torch.export's form of `torch.tensor(...)`.
+        constant = getattr(value(source(source(arg))), "constant", None)
+        with unset_fake_temporarily():
+            return None if constant is None or constant.dim() else float(constant)
     if isinstance(arg, Node):
         position = _FILLS.get(op_of(arg))
         if position is not None and len(arg.args) > position and rank(arg) == 0:

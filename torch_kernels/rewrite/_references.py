@@ -1,4 +1,4 @@
-"""Gives Inductor the references of our ops where no kernel would serve them, so that it can fuse."""
+"""Gives Inductor the references of our ops where no kernel serves them, so that it can fuse."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -28,6 +28,8 @@ def reference(graph: Graph, node: Node) -> None:
     if op_of(node) not in _KERNELS or node in graph.added or not hasattr(node.target, "_schema"):
         return
     args, results = operands(node), tree_leaves(value(node))
+    if hasattr(results[0], "placements"):
+        return  # On DTensors a reference would gather, where the op runs on the shards.
     dtype = min((value(args[0]).dtype, results[0].dtype), key=lambda each: each.itemsize)
     if graph.target.why_unserved(_KERNELS[op_of(node)], dtype, results[0].device) is None:
         return

@@ -84,7 +84,8 @@ def spelled_out(graph: Graph, node: Node) -> None:
                     form = "tanh" if code == GELU_TANH else "none"
                     new = graph.call(aten.gelu.default, x, approximate=form)
                 if (fitted := widened_like(graph, new, result)) is not None:
-                    return graph.replace({result: fitted}, absorbed=[node])
+                    graph.replace({result: fitted}, absorbed=[node])
+                    return
                 graph.discard()
 
 

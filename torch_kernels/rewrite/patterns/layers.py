@@ -47,7 +47,8 @@ def gated_mlp(graph: Graph, node: Node) -> None:
                 x, gate, up, code = found
                 args = x, gate, up, down.weight, down.residual, code
                 fused = graph.call(ours.gated_mlp.default, *args)
-                return graph.replace({node: fused}, absorbed=[left, right])
+                graph.replace({node: fused}, absorbed=[left, right])
+                return
 
 
 def multi_linear(graph: Graph, node: Node) -> None:
@@ -88,9 +89,11 @@ def _packed_gate(graph: Graph, left: Node, right: Node) -> tuple[Node, Node, Nod
     if not code or not gate or not up or gate[0] is not up[0] or (gate[2], up[2]) != (1, 1):
         return None
     layer, width = layer_of(gate[0]), shape(right)[-1]
-    if not layer or not layer.is_plain or layer.bias is not None or not isinstance(width, int):
+    if not layer or not layer.is_plain or layer.bias is not None:
         return None
-    if not equal(shape(gate[0])[-1], 2 * width) or {gate[1], up[1]} != {0, width}:
+    is_gate_first = equal((gate[1], up[1]), (0, width))
+    is_up_first = equal((gate[1], up[1]), (width, 0))
+    if not equal(shape(gate[0])[-1], 2 * width) or not (is_gate_first or is_up_first):
         return None
-    halves = graph.unpack(graph.call(aten.split.Tensor, layer.weight, width))
-    return layer.x, halves[gate[1] // width], halves[up[1] // width], code
+    first, second = graph.unpack(graph.call(aten.chunk.default, layer.weight, 2))
+    return (layer.x, first, second, code) if is_gate_first else (layer.x, second, first, code)

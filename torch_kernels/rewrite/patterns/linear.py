@@ -102,10 +102,11 @@ def bias(graph: Graph, node: Node) -> None:
     """A vector that is added to a product."""
     for left, vector in both_orders(node, aten.add):
         layer = private_layer(left)
-        if layer and layer.is_plain and layer.bias is None and is_tensor(vector):
-            if equal(shape(vector), shape(left)[-1:]) and dtype(node) == dtype(left):
-                fused = graph.call(ours.linear.default, *layer._replace(bias=vector))
-                return graph.replace({node: fused})
+        if not layer or not layer.is_plain or layer.bias is not None or not is_tensor(vector):
+            continue
+        if equal(shape(vector), shape(left)[-1:]) and dtype(vector) == dtype(left):
+            graph.replace({node: graph.call(ours.linear.default, *layer._replace(bias=vector))})
+            return
 
 
 def activation(graph: Graph, node: Node) -> None:
@@ -126,9 +127,10 @@ def residual(graph: Graph, node: Node) -> None:
         fits = addend is not left and broadcasts(shape(addend), shape(left))
         if fits and given["residual"] is None and dtype(addend) == dtype(left):
             if graph.target.has_inductor and _is_better_fused_later(node, addend):
-                return None
+                return
             given["residual"] = addend
-            return graph.replace({node: graph.call(op_of(left).default, *given.values())})
+            graph.replace({node: graph.call(op_of(left).default, *given.values())})
+            return
 
 
 def _is_better_fused_later(total: Node, addend: Node) -> bool:

@@ -72,10 +72,11 @@ def add_norm(graph: Graph, node: Node) -> None:
         return
     total, *rest = operands(node)
     for x, residual in both_orders(total, aten.add):
-        if is_tensor(x) and is_tensor(residual) and equal(shape(x), shape(total)):
-            if dtype(x).is_floating_point and dtype(residual).is_floating_point:
-                fused = graph.call(_WITH_ADD[op_of(node)].default, x, residual, *rest)
-                return graph.replace(dict(zip((node, total), graph.unpack(fused), strict=True)))
+        are_floating = all(is_tensor(t) and dtype(t).is_floating_point for t in (x, residual))
+        if are_floating and equal(shape(x), shape(total)):
+            fused = graph.call(_WITH_ADD[op_of(node)].default, x, residual, *rest)
+            graph.replace(dict(zip((node, total), graph.unpack(fused), strict=True)))
+            return
 
 
 def _from_op(node: Node) -> _Norm | None:
@@ -189,8 +190,8 @@ def _require_an_edge(graph: Graph, x: Node, norm: _Norm) -> None:
         raise Declined("Inductor fuses it with autocast's conversions")
 
     row_bytes = value(x).element_size() * value(x).shape[-norm.dims :].numel()
-    if graph.target.minds_sizes and isinstance(row_bytes, int):
-        if row_bytes % _PIECE_BYTES or row_bytes > _LONGEST_ROW_BYTES:
-            raise Declined("its rows are not a multiple of 16 bytes, or are over 32 KB")
+    is_known = graph.target.minds_sizes and isinstance(row_bytes, int)
+    if is_known and (row_bytes % _PIECE_BYTES or row_bytes > _LONGEST_ROW_BYTES):
+        raise Declined("its rows are not a multiple of 16 bytes, or are over 32 KB")
     if not equal(value(x).stride(rank(x) - 1), 1):
         raise Declined("its rows are not contiguous")

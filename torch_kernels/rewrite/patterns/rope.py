@@ -91,7 +91,7 @@ def _by_whole_rows(node: Node) -> _Rotation | None:
                 if not pieces or not is_tensor(x) or not calls(pieces[0], aten.neg):
                     continue
                 whole = _split(pieces[1], source(pieces[0]), is_interleaved)
-                if whole is not None and before_casts(whole) is before_casts(x):
+                if whole is not None and _is_same(before_casts(whole), before_casts(x)):
                     return _Rotation(node, x, cos, sin, is_interleaved)
     return None
 
@@ -130,7 +130,12 @@ def _joined(node: Any) -> tuple[list[Node], bool]:
 def _split(first: Any, second: Any, is_interleaved: bool) -> Node | None:
     """The tensor whose halves, or whose even and odd features, those are."""
     left, right = (columns_of(each) if is_tensor(each) else None for each in (first, second))
-    if not left or not right or left[0] is not right[0] or not equal(shape(first), shape(second)):
+    if (
+        not left
+        or not right
+        or not _is_same(left[0], right[0])
+        or not equal(shape(first), shape(second))
+    ):
         return None
     half = shape(first)[-1]
     starts_and_steps = (0, 2, 1, 2) if is_interleaved else (0, 1, half, 1)
@@ -140,10 +145,9 @@ def _split(first: Any, second: Any, is_interleaved: bool) -> Node | None:
 
 def _with_casts(found: _Rotation) -> _Rotation:
     x, user = before_widening(found.x), sole_user(found.result)
-    if user is not None and is_cast(user) and source(user) is found.result:
-        if dtype(user) == dtype(x):
-            return found._replace(result=user, x=x)
-    return found
+    if user is None or not is_cast(user) or source(user) is not found.result:
+        return found
+    return found._replace(result=user, x=x) if dtype(user) == dtype(x) else found
 
 
 def _with_unturned_features(found: _Rotation) -> _Rotation:

@@ -1,0 +1,187 @@
+"""The patterns of attention and of its masks, and their near misses."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from rewriting import Case, check_compiled, check_exported, check_on_kernels, compiled, summary
+from torch.utils.checkpoint import checkpoint
+
+sdpa = F.scaled_dot_product_attention
+
+Q, SHARED, LONG = (2, 4, 10, 16), (2, 2, 10, 16), (2, 4, 14, 16)
+PADDING = torch.arange(10) >= torch.tensor([[0], [3]])  # On the left, so some rows are empty.
+SPARSE = torch.rand(10, 10, generator=torch.Generator().manual_seed(0)) < 0.5
+SPARSE[:, 0] = True
+BIAS = torch.randn(4, 10, 10)
+
+
+def positions(q, k, offset=0):
+    rows = torch.arange(q.shape[-2], device=q.device) + offset
+    return rows[None, None, :, None], torch.arange(k.shape[-2], device=q.device)[None, None, None]
+
+
+def masked(visible, offset=0):
+    def attend(q, k, v):
+        mask = visible(*positions(q, k, offset)).expand(q.shape[0], 1, q.shape[2], k.shape[2])
+        return sdpa(q, k, v, mask)
+
+    return attend
+
+
+def causal_and_padded(q, k, padding):
+    rows, columns = positions(q, k)
+    return (columns <= rows) & padding[:, None, None, :]
+
+
+def repeat(x):
+    batch, heads, keys, width = x.shape
+    return x[:, :, None].expand(batch, heads, 2, keys, width).reshape(batch, 2 * heads, keys, width)
+
+
+def spelled(q, k, v, hide=lambda scores: scores, dim=-1):
+    return hide(q @ k.transpose(-2, -1) / math.sqrt(q.size(-1))).softmax(dim) @ v
+
+
+def filled(fill):
+    return lambda q, k, v, m: spelled(q, k, v, lambda scores: scores.masked_fill(m == 0, fill))
+
+
+def triangle(q, k, v):
+    hidden = torch.ones(10, 10, dtype=torch.bool, device=q.device).triu(1)
+    return spelled(q, k, v, lambda scores: scores.masked_fill_(hidden, -math.inf))
+
+
+def with_einsum(q, k, v):
+    weights = torch.einsum("bhid,bhjd->bhij", q * 0.25, k).softmax(dim=-1)
+    return torch.einsum("b h i j, b h j d -> b h i d", weights, v)
+
+
+def viewed_afterwards(q, k, v):
+    heads = (x.transpose(1, 2) for x in (q, k, v))
+    return spelled(*heads).view(-1, 16)
+
+
+def additive_causal(q, k, v):
+    rows, columns = positions(q, k)
+    zero = torch.tensor(0.0, dtype=q.dtype, device=q.device)
+    mask = torch.where(columns <= rows, zero, torch.finfo(q.dtype).min)
+    return spelled(q, k, v, lambda scores: scores + mask)
+
+
+def packed(q, k, v, step):
+    """How transformers looks for several sequences in one row."""
+    ids = torch.arange(0, step * q.shape[2], step, device=q.device).expand(q.shape[0], -1)
+    sequence = (torch.diff(ids, prepend=ids[:, :1] - 1) != 1).cumsum(-1)
+    rows, columns = positions(q, k)
+    batch = torch.arange(q.shape[0], device=q.device)[:, None, None, None]
+    return sdpa(q, k, v, (columns <= rows) & (sequence[batch, rows] == sequence[batch, columns]))
+
+
+def edited_mask(q, k, v):
+    mask = torch.ones(10, 10, dtype=torch.bool, device=q.device).tril()
+    mask[:, 5] = True
+    return sdpa(q, k, v, mask)
+
+
+def keeps_weights(q, k, v):
+    weights = (q @ k.mT).softmax(-1)
+    return weights @ v, weights
+
+
+def case(function, detail, *more, keys=Q):
+    return Case(function, (Q, keys, keys, *more), [f"attention: {detail}".removesuffix(": ")])
+
+
+CASES = {
+    "sdpa": case(lambda *qkv: sdpa(*qkv, is_causal=True, scale=0.3), "causal"),
+    "given mask": case(sdpa, "mask", SPARSE),
+    "all true": case(masked(lambda rows, columns: rows >= 0), ""),
+    "causal": case(masked(lambda rows, columns: columns <= rows), "causal"),
+    "after a cache": case(masked(lambda rows, columns: rows >= columns, 4), "causal", keys=LONG),
+    "window": case(masked(lambda r, c: (c <= r) & (c > r - 3)), "causal + window"),
+    "window after a cache": case(
+        masked(lambda r, c: (c <= r) & (r - c < 3), 4), "causal + window", keys=LONG
+    ),
+    "one sequence": case(lambda *qkv: packed(*qkv, 1), "causal"),
+    "padded": case(
+        lambda q, k, v, p: sdpa(q, k, v, causal_and_padded(q, k, p)), "causal + mask", PADDING
+    ),
+    "mask from outside a checkpoint": case(
+        lambda q, k, v, p: checkpoint(
+            sdpa, q, k, v, causal_and_padded(q, k, p), use_reentrant=False
+        ),
+        "causal + mask",
+        PADDING,
+    ),
+    "repeated heads": case(lambda q, k, v: sdpa(q, repeat(k), repeat(v)), "grouped", keys=SHARED),
+    "interleaved heads": case(
+        lambda q, k, v: spelled(q, k.repeat_interleave(2, 1), v.repeat_interleave(2, 1)),
+        "grouped",
+        keys=SHARED,
+    ),
+    "spelled": case(spelled, ""),
+    "einsum": case(with_einsum, ""),
+    "rank 3": Case(
+        filled(-math.inf), (*[Q[1:]] * 3, SPARSE.expand(4, -1, -1)), ["attention: mask"]
+    ),
+    "triangle": case(triangle, "causal"),
+    "additive causal": case(additive_causal, "causal"),
+    "bias then scale": case(
+        lambda q, k, v, b: spelled(q, k, v, lambda scores: (scores + b.mT) * 0.5), "mask", BIAS
+    ),
+    "bias and mask": case(
+        lambda q, k, v, b, m: spelled(q, k, v, lambda s: torch.where(m, s + b, -math.inf)),
+        "mask",
+        BIAS,
+        SPARSE,
+    ),
+    "finite fill with empty rows": case(filled(-1e9), "mask", SPARSE.tril(-1)),
+    "viewed afterwards": case(viewed_afterwards, ""),
+}
+
+NEAR_MISSES = {
+    "strictly causal": case(masked(lambda rows, columns: columns < rows), "mask"),
+    "anticausal": case(masked(lambda rows, columns: columns >= rows), "window"),
+    "another offset": case(masked(lambda rows, columns: columns <= rows, 2), "mask", keys=LONG),
+    "nearly all true": case(masked(lambda rows, columns: columns >= 1), "mask"),
+    "several sequences": case(lambda *qkv: packed(*qkv, 2), "causal + mask"),
+    "edited mask": case(edited_mask, "mask"),
+    "tiled heads": case(
+        lambda q, k, v: sdpa(q, k.repeat(1, 2, 1, 1), v.repeat(1, 2, 1, 1)), "", keys=SHARED
+    ),
+    "softmax over queries": Case(lambda *qkv: spelled(*qkv, dim=-2), (Q, Q, Q), []),
+    "soft cap": Case(lambda *qkv: spelled(*qkv, torch.tanh), (Q, Q, Q), []),
+    "mild fill": Case(filled(-5.0), (Q, Q, Q, SPARSE), []),
+    "kept weights": Case(keeps_weights, (Q, Q, Q), [], "used elsewhere"),
+    "dropout": Case(lambda *qkv: sdpa(*qkv, dropout_p=0.5), (Q, Q, Q), [], "no dropout"),
+    "trained bias": Case(sdpa, (Q, Q, Q, (4, 10, 10)), [], "needs a gradient"),
+}
+
+
+@pytest.mark.parametrize("name", CASES | NEAR_MISSES)
+def test_values_gradients_and_counts(name):
+    check_compiled((CASES | NEAR_MISSES)[name])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_exported_graphs_get_the_same_ops(name):
+    assert summary(check_exported(CASES[name])) == sorted(CASES[name].replaced)
+
+
+@pytest.mark.parametrize("name", ["causal", "window", "one sequence", "repeated heads"])
+def test_one_graph_serves_every_length(name):
+    function, backend = compiled(CASES[name].function)
+    for length in (9, 12, 200):
+        qkv = [torch.randn(*shape[:2], length, 16) for shape in CASES[name].inputs]
+        for x in qkv:
+            torch._dynamo.mark_dynamic(x, 2)
+        torch.testing.assert_close(function(*qkv), CASES[name].function(*qkv))
+    assert list(map(summary, backend.graphs)) == [CASES[name].replaced]
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("name", CASES)
+def test_on_the_kernels(name):
+    check_on_kernels(CASES[name])
