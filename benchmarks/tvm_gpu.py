@@ -43,7 +43,9 @@ def time_stack() -> dict[str, float]:
     exact = model.double()(x[-1].double())
     model.half()
 
-    variants: dict[str, Callable[[Tensor], Tensor]] = {PLAIN: tvm_bridge.compile(model, x, "cuda")}
+    variants: dict[str, Callable[[Tensor], Tensor]] = {
+        PLAIN: tvm_bridge.compile(model, x, "cuda", optimize=False)
+    }
     model.uses_our_ops = True
     variants |= {OURS: tvm_bridge.compile(model, x, "cuda"), IN_PYTORCH: model}
     loops = {name: Loop(functools.partial(_request, run), [(x,)]) for name, run in variants.items()}

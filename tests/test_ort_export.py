@@ -164,13 +164,13 @@ def test_torch_onnx_export_gives_the_same(model, args, path):
     assert onnx.printer.to_text(program.model_proto) == onnx.printer.to_text(ours)
 
 
-def test_a_model_without_our_ops_exports_as_in_pytorch(path):
+def test_without_optimize_a_stock_model_exports_as_in_pytorch(path):
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU()).eval()
     args = (torch.randn(2, 8),)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*tensor-core")
-        ort_bridge.export(model, args, path)
-    theirs = torch.onnx.export(model, args, verbose=False).model_proto
+        ort_bridge.export(model, args, path, optimize=False)
+    theirs = torch.onnx.export(model, args, verbose=False, optimize=False).model_proto
     assert onnx.printer.to_text(onnx.load(path)) == onnx.printer.to_text(theirs)
 
 

@@ -20,7 +20,7 @@ from ort_bridge.exporting._routes import Route, route_of
 from ort_bridge.exporting._tracing import trace_bodies
 
 # PyTorch translates into this opset, and converts only whole models to older ones.
-_OLDEST_OPSET = 18
+OLDEST_OPSET = 18
 _IR_VERSION_WITH_OVERLOADS = 10
 _REFUSAL = "ThisFileNeedsOnnxRuntime_1_27_OrLater"
 
@@ -101,15 +101,15 @@ def _is_op(node: ir.Node) -> bool:
 
 def check_opset(opset: int) -> None:
     newest = onnx.defs.onnx_opset_version()
-    if not _OLDEST_OPSET <= opset <= newest:
+    if not OLDEST_OPSET <= opset <= newest:
         raise ValueError(
-            f"opset_version is {opset}, but torch_kernels' ops need {_OLDEST_OPSET} to {newest}"
+            f"opset_version is {opset}, but torch_kernels' ops need {OLDEST_OPSET} to {newest}"
         )
 
 
 def _check_versions(model: ir.Model) -> None:
     # A graph of nothing but our nodes need not import the standard domain.
-    opset = model.opset_imports.setdefault("", _OLDEST_OPSET)
+    opset = model.opset_imports.setdefault("", OLDEST_OPSET)
     check_opset(opset)
     if (version := model.opset_imports.setdefault(DOMAIN, VERSION)) != VERSION:
         raise ValueError(f"the model has version {version} of {DOMAIN}, but needs {VERSION}")

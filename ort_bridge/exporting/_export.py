@@ -8,13 +8,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 from torch.onnx.verification import verify_onnx_program
 from torch.utils._pytree import tree_map_only
 
-from ort_bridge.exporting._bodies import all_nodes, bare_nodes, check_opset, complete
+from ort_bridge.exporting._bodies import OLDEST_OPSET, all_nodes, bare_nodes, check_opset, complete
+from ort_bridge.exporting._capture import capture
+from ort_bridge.exporting._packing import pack_weights
 from ort_bridge.exporting._saving import save_atomically
 from ort_bridge.exporting._translation import translation_table
 from torch_kernels.benchmark._files import check_writable
+from torch_kernels.rewrite._exporting import rewritten
 
 # What torch.onnx.export's own verification accepts.
 _VERIFIED_ABSOLUTE_ERROR = 1e-4
@@ -22,12 +26,13 @@ _VERIFIED_RELATIVE_ERROR = 1e-1
 
 
 def export(
-    model: torch.nn.Module | torch.export.ExportedProgram,
+    model: torch.nn.Module | ExportedProgram,
     args: tuple[Any, ...] | torch.Tensor,
     path: str | os.PathLike[str],
     *,
     dtype: torch.dtype | None = None,
     external_data: bool = False,
+    optimize: bool = True,
     **options: Any,
 ) -> torch.onnx.ONNXProgram:
     """Writes an ONNX file that runs anywhere, and on our kernels where our library is loaded.
@@ -39,6 +44,8 @@ def export(
         dtype: Exports a copy whose floating parameters, buffers and inputs have this dtype.
         external_data: Puts the weights into `<path>.data`. A model too large for one file always
             has them there.
+        optimize: Moves the model's own computations onto our ops. False turns that off, and
+            PyTorch's ONNX optimiser too.
         **options: Those of `torch.onnx.export`, such as `dynamic_shapes` and `input_names`.
 
     Returns:
@@ -57,8 +64,15 @@ def export(
     verify = options.pop("verify", False)
     options.setdefault("verbose", False)
 
-    program = torch.onnx.export(model, args, None, custom_translation_table=table, **options)  # type: ignore[arg-type]
+    original = _program_to_rewrite(model, args, options) if optimize else None
+    if original is not None:
+        model = rewritten(original)
+
+    options |= {"custom_translation_table": table, "optimize": optimize}
+    program = torch.onnx.export(model, args, None, **options)  # type: ignore[arg-type]
     assert program is not None
+    if original is not None:
+        pack_weights(program.model)
     if options.get("opset_version") is not None and bare_nodes(program.model):
         check_opset(options["opset_version"])
     complete(program.model)
@@ -66,7 +80,8 @@ def export(
         # It holds the paths and the source lines of the machine that exports.
         node.metadata_props.pop("pkg.torch.onnx.stack_trace", None)
     if verify:
-        _verify(program)
+        # Against the graph as it was, so that the rewrite is verified too.
+        _verify(program if original is None else torch.onnx.ONNXProgram(program.model, original))
 
     save = functools.partial(
         program.save,
@@ -76,6 +91,24 @@ def export(
     )
     save_atomically(save, path)
     return program
+
+
+def _program_to_rewrite(
+    model: torch.nn.Module | ExportedProgram, args: Any, options: dict[str, Any]
+) -> ExportedProgram | None:
+    """Also leaves in `options` the names that the program's dynamic axes are to have."""
+    opset = options.get("opset_version")
+    if opset is not None and opset < OLDEST_OPSET:
+        reason = f"our ops need an opset_version of at least {OLDEST_OPSET}"
+    elif isinstance(model, ExportedProgram):
+        return model
+    elif captured := capture(model, args, options):
+        options["dynamic_shapes"] = captured.dynamic_shapes
+        return captured.program
+    else:
+        reason = "torch.export cannot trace it with these arguments"
+    warnings.warn(f"The model is not moved onto our ops: {reason}.", stacklevel=3)
+    return None
 
 
 def _converted(

@@ -32,6 +32,7 @@ def compile(
     dynamic_shapes: Any = None,
     *,
     params: Mapping[str, Any] | None = None,
+    optimize: bool = True,
 ) -> CompiledModel:
     """Compiles a model for inference, with a copy of its weights.
 
@@ -43,6 +44,7 @@ def compile(
             exists, or a TVM target of either kind.
         dynamic_shapes: As for `torch.export.export`.
         params: The weights of a Relax module, unless they are bound.
+        optimize: Moves a PyTorch model's own computations onto our ops.
 
     Raises:
         NotImplementedError: TVM cannot import an operator, which the message names.
@@ -52,11 +54,13 @@ def compile(
     if isinstance(model, tvm.IRModule):
         if dynamic_shapes is not None:
             raise ValueError("a Relax module has its shapes; give convert_to_relax dynamic_shapes")
+        if not optimize:
+            raise ValueError("a Relax module has its ops; give convert_to_relax optimize=False")
         mod, rebuild = model, None
     else:
         if params is not None:
             raise ValueError("params is for a Relax module; a PyTorch model has its own weights")
-        program, weights = trace(model, args, dynamic_shapes), Params()
+        program, weights = trace(model, args, dynamic_shapes, optimize=optimize), Params()
         main = import_program(program, weights, None, with_kernels=runs_our_kernels(target))
         mod, params = tvm.IRModule({"main": main}), weights
         rebuild = functools.partial(_rebuild, program.call_spec.out_spec)

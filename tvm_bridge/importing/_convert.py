@@ -11,6 +11,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from tvm import relax
 
+from torch_kernels.rewrite._exporting import rewritten
 from tvm_bridge._tensors import to_tvm
 from tvm_bridge.importing._decompositions import decompose, expand_our_composites
 from tvm_bridge.importing._interface import INTERFACE, describe_interface
@@ -29,6 +30,7 @@ def convert_to_relax(
     input_name: str | Sequence[str] = "input0",
     *,
     dynamic_shapes: Any = None,
+    optimize: bool = True,
 ) -> tuple[tvm.IRModule, Params]:
     """Imports a model for inference, for any target.
 
@@ -38,6 +40,7 @@ def convert_to_relax(
             tensor, or a sequence of them.
         input_name: The inputs' names. One name for several inputs is numbered on: input0, input1.
         dynamic_shapes: As for `torch.export.export`.
+        optimize: Moves the model's own computations onto our ops.
 
     Returns:
         The module, and copies of the weights by their names in the model. `main` takes the inputs
@@ -49,16 +52,18 @@ def convert_to_relax(
     """
     args = _examples(model, input_shape)
     names = _input_names(input_name, len(args))
-    program = trace(model, args, dynamic_shapes)
+    program = trace(model, args, dynamic_shapes, optimize=optimize)
     functions, params = {}, Params()
-    if any(map(is_served, our_calls(program.graph))):
+    if any(map(is_served, our_calls(program.graph_module))):
         function = import_program(program, params, names, with_kernels=True)
         functions[MAIN_WITH_KERNELS] = function.with_attr("global_symbol", MAIN_WITH_KERNELS)
     functions["main"] = import_program(program, params, names, with_kernels=False)
     return tvm.IRModule(functions), params
 
 
-def trace(model: torch.nn.Module, args: Sequence[Tensor], dynamic_shapes: Any) -> ExportedProgram:
+def trace(
+    model: torch.nn.Module, args: Sequence[Tensor], dynamic_shapes: Any, *, optimize: bool
+) -> ExportedProgram:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
     if not args or not all(isinstance(arg, Tensor) for arg in args):
@@ -68,8 +73,8 @@ def trace(model: torch.nn.Module, args: Sequence[Tensor], dynamic_shapes: Any) -
     args = tuple(arg.detach().clone(memory_format=torch.contiguous_format) for arg in args)
     with torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
         program = torch.export.export(model, args, dynamic_shapes=dynamic_shapes, strict=False)
-        program = expand_our_composites(program)
-    use_native_twins(program.graph)
+        program = expand_our_composites(rewritten(program) if optimize else program)
+    use_native_twins(program.graph_module)
     return program
 
 

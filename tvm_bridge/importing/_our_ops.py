@@ -14,9 +14,9 @@ from torch_kernels.ops._row import JitRow, NativeRow
 LIBRARY_PREFIX = "torch_kernels."
 
 
-def use_native_twins(graph: fx.Graph) -> None:
+def use_native_twins(module: fx.GraphModule) -> None:
     """Makes the ops that exist only in Python call the native ops with their meaning."""
-    for node in our_calls(graph):
+    for node in our_calls(module):
         row = ROWS[node.target]
         if isinstance(row, JitRow) and row.native_twin is not None:
             node.args, node.kwargs = tuple(row.twin_arguments(*all_arguments(node))), {}
@@ -25,15 +25,22 @@ def use_native_twins(graph: fx.Graph) -> None:
 
 def use_references(module: fx.GraphModule, *, keep_served: bool) -> None:
     """Makes our ops call their references, which the next trace of `module` spells out."""
-    for node in our_calls(module.graph):
+    for node in our_calls(module):
         if not (keep_served and is_served(node)):
             node.args, node.kwargs = tuple(all_arguments(node)), {}
             node.target = _as_function(ROWS[node.target].reference)
-    module.recompile()
+    for each in _graph_modules(module):
+        each.recompile()
 
 
-def our_calls(graph: fx.Graph) -> list[fx.Node]:
-    return [node for node in graph.nodes if node.op == "call_function" and node.target in ROWS]
+def our_calls(module: fx.GraphModule) -> list[fx.Node]:
+    """Those in its `no_grad` and autocast regions too."""
+    nodes = (node for each in _graph_modules(module) for node in each.graph.nodes)
+    return [node for node in nodes if node.op == "call_function" and node.target in ROWS]
+
+
+def _graph_modules(module: fx.GraphModule) -> list[fx.GraphModule]:
+    return [each for each in module.modules() if isinstance(each, fx.GraphModule)]
 
 
 def op_name(node: fx.Node) -> str:

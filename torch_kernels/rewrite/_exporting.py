@@ -1,0 +1,56 @@
+"""The rewrite of an exported program, which both bridges apply."""
+
+import contextlib
+import copy
+import warnings
+
+from torch import fx
+from torch.export import ExportedProgram
+from torch.utils._pytree import tree_leaves
+
+from torch_kernels.rewrite._effects import Mode
+from torch_kernels.rewrite._finding import Declined
+from torch_kernels.rewrite._graph import Graph
+from torch_kernels.rewrite._nodes import aten
+from torch_kernels.rewrite._outer_index import outer_index
+from torch_kernels.rewrite._pass import rewrite
+from torch_kernels.rewrite._sequence_major import drop_head_transposes
+from torch_kernels.rewrite._target import Target
+
+
+def rewritten(program: ExportedProgram) -> ExportedProgram:
+    """A program on our ops, for a runtime whose tensors are all contiguous.
+
+    It shares its weights with `program`, which stays as it was.
+    """
+    program = _copy_graphs(program)
+    root = program.graph_module
+    rewrite(root, Target.EXPORT)
+
+    user_inputs = set(program.graph_signature.user_inputs)
+    weights = {
+        node for node in root.graph.find_nodes(op="placeholder") if node.name not in user_inputs
+    }
+    for module in root.modules():
+        if isinstance(module, fx.GraphModule):
+            _drop_outer_indices(module)
+            drop_head_transposes(module.graph, weights)
+            module.recompile()
+    return program
+
+
+def _drop_outer_indices(module: fx.GraphModule) -> None:
+    graph = Graph(module, Target.EXPORT, Mode.current())
+    for node in module.graph.find_nodes(op="call_function", target=aten.index.Tensor):
+        # An output keeps its node, by whose name the program's signature knows it.
+        if all(user.op != "output" for user in node.users):
+            with contextlib.suppress(Declined):
+                graph.attempt(outer_index, node)
+
+
+def _copy_graphs(program: ExportedProgram) -> ExportedProgram:
+    tensors = tree_leaves((program.state_dict, program.constants, program.example_inputs))
+    with warnings.catch_warnings():
+        # PyTorch warns of its own use of a class when it copies the program.
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+        return copy.deepcopy(program, {id(tensor): tensor for tensor in tensors})
