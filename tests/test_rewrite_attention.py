@@ -5,8 +5,19 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from rewriting import Case, check_compiled, check_exported, check_on_kernels, compiled, summary
+from rewriting import (
+    Case,
+    check_compiled,
+    check_exported,
+    check_on_kernels,
+    compiled,
+    make_inputs,
+    summary,
+)
 from torch.utils.checkpoint import checkpoint
+
+from torch_kernels.rewrite._nodes import arguments, shape
+from torch_kernels.rewrite._target import Target
 
 sdpa = F.scaled_dot_product_attention
 
@@ -185,3 +196,34 @@ def test_one_graph_serves_every_length(name):
 @pytest.mark.parametrize("name", CASES)
 def test_on_the_kernels(name):
     check_on_kernels(CASES[name])
+
+
+@pytest.mark.parametrize(
+    ("name", "mask_shape", "is_causal"),
+    [("all true", None, False), ("causal", None, True), ("nearly all true", (1, 1, 1, 10), False)],
+)
+def test_sdpa_gets_the_smaller_mask_where_it_stays(name, mask_shape, is_causal):
+    seen = []
+
+    def note_sdpa(module, inputs):
+        target = torch.ops.aten.scaled_dot_product_attention.default
+        seen.extend(map(arguments, module.graph.find_nodes(op="call_function", target=target)))
+        return module
+
+    attend, inputs = (CASES | NEAR_MISSES)[name].function, make_inputs((Q, Q, Q))
+    function, _ = compiled(attend, Target.DEVICE, note_sdpa)
+    torch.testing.assert_close(function(*inputs), attend(*inputs))
+    (given,) = seen
+    assert (given["attn_mask"] and shape(given["attn_mask"])) == mask_shape
+    assert given["is_causal"] == is_causal
+
+
+@pytest.mark.parametrize(
+    ("keys", "width", "reason"),
+    [(65, 64, None), (64, 64, "up to 64 keys"), (65, 80, "other than 64"), (65, 256, "up to 128")],
+)
+def test_training_stays_on_sdpa_where_that_is_faster(keys, width, reason):
+    function, backend = compiled(lambda x: sdpa(x, x, x), Target.HOPPER)
+    function(*make_inputs([(1, 2, keys, width)], torch.bfloat16))
+    ((finding,),) = backend.graphs
+    assert reason in finding.reason if reason else finding.reason is None

@@ -177,7 +177,6 @@ def test_autocast_keeps_its_dtypes_and_its_borders(device):
     [
         (Target.DEVICE, torch.bfloat16, 64, [], "NVIDIA GPU"),
         (Target.HOPPER, torch.bfloat16, 64, ["layer_norm", "mlp: gelu + residual"], None),
-        (Target.HOPPER, torch.bfloat16, 8, ["gelu", "layer_norm"], "under 64"),
         (Target.HOPPER, torch.float32, 64, ["gelu", "layer_norm"], "float32"),
         (Target.HOPPER, torch.float64, 64, [], "float64"),
         (

@@ -98,6 +98,11 @@ CASES = {
         (X, *[W] * 5),
         ["multi_linear: 4 layers", "linear"],
     ),
+    "lora": Case(
+        lambda x, w, a, b: F.linear(x, w) + F.linear(F.linear(x, a), b) * 0.25,
+        (X, UP, (4, 16), (32, 4)),
+        ["multi_linear: 2 layers", "gemm: scale + residual"],
+    ),
     "shifted loss": Case(shifted_loss, (X, UP, TARGET), ["linear_cross_entropy"]),
     "classes second": Case(
         lambda x, w, b, t: F.cross_entropy(F.linear(x, w, b).transpose(1, 2), t, reduction="sum"),

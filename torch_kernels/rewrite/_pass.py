@@ -20,6 +20,7 @@ from torch_kernels.rewrite.patterns import activation, attention, layers, linear
 
 # In order. What a pattern declines is reported under its name; one without only fuses further.
 _PATTERNS: list[tuple[str | None, Callable[[Graph, Node], None]]] = [
+    (None, attention.smaller_mask),
     ("attention", attention.sdpa),
     ("attention", attention.spelled_out),
     ("rope", rope.rope),
@@ -27,6 +28,7 @@ _PATTERNS: list[tuple[str | None, Callable[[Graph, Node], None]]] = [
     ("linear", linear.product),
     (None, linear.bias),
     (None, linear.activation),
+    (None, linear.scaled_update),
     (None, layers.gated_mlp),
     (None, layers.mlp),
     ("linear_cross_entropy", loss.linear_cross_entropy),
@@ -114,6 +116,7 @@ def _replaced(node: Node) -> Finding:
         "bias": name == "linear" and given["bias"] is not None,
         str(_ACTIVATIONS.get(given.get("activation", 0))): given.get("activation"),
         "residual": given.get("residual") is not None and not name.startswith("add_"),
+        "scale + residual": name == "gemm",
         "causal": given.get("is_causal"),
         "window": given.get("window_left", UNLIMITED) != UNLIMITED,
         "mask": given.get("attn_mask") is not None,

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_kernels.ops._attention import UNLIMITED
 from torch_kernels.rewrite._finding import Declined
@@ -35,6 +36,9 @@ from torch_kernels.rewrite._nodes import (
 from torch_kernels.rewrite._target import Kernels
 from torch_kernels.rewrite.patterns._masks import HIDDEN_SCORE, Masking, simplified
 
+# Sequences and heads that do not fill a tile cost as much as those that do.
+_FEW_KEYS = 64
+_BUILT_HEADS = (64, 128)
 _WIDEST_HEAD = 128
 _HEAD_STEP = 8
 _SCORE_STEPS = 8
@@ -52,6 +56,21 @@ class _Scores(NamedTuple):
     fill: float = -math.inf
 
 
+def smaller_mask(graph: Graph, node: Node) -> None:
+    """SDPA gains from it too, where it stays: some masks cost it its fused kernels."""
+    if not calls(node, aten.scaled_dot_product_attention) or not graph.target.has_inductor:
+        return
+    q, k, v, mask, dropout, is_causal, scale, is_grouped = operands(node)
+    if mask is None or is_causal:
+        return
+    masking = simplified(graph, mask, shape(q)[-2], shape(k)[-2])
+    has_no_bounds = masking == Masking(masking.mask)
+    is_smaller = masking.mask not in (None, mask) and rank(masking.mask or mask) == rank(mask)
+    if masking.leaves_each_query_a_key or (has_no_bounds and is_smaller):
+        args = q, k, v, masking.mask, dropout, masking.is_causal
+        graph.replace({node: graph.call(node.target, *args, scale=scale, enable_gqa=is_grouped)})
+
+
 def sdpa(graph: Graph, node: Node) -> None:
     if not calls(node, aten.scaled_dot_product_attention):
         return
@@ -60,6 +79,11 @@ def sdpa(graph: Graph, node: Node) -> None:
     masking = simplified(graph, mask, shape(q)[-2], shape(k)[-2])
     if is_causal:
         masking = Masking(mask, is_causal=True)
+    if graph.target.minds_sizes and needs_gradient(node):
+        if statically_known_true(shape(k)[-2] <= _FEW_KEYS):
+            raise Declined(f"SDPA trains faster on up to {_FEW_KEYS} keys")
+        if masking.mask is None and shape(q)[-1] not in _BUILT_HEADS:
+            raise Declined("without a mask, SDPA trains faster on heads other than 64 and 128")
     graph.replace({node: _attend(graph, node, q, k, v, masking, number(scale))})
 
 

@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_kernels.ops.activation import NONE
 from torch_kernels.rewrite._finding import Declined
@@ -21,10 +20,10 @@ from torch_kernels.rewrite._nodes import (
     is_fusable,
     is_tensor,
     needs_gradient,
-    op_of,
     operands,
     ours,
     rank,
+    scaled,
     shape,
     sole_user,
     source,
@@ -32,8 +31,6 @@ from torch_kernels.rewrite._nodes import (
 from torch_kernels.rewrite._target import FLOATS, Kernels
 from torch_kernels.rewrite.patterns.activation import activation_of
 
-# Under one tile's width, in or out, cuBLAS has better-fitting kernels.
-_NARROWEST_LAYER = 64
 _DEQUANTISATION_STEPS = 6
 _FAKE_QUANTISERS = ("fake_quantize", "fused_moving_avg_obs", "dequantize", "aten.round")
 
@@ -82,9 +79,6 @@ def product(graph: Graph, node: Node) -> None:
     graph.require(Kernels.LINEAR, node)
     if _is_dequantised(matrix, _DEQUANTISATION_STEPS):
         raise Declined("its weight is quantised")
-    is_narrow = any(statically_known_true(size < _NARROWEST_LAYER) for size in shape(matrix))
-    if is_narrow and graph.target.minds_sizes:
-        raise Declined(f"it has under {_NARROWEST_LAYER} input or output features")
 
     result, user = node, sole_user(node)
     is_reshaped = calls(x, *RESHAPES) and user is not None and calls(user, *RESHAPES)
@@ -116,21 +110,41 @@ def activation(graph: Graph, node: Node) -> None:
         graph.replace({node: graph.call(ours.linear.default, *layer._replace(activation=code))})
 
 
+def scaled_update(graph: Graph, node: Node) -> None:
+    """`base + scale * layer(x)`, as in LoRA. Neither pass then scales a tensor of that width."""
+    for base, update in both_orders(node, aten.add):
+        found = scaled(update) if is_tensor(base) and is_tensor(update) else None
+        if found is None or not sole_user(update) or not (layer := private_layer(found[0])):
+            continue
+        if layer.is_plain and layer.bias is None and _is_addend(base, found[0]):
+            matrix = _transposed(graph, layer.weight)
+            graph.replace({node: graph.call(ours.gemm.default, layer.x, matrix, base, found[1])})
+            return
+
+
 def residual(graph: Graph, node: Node) -> None:
     """A tensor that is added to the result of `linear` or of an MLP."""
+    found = product_and_residual(node)
+    if found is None or (graph.target.has_inductor and _is_better_fused_later(node, found[1])):
+        return
+    given = arguments(found[0]) | {"residual": found[1]}
+    graph.replace({node: graph.call(found[0].target, *given.values())})
+
+
+def product_and_residual(total: Node) -> tuple[Node, Node] | None:
+    """The terms of a sum, if the first is an op that can add the second."""
+    pairs = [pair for pair in both_orders(total, aten.add) if all(map(is_tensor, pair))]
     # The later product first: the other one may share its input with more layers.
-    candidates = [pair for pair in both_orders(node, aten.add) if all(map(is_tensor, pair))]
-    for left, addend in sorted(candidates, reverse=True):
-        if not calls(left, ours.linear, ours.mlp, ours.gated_mlp) or not sole_user(left):
-            continue
-        given = arguments(left)
-        fits = addend is not left and broadcasts(shape(addend), shape(left))
-        if fits and given["residual"] is None and dtype(addend) == dtype(left):
-            if graph.target.has_inductor and _is_better_fused_later(node, addend):
-                return
-            given["residual"] = addend
-            graph.replace({node: graph.call(op_of(left).default, *given.values())})
-            return
+    for left, addend in sorted(pairs, reverse=True):
+        is_free = calls(left, ours.linear, ours.mlp, ours.gated_mlp) and sole_user(left)
+        if is_free and arguments(left)["residual"] is None and _is_addend(addend, left):
+            return left, addend
+    return None
+
+
+def _is_addend(addend: Node, product: Node) -> bool:
+    fits = addend is not product and broadcasts(shape(addend), shape(product))
+    return fits and dtype(addend) == dtype(product)
 
 
 def _is_better_fused_later(total: Node, addend: Node) -> bool:

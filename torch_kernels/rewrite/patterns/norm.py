@@ -21,6 +21,7 @@ from torch_kernels.rewrite._nodes import (
     is_division,
     is_fusable,
     is_tensor,
+    needs_gradient,
     number,
     op_of,
     operands,
@@ -34,6 +35,7 @@ from torch_kernels.rewrite._nodes import (
 from torch_kernels.rewrite._target import Kernels
 from torch_kernels.rewrite.patterns._rounding import narrows
 from torch_kernels.rewrite.patterns._statistics import statistic_of
+from torch_kernels.rewrite.patterns.linear import product_and_residual
 
 _POWERS = {aten.sqrt: 0.5, aten.rsqrt: -0.5, aten.reciprocal: -1.0}
 _WITH_ADD = {ours.layer_norm: ours.add_layer_norm, ours.rms_norm: ours.add_rms_norm}
@@ -180,7 +182,9 @@ def _require_an_edge(graph: Graph, x: Node, norm: _Norm) -> None:
     """Declines where Inductor's kernel would do more than ours in one pass, or do it faster."""
     terms = operands(x)[:2] if both_orders(x, aten.add) else ()
     if terms and all(is_tensor(term) and broadcasts(shape(term), shape(x)) for term in terms):
-        is_fused = any(is_fusable(term) and sole_user(term) for term in terms)
+        # Our add + norm would store a sum that nothing reads.
+        is_unread = sole_user(x) and not needs_gradient(norm.result) and not product_and_residual(x)
+        is_fused = bool(is_unread) or any(is_fusable(term) and sole_user(term) for term in terms)
     else:
         is_fused = is_fusable(x)
     users = norm.result.users
