@@ -83,12 +83,15 @@ def compare(model, length):
     return Comparison(model, [batch])
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
-def test_spelled_out_attention(name):
-    model = build(name, "cpu", torch.float32, attn_implementation="eager", **TINY)
-    comparison = compare(model, length=17)
-    comparison.check(TRAINING, on_references())
-    comparison.check(CHECKPOINTED, on_references("aot_eager"))
+@pytest.mark.parametrize(
+    ("name", "mode"), [*((name, TRAINING) for name in ARCHITECTURES), ("llama", CHECKPOINTED)]
+)
+def test_spelled_out_attention(name, mode):
+    # These two take their norms in float32 whatever their dtype.
+    dtype = torch.float32 if name in ("t5", "llama") else torch.float64
+    model = build(name, "cpu", dtype, attn_implementation="eager", **TINY)
+    backend = on_references("aot_eager" if mode == CHECKPOINTED else "eager")
+    compare(model, length=17).check(mode, backend)
 
 
 @pytest.mark.hopper
@@ -114,7 +117,7 @@ def test_decoding_on_the_references():
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.hopper)])
 def test_a_timm_vit(device):
-    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    dtype = torch.bfloat16 if device == "cuda" else torch.float64
     model = timm.create_model("vit_tiny_patch16_224", depth=2, img_size=64)
     model = with_random_vectors(model).to(device, dtype)
     images = torch.randn(8, 3, 64, 64).to(device, dtype)

@@ -144,15 +144,15 @@ def _assert_generation_counts(model, backend):
         halves = pattern_counts.t5_encoder, pattern_counts.t5_decoder
         first = [half(model.config, INFERENCE) for half in halves]
         later = pattern_counts.t5_decoder(model.config, INFERENCE, is_cached=True)
-    # A graph for the first cached step and one for all others; with `dynamic=True`, just one.
-    assert graphs in ([*first, later], [*first, later, later]), (
+    # The first cached step has static shapes, and one more graph serves all the others.
+    assert graphs == [*first, later, later], (
         f"replaced {graphs}, but expected {first} and then {later}"
     )
 
 
-def check_generation(model, batches, backend, **options):
+def check_generation(model, batches, backend):
     """Checks greedy decoding against the stock model's, and returns each batch's tokens."""
-    ours = optimize_with(_twin(model).eval(), backend, **options)
+    ours = optimize_with(_twin(model).eval(), backend)
     settings = {"do_sample": False, "min_new_tokens": 6, "max_new_tokens": 6}
     generated = [ours.generate(**batch, **settings) for batch in batches]
     for batch, tokens in zip(batches, generated, strict=True):
