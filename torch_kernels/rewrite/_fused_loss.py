@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torch_kernels.ops.loss import linear_cross_entropy
+from torch_kernels.rewrite._optimize_hooks import global_hook_ids, hook_ids
 
 
 class FusedLoss:
@@ -72,8 +73,7 @@ def _why_not_plain(head: nn.Module) -> str | None:
         return f"its head's weight is a {type(head.weight).__name__}"
     if "forward" in vars(head):
         return "its head's forward has been replaced"
-    hooks = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
-    if any(getattr(head, kind) or getattr(nn.modules.module, "_global" + kind) for kind in hooks):
+    if hook_ids(head) or global_hook_ids():
         return "its head has hooks"
     return None
 
@@ -213,7 +213,8 @@ class PendingLogits:
 
     def _step(self, method: str, args: tuple[Any, ...], rows: Tensor) -> Any:
         product = self.product
-        if product.tensors or _modes(rows.device.type) != product.modes:
+        needs_grad, _, _ = product.modes
+        if product.tensors or torch.is_grad_enabled() != needs_grad:
             return getattr(self.form(), method)(*args)
         product.steps.append((self.index, method, args))
         is_float32 = self.is_float32 or method == "float"

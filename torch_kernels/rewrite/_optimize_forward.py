@@ -18,12 +18,9 @@ from torch.utils.hooks import RemovableHandle
 from torch_kernels.rewrite import _optimize_transformers as transformers
 from torch_kernels.rewrite._backend import Backend, backend
 from torch_kernels.rewrite._fused_loss import FusedLoss, settle
+from torch_kernels.rewrite._optimize_hooks import has_global_hook_since, has_inner_hook_since
 from torch_kernels.rewrite._optimize_options import without_cuda_graphs
-from torch_kernels.rewrite._optimize_tracing import (
-    TracingSettings,
-    has_hook_since,
-    is_in_optimized_call,
-)
+from torch_kernels.rewrite._optimize_tracing import TracingSettings, is_in_optimized_call
 
 Function = Callable[..., Any]
 
@@ -171,10 +168,15 @@ class _Runner:
         """Runs before the first call, and whenever a hook was registered anywhere."""
         next_hook_id = RemovableHandle.next_id
         is_first = self._next_hook_id < 0
-        if is_first or has_hook_since(model, self._next_hook_id):
-            if not self._guards_hooks:
-                self._guards_hooks = not is_first
-                self._compile()
+        is_hooked = not is_first and has_inner_hook_since(model, self._next_hook_id)
+        # Dynamo can guard on each module's hooks, but not on there being no global ones.
+        is_stale = has_global_hook_since(self._next_hook_id) or (
+            is_hooked and not self._guards_hooks
+        )
+        if is_first or is_stale:
+            self._compile()
+        if is_first or is_hooked:
+            self._guards_hooks = is_hooked
             # For good: an eager checkpoint must find the same flags when it recomputes.
             for attention in transformers.flagged_t5_attentions(model):
                 attention.gradient_checkpointing = False

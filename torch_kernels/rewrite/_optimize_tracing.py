@@ -16,7 +16,6 @@ if not hasattr(_config, _IGNORED):  # torch 2.10
     _IGNORED = "ignore_logger_methods"
 # Training and evaluation, batches of one, prefill and decoding soon need more than Dynamo's 8.
 _RECOMPILE_LIMIT = 64
-_HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
 
 
 class TracingSettings:
@@ -60,9 +59,3 @@ class _Ours(set[Any]):
 
 def is_in_optimized_call() -> bool:
     return isinstance(getattr(_config, _IGNORED), _Ours)
-
-
-def has_hook_since(model: nn.Module, first_id: int) -> bool:
-    """Whether a module has a hook that was registered once handles had reached `first_id`."""
-    hooks = (getattr(module, kind) for module in model.modules() for kind in _HOOKS)
-    return any(handle >= first_id for handles in hooks for handle in handles)

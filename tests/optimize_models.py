@@ -1,0 +1,123 @@
+"""One-layer transformers models, and a backend that shows what reached it."""
+
+import copy
+
+import pytest
+import torch
+from accuracy import assert_accurate
+from torch.testing import assert_close
+
+from torch_kernels.rewrite._backend import Backend
+from torch_kernels.rewrite._optimize import optimize_with
+from torch_kernels.rewrite._target import Target
+
+transformers = pytest.importorskip("transformers")
+
+VOCABULARY = 53
+_SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_DECODER = {"intermediate_size": 32, "num_key_value_heads": 2}
+_ENCODER = {
+    "intermediate_size": 32,
+    "hidden_dropout_prob": 0.0,
+    "attention_probs_dropout_prob": 0.0,
+}
+_MODELS = {
+    "llama": ("LlamaForCausalLM", _DECODER),
+    "gpt2": ("GPT2LMHeadModel", {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}),
+    "bert": ("BertForMaskedLM", _ENCODER),
+    "vit": ("ViTForImageClassification", _ENCODER | {"image_size": 8, "patch_size": 4}),
+    "t5": (
+        "T5ForConditionalGeneration",
+        {"d_kv": 8, "d_ff": 32, "num_layers": 1, "dropout_rate": 0.0, "decoder_start_token_id": 0},
+    ),
+    "phi": ("PhiForCausalLM", _DECODER),
+    "gemma2": ("Gemma2ForCausalLM", _DECODER | {"head_dim": 8, "final_logit_softcapping": 0.05}),
+    "cohere": ("CohereForCausalLM", _DECODER),
+    "granite": ("GraniteForCausalLM", _DECODER | {"logits_scaling": 0.25}),
+    "mixtral": (
+        "MixtralForCausalLM",
+        _DECODER | {"output_router_logits": True, "experts_implementation": "eager"},
+    ),
+}
+
+
+def tiny(name, **settings):
+    """In float64, where the rewritten model must agree with the stock one."""
+    class_name, defaults = _MODELS[name]
+    model_class = getattr(transformers, class_name)
+    return model_class(model_class.config_class(**_SIZES | defaults | settings)).double()
+
+
+def with_lora(model, targets=("q_proj", "v_proj")):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM", r=8, target_modules=list(targets), init_lora_weights=False
+    )
+    with torch.random.fork_rng([]):
+        torch.manual_seed(1)
+        return peft.get_peft_model(model, config)
+
+
+def batch(name="llama", length=7):
+    """Two labelled samples, of which the first is padded."""
+    if name == "vit":
+        return {"pixel_values": torch.randn(2, 3, 8, 8).double(), "labels": torch.tensor([0, 1])}
+    ids = torch.randint(3, VOCABULARY, (2, length))
+    mask = torch.ones_like(ids)
+    mask[0, -2:] = 0
+    return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
+
+
+class CountingBackend(Backend):
+    def __init__(self, compiler="eager", target=Target.ANY_DTYPE):
+        super().__init__(target, compiler)
+        self.fused_losses = []
+
+    def __call__(self, module, example_inputs, **settings):
+        losses = sum("linear_cross_entropy" in str(node.target) for node in module.graph.nodes)
+        compiled = super().__call__(module, example_inputs, **settings)
+        self.fused_losses.append(losses)
+        return compiled
+
+    @property
+    def mlps(self):
+        """For each graph, how many MLPs were replaced: one for each layer that it holds."""
+        return [
+            sum(found.pattern.endswith("mlp") and found.reason is None for found in graph)
+            for graph in self.graphs
+        ]
+
+
+def stock_and_optimized(model, compiler="eager", **options):
+    stock, backend = copy.deepcopy(model), CountingBackend(compiler)
+    return stock, optimize_with(model, backend, **options), backend
+
+
+def loss_and_gradients(model, inputs):
+    model.zero_grad()
+    loss = model(**inputs).loss
+    loss.backward()
+    return loss.detach(), [p.grad for p in model.parameters() if p.requires_grad]
+
+
+def assert_trains_alike(model, stock, inputs):
+    assert_close(loss_and_gradients(model, inputs), loss_and_gradients(stock, inputs))
+
+
+def assert_trains_accurately(model, stock, exact, inputs):
+    """For products in bfloat16, at whose precision the loss is judged. `exact` is in float64."""
+
+    def results(each, loss_dtype):
+        loss, gradients = loss_and_gradients(each, inputs)
+        return loss.to(loss_dtype), torch.cat([gradient.flatten() for gradient in gradients])
+
+    ours, pytorch = (results(each, torch.bfloat16) for each in (model, stock))
+    assert_accurate(ours, pytorch, results(exact, torch.float64))

@@ -1,0 +1,123 @@
+"""`optimize` with our kernels, Inductor and CUDA graphs."""
+
+import copy
+
+import pytest
+import torch
+from accuracy import assert_accurate
+from optimize_models import (
+    CountingBackend,
+    assert_trains_accurately,
+    batch,
+    tiny,
+    transformers,
+    with_lora,
+)
+from torch._dynamo.utils import counters
+
+from torch_kernels.rewrite._optimize import optimize_with
+from torch_kernels.rewrite._target import Target
+
+pytestmark = [
+    pytest.mark.hopper,
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("error:.*torch_kernels.optimize"),
+]
+
+SIZES = {"hidden_size": 128, "intermediate_size": 256, "vocab_size": 1000}
+
+
+def on_gpu(model, **options):
+    """The optimised model and the stock one in bfloat16, the oracle, and the backend."""
+    stock, backend = model.to("cuda", torch.bfloat16), CountingBackend("inductor", Target.DEVICE)
+    model = optimize_with(copy.deepcopy(stock), backend, **options)
+    return model, stock, copy.deepcopy(stock).double(), backend
+
+
+def gpu_batch():
+    return {name: values.to("cuda") for name, values in batch(length=48).items()}
+
+
+def test_training_with_fused_loss():
+    *models, backend = on_gpu(tiny("llama", **SIZES), fused_loss=True, fullgraph=True)
+    for _ in range(2):
+        assert_trains_accurately(*models, gpu_batch())
+    assert backend.mlps == backend.fused_losses == [1]
+
+
+def test_lora_with_checkpointing():
+    model = with_lora(tiny("llama", **SIZES))
+    model.gradient_checkpointing_enable()
+    *models, backend = on_gpu(model.train(), fused_loss=True)
+    assert_trains_accurately(*models, gpu_batch())
+    assert sum(backend.mlps) == sum(backend.fused_losses) == 1
+
+
+@pytest.mark.parametrize(("cache", "graphs"), [("dynamic", [1, 1]), ("static", [])])
+def test_generate(cache, graphs):
+    """Over a static cache, `generate` compiles the steps itself, with the plain backend."""
+    options = {"mode": "reduce-overhead", "dynamic": True}
+    model, stock, exact, backend = on_gpu(tiny("llama", **SIZES).eval(), **options)
+    counters.clear()
+    for _ in range(2):
+        prompt = gpu_batch()["input_ids"]
+        out = model.generate(
+            input_ids=prompt,
+            attention_mask=torch.ones_like(prompt),
+            cache_implementation=cache,
+            min_new_tokens=6,
+            max_new_tokens=6,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        # Near ties may pick other tokens, so the others are given the same ones.
+        with torch.no_grad():
+            pytorch, oracle = (each(out.sequences).logits[:, -7:-1] for each in (stock, exact))
+        assert_accurate(torch.stack(out.logits, 1).bfloat16(), pytorch, oracle)
+    assert backend.mlps == graphs
+    assert counters["inductor"]["cudagraph_skips"] == 0
+
+
+def test_reduce_overhead_replays_a_cuda_graph():
+    model, stock, exact, backend = on_gpu(tiny("bert", **SIZES).eval(), mode="reduce-overhead")
+    counters.clear()
+    with torch.no_grad():
+        for _ in range(4):
+            inputs = gpu_batch()
+            del inputs["labels"]
+            assert_accurate(*(each(**inputs).logits.clone() for each in (model, stock, exact)))
+    assert backend.mlps == [1]
+    assert counters["inductor"]["cudagraph_recorded_non_static_inputs"] > 0
+    assert counters["inductor"]["cudagraph_skips"] == 0
+
+
+def test_trainer_under_mixed_precision(tmp_path):
+    accelerate = pytest.importorskip("accelerate")
+    stock, backend = tiny("llama", **SIZES).float(), CountingBackend("inductor", Target.DEVICE)
+    model = optimize_with(copy.deepcopy(stock), backend, fused_loss=True)
+    exact, start = copy.deepcopy(stock).double(), copy.deepcopy(stock).to("cuda")
+    batches = [batch(length=48) for _ in range(2)]
+    samples = [{name: each[name][row] for name in each} for each in batches for row in range(2)]
+
+    def change_by_training(each, bf16):
+        arguments = transformers.TrainingArguments(
+            tmp_path,
+            max_steps=2,
+            per_device_train_batch_size=2,
+            optim="sgd",
+            learning_rate=0.1,
+            bf16=bf16,
+            save_strategy="no",
+            disable_tqdm=True,
+        )
+        arguments._n_gpu = 1  # or Trainer would use nn.DataParallel where there are more
+        try:
+            transformers.Trainer(each, arguments, train_dataset=samples).train()
+        finally:
+            accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+        pairs = zip(each.parameters(), start.parameters(), strict=True)
+        return torch.cat([(after - before).flatten() for after, before in pairs])
+
+    ours, pytorch = change_by_training(model, True), change_by_training(stock, True)
+    assert_accurate(ours, pytorch, change_by_training(exact, False))
+    assert backend.mlps == backend.fused_losses == [1]
