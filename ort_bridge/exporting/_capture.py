@@ -4,16 +4,24 @@ PyTorch has no public way to stop after that step.
 """
 
 import warnings
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
 from torch.export import ExportedProgram
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.onnx._internal.exporter import _capture_strategies, _dynamic_shapes, _flags
 
 
 class Captured(NamedTuple):
     program: ExportedProgram
     dynamic_shapes: Any  # With the names that the user gave to axes.
+
+
+def plain_attention() -> AbstractContextManager[object]:
+    """SDPA's choice of a fused kernel makes a constant of a dynamic batch that is traced at 1."""
+    context: AbstractContextManager[object] = sdpa_kernel(SDPBackend.MATH)
+    return context
 
 
 def capture(model: torch.nn.Module, args: Any, options: dict[str, Any]) -> Captured | None:
@@ -31,7 +39,8 @@ def capture(model: torch.nn.Module, args: Any, options: dict[str, Any]) -> Captu
             input_names=options.get("input_names"),
             output_names=set(options.get("output_names") or ()),
         )
-    program = _trace(model, args, kwargs, _dynamic_shapes.convert_str_to_export_dim(shapes)[0])
+    with plain_attention():
+        program = _trace(model, args, kwargs, _dynamic_shapes.convert_str_to_export_dim(shapes)[0])
     if program is None:
         return None
     if model.training:

@@ -1,5 +1,6 @@
 """`torch.onnx.export`, with our ops."""
 
+import contextlib
 import copy
 import functools
 import os
@@ -13,7 +14,7 @@ from torch.onnx.verification import verify_onnx_program
 from torch.utils._pytree import tree_map_only
 
 from ort_bridge.exporting._bodies import OLDEST_OPSET, all_nodes, bare_nodes, check_opset, complete
-from ort_bridge.exporting._capture import capture
+from ort_bridge.exporting._capture import capture, plain_attention
 from ort_bridge.exporting._packing import pack_weights
 from ort_bridge.exporting._saving import save_atomically
 from ort_bridge.exporting._translation import translation_table
@@ -65,13 +66,14 @@ def export(
     options.setdefault("verbose", False)
 
     original = _program_to_rewrite(model, args, options) if optimize else None
-    if original is not None:
-        model = rewritten(original)
-
     options |= {"custom_translation_table": table, "optimize": optimize}
-    program = torch.onnx.export(model, args, None, **options)  # type: ignore[arg-type]
-    assert program is not None
-    if original is not None:
+    if original is None:
+        program = _translate(model, args, options)
+    else:
+        # PyTorch traces it again. Its views need the strides of the first time, and in grad mode
+        # our attention would be traced as SDPA.
+        with contextlib.nullcontext() if original is model else plain_attention(), torch.no_grad():
+            program = _translate(rewritten(original), args, options)
         pack_weights(program.model)
     if options.get("opset_version") is not None and bare_nodes(program.model):
         check_opset(options["opset_version"])
@@ -90,6 +92,12 @@ def export(
         external_data=external_data,
     )
     save_atomically(save, path)
+    return program
+
+
+def _translate(model: Any, args: Any, options: dict[str, Any]) -> torch.onnx.ONNXProgram:
+    program = torch.onnx.export(model, args, None, **options)
+    assert program is not None
     return program
 
 

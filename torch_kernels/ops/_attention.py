@@ -87,7 +87,8 @@ def check_attention(op_name: str, call: Call) -> None:
             reject(f"attn_mask has dtype {mask.dtype}, but needs bool, float32 or q's {q.dtype}")
         scores = [*q.shape[:3], k.shape[2]]
         sizes = zip(reversed(mask.shape), reversed(scores), strict=False)
-        if mask.dim() > 4 or any(size != 1 and size != needed for size, needed in sizes):
+        # Not `or`, which would make a constant of a dynamic size that is traced at 1.
+        if mask.dim() > 4 or not all((size == needed) | (size == 1) for size, needed in sizes):
             reject_shape("attn_mask", mask, f"to broadcast to {scores}")
     if lengths is not None:
         if lengths.dtype not in (torch.int32, torch.int64):

@@ -6,6 +6,7 @@ import warnings
 
 from torch import fx
 from torch.export import ExportedProgram
+from torch.fx.experimental import _config as shape_config
 from torch.utils._pytree import tree_leaves
 
 from torch_kernels.rewrite._effects import Mode
@@ -24,19 +25,22 @@ def rewritten(program: ExportedProgram) -> ExportedProgram:
     It shares its weights with `program`, which stays as it was.
     """
     program = _copy_graphs(program)
-    root = program.graph_module
-    rewrite(root, Target.EXPORT)
+    # As in torch.onnx.export. Otherwise a dynamic size that was traced at 1 becomes a constant.
+    with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        rewrite(program.graph_module, Target.EXPORT)
+        _drop_copies(program)
+    return program
 
+
+def _drop_copies(program: ExportedProgram) -> None:
+    inputs = program.graph.find_nodes(op="placeholder")
     user_inputs = set(program.graph_signature.user_inputs)
-    weights = {
-        node for node in root.graph.find_nodes(op="placeholder") if node.name not in user_inputs
-    }
-    for module in root.modules():
+    weights = {node for node in inputs if node.name not in user_inputs}
+    for module in program.graph_module.modules():
         if isinstance(module, fx.GraphModule):
             _drop_outer_indices(module)
             drop_head_transposes(module.graph, weights)
             module.recompile()
-    return program
 
 
 def _drop_outer_indices(module: fx.GraphModule) -> None:

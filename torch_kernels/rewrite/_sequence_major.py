@@ -65,8 +65,10 @@ def _fold_into_rope(node: fx.Node) -> None:
     emit = _emitter(node)
 
     def per_token(table: fx.Node) -> fx.Node:
-        if rank(table) < 4:
-            return emit(aten.unsqueeze.default, table, rank(table) - 1)
+        if rank(table) < 3:
+            return per_token(emit(aten.unsqueeze.default, table, 0))
+        if rank(table) == 3:
+            return emit(aten.unsqueeze.default, table, 2)
         if table.target is aten.unsqueeze.default and table.args[1] == 1:
             return per_token(table.all_input_nodes[0])
         return emit(aten.transpose.int, table, 1, 2)
