@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 WORLD_SIZE = 2
 _TIMEOUT = datetime.timedelta(minutes=5)
+_EXIT_SECONDS = 30
 
 
 def _serve(rank, store, connection):
@@ -23,8 +24,7 @@ def _serve(rank, store, connection):
         "gloo", init_method=store.as_uri(), rank=rank, world_size=WORLD_SIZE, timeout=_TIMEOUT
     )
     mesh = dist.device_mesh.init_device_mesh("cpu", (WORLD_SIZE,))
-    while True:
-        function, args = connection.recv()
+    for function, args in iter(connection.recv, None):
         torch.manual_seed(0)
         torch.compiler.reset()
         try:
@@ -33,6 +33,7 @@ def _serve(rank, store, connection):
             connection.send(f"on rank {rank}:\n{traceback.format_exc()}")
         else:
             connection.send(None)
+    dist.destroy_process_group()
 
 
 class Ranks:
@@ -50,10 +51,17 @@ class Ranks:
             connection.send((function, args))
         failure = self._first_failure()
         if failure:
-            self.stop()  # The other rank may be waiting in a collective.
+            self._kill()  # The other rank may be waiting in a collective.
             pytest.fail(failure, pytrace=False)
 
     def stop(self):
+        for connection in self._connections:
+            connection.send(None)
+        for process in self._processes:
+            process.join(_EXIT_SECONDS)
+        self._kill()
+
+    def _kill(self):
         for process in self._processes:
             process.kill()
             process.join()

@@ -10,6 +10,7 @@ import torch.distributed as dist
 if not dist.is_available():
     pytest.skip("this PyTorch has no torch.distributed", allow_module_level=True)
 
+import parallel_models
 import sharded_ops
 from op_table import NATIVE_OPS
 from ranks import Ranks
@@ -66,6 +67,23 @@ def test_compile(ranks, name):
 )
 def test_sharded_calls(ranks, check):
     ranks.run(check)
+
+
+@pytest.mark.parametrize(("optimized_first", "is_split"), [(True, False), (False, True)])
+def test_ddp(ranks, optimized_first, is_split):
+    ranks.run(parallel_models.ddp_trains, optimized_first, is_split)
+
+
+@pytest.mark.parametrize(
+    ("optimized_first", "per_layer"), [(True, True), (False, True), (True, False)]
+)
+def test_fsdp2(ranks, optimized_first, per_layer):
+    ranks.run(parallel_models.fsdp_trains, optimized_first, per_layer)
+
+
+@pytest.mark.parametrize("by_sequence", [False, True])
+def test_parallelize_module(ranks, by_sequence):
+    ranks.run(parallel_models.tensor_parallelism_trains, by_sequence)
 
 
 def test_the_ops_work_without_torch_distributed():

@@ -5,7 +5,7 @@ they return a gradient to its tensor's placements, which may take a gather.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -48,7 +48,8 @@ class _ToShard(torch.autograd.Function):
                 placements[axis] = Replicate()
                 addends *= spread.mesh.size(axis)
         if tuple(placements) != tensor.placements:
-            tensor = tensor.detach().redistribute(placements=placements)
+            # With grad mode off, redistribute fails on a tensor that requires a gradient.
+            tensor = cast(DTensor, tensor.detach()).redistribute(placements=placements)
         shard = tensor.to_local()
         return shard.detach() if addends == 1 else shard / addends
 
