@@ -18,6 +18,7 @@ __all__ = [
     "attention",
     "core_library_path",
     "cutile",
+    "explain",
     "flash_attention",
     "gated_mlp",
     "gelu",
@@ -48,6 +49,7 @@ if TYPE_CHECKING or importlib.util.find_spec("torch") is not None:
     from torch_kernels.ops.multi_linear import multi_linear
     from torch_kernels.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
     from torch_kernels.ops.rope import rope
+    from torch_kernels.rewrite._explain import explain
     from torch_kernels.rewrite._optimize import optimize
     from torch_kernels.triton import flash_attention
 

@@ -14,6 +14,7 @@ _COMMANDS = {
     "bench": ("benchmark._command", "race every available backend against PyTorch"),
     "demo": ("_demo", "train a small model on our ops and compare it with PyTorch"),
     "info": ("_info", "print versions, the GPU and which kernels are available"),
+    "optimize": ("rewrite._command", "show what optimize() does to a Hugging Face model"),
 }
 
 
@@ -38,12 +39,34 @@ def _add_bench_options(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag, type=Path, metavar="FILE", help=meaning)
 
 
+def _add_optimize_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model_id", metavar="MODEL_ID", help="a model on the Hub, or a folder")
+    parser.add_argument(
+        "--dtype",
+        choices=("bfloat16", "float16", "float32"),
+        default="bfloat16",
+        help="by default %(default)s",
+    )
+    for flag, meaning in [
+        ("--batch", "by default 8 on a GPU, and 1 on the CPU"),
+        ("--length", "tokens per sequence; by default 128, or as many as the model takes"),
+    ]:
+        parser.add_argument(flag, type=_count, metavar="N", help=meaning)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"it is {text!r}, but must be a positive whole number")
+    return int(text)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m torch_kernels")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, (_, summary) in _COMMANDS.items():
         commands.add_parser(name, help=summary, description=summary)
     _add_bench_options(commands.choices["bench"])
+    _add_optimize_options(commands.choices["optimize"])
     options = vars(parser.parse_args(argv))
     command = options.pop("command")
     if command != "info" and importlib.util.find_spec("torch") is None:

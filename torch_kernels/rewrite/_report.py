@@ -1,0 +1,117 @@
+"""What `explain` returns, and how it prints."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch_kernels.rewrite._finding import Finding
+
+
+class Difference(NamedTuple):
+    """The largest absolute difference between two results.
+
+    Attributes:
+        value: Infinite if their shapes, NaNs or infinities differ.
+        output: The tensor that has it, such as "output['logits']".
+        magnitude: The largest finite absolute value in that tensor.
+    """
+
+    value: float
+    output: str
+    magnitude: float
+
+
+class Change(NamedTuple):
+    before: float
+    after: float
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What `optimize` does to one call of a model.
+
+    Attributes:
+        model: The name of its class.
+        findings: Each computation that an op could do, whether it was replaced or left.
+        graphs: How many graphs the call was compiled as.
+        difference: Between the stock and the optimised outputs; None if they hold no numbers.
+        gpu: The GPU's name. Without one, the findings are those of a Hopper GPU.
+        time_ms: Of the forward pass, on a GPU.
+        peak_memory_bytes: What the forward pass allocates at most, on a GPU.
+    """
+
+    model: str
+    findings: tuple[Finding, ...]
+    graphs: int
+    difference: Difference | None
+    gpu: str | None = None
+    time_ms: Change | None = None
+    peak_memory_bytes: Change | None = None
+
+    @property
+    def replaced(self) -> Counter[str]:
+        """How often each op was put in."""
+        return Counter(each.pattern for each in self.findings if each.reason is None)
+
+    @property
+    def left(self) -> Counter[str]:
+        """How often each op's computation was left as it is."""
+        return Counter(each.pattern for each in self.findings if each.reason is not None)
+
+    def __repr__(self) -> str:
+        graphs = f"{self.graphs} graph{'' if self.graphs == 1 else 's'}"
+        title = f"{self.model} on {self.gpu or 'the CPU'}, in {graphs}"
+        sections = [[title], self._replaced_table(), self._left_table(), [*self._measurements()]]
+        return "\n\n".join("\n".join(map(as_text, lines)) for lines in sections if lines)
+
+    def _replaced_table(self) -> list[str]:
+        counts = Counter((f.pattern, f.detail) for f in self.findings if f.reason is None)
+        rows = [(pattern, count, detail) for (pattern, detail), count in sorted(counts.items())]
+        if rows:
+            return _table("Replaced", "With", rows)
+        if self.graphs == 0:
+            return [
+                "Nothing was replaced: no graph was captured. TORCH_LOGS=graph_breaks shows why."
+            ]
+        return ["Nothing was replaced."]
+
+    def _left_table(self) -> list[str]:
+        groups: dict[tuple[str, str], list[str]] = {}
+        for finding in self.findings:
+            if finding.reason is not None:
+                groups.setdefault((finding.pattern, finding.reason), []).append(finding.module)
+        rows = []
+        for (pattern, reason), modules in sorted(groups.items()):
+            example = next(filter(None, modules), None)
+            where = f" ({'first ' if len(modules) > 1 else ''}in {example})" if example else ""
+            rows.append((pattern, len(modules), reason + where))
+        return _table("Left", "Why", rows) if rows else []
+
+    def _measurements(self) -> Iterator[str]:
+        if self.difference is None:
+            yield "The output holds no numbers to compare."
+        elif self.difference.value == 0:
+            yield "Largest difference: 0"
+        else:
+            value, output, magnitude = self.difference
+            yield f"Largest difference: {value:.3g}, in {output}, which reaches {magnitude:.3g}"
+        if self.time_ms is not None:
+            before, after = self.time_ms
+            yield f"Forward time: {before:.2f} ms -> {after:.2f} ms ({before / after:.2f}x)"
+        if self.peak_memory_bytes is not None:
+            before, after = (size / 2**20 for size in self.peak_memory_bytes)
+            yield f"Peak memory beside the weights and inputs: {before:.1f} MiB -> {after:.1f} MiB"
+        if self.gpu is None:
+            yield "This is what a Hopper GPU would get. No speed-up is expected here."
+
+
+def as_text(text: str) -> str:
+    """`text` on one line, with nothing that a terminal would obey."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def _table(title: str, remark: str, rows: Sequence[tuple[str, int, str]]) -> list[str]:
+    cells = [(title, "Count", remark), *rows]
+    width = max(len(name) for name, _, _ in cells)
+    return [f"{name:{width}}  {count:>5}  {text}".rstrip() for name, count, text in cells]
