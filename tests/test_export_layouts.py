@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.export import Dim
 
 from torch_kernels import attention, linear, rms_norm, rope
@@ -158,3 +159,14 @@ def ranges(x):
 def test_indexing_by_ranges(indices, remaining):
     calls = calls_after_rewriting(lambda x, _: -x.sum(2)[indices(*ranges(x))])
     assert [name for name in calls if name in ("index", "index_select")] == remaining
+
+
+@pytest.mark.parametrize("is_reused", [False, True])
+def test_embeddings_that_every_sentence_shares_are_added_first(is_reused):
+    def function(x, _):
+        table, positions = x[0], torch.arange(x.shape[1])[None]
+        partial = x + F.embedding((positions // 2).expand(x.shape[0], -1), table)
+        total = (partial + F.embedding(positions, -table)).sin()
+        return total * partial if is_reused else total
+
+    assert ("expand" in calls_after_rewriting(function)) == is_reused

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import warnings
+from collections.abc import Callable
 
 from torch import fx
 from torch.export import ExportedProgram
@@ -12,8 +13,7 @@ from torch.utils._pytree import tree_leaves
 from torch_kernels.rewrite._effects import Mode
 from torch_kernels.rewrite._finding import Declined
 from torch_kernels.rewrite._graph import Graph
-from torch_kernels.rewrite._nodes import aten
-from torch_kernels.rewrite._outer_index import outer_index
+from torch_kernels.rewrite._lookups import outer_index, shared_embeddings
 from torch_kernels.rewrite._pass import rewrite
 from torch_kernels.rewrite._sequence_major import drop_head_transposes
 from torch_kernels.rewrite._target import Target
@@ -27,6 +27,7 @@ def rewritten(program: ExportedProgram) -> ExportedProgram:
     program = _copy_graphs(program)
     # As in torch.onnx.export. Otherwise a dynamic size that was traced at 1 becomes a constant.
     with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        _apply(shared_embeddings, program.graph_module)
         rewrite(program.graph_module, Target.EXPORT)
         _drop_copies(program)
     return program
@@ -38,18 +39,18 @@ def _drop_copies(program: ExportedProgram) -> None:
     weights = {node for node in inputs if node.name not in user_inputs}
     for module in program.graph_module.modules():
         if isinstance(module, fx.GraphModule):
-            _drop_outer_indices(module)
+            _apply(outer_index, module)
             drop_head_transposes(module.graph, weights)
             module.recompile()
 
 
-def _drop_outer_indices(module: fx.GraphModule) -> None:
+def _apply(pattern: Callable[[Graph, fx.Node], None], module: fx.GraphModule) -> None:
     graph = Graph(module, Target.EXPORT, Mode.current())
-    for node in module.graph.find_nodes(op="call_function", target=aten.index.Tensor):
+    for node in list(module.graph.nodes):
         # An output keeps its node, by whose name the program's signature knows it.
-        if all(user.op != "output" for user in node.users):
+        if node.users and all(user.op != "output" for user in node.users):
             with contextlib.suppress(Declined):
-                graph.attempt(outer_index, node)
+                graph.attempt(pattern, node)
 
 
 def _copy_graphs(program: ExportedProgram) -> ExportedProgram:

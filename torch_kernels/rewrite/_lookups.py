@@ -1,19 +1,47 @@
-"""Replaces `x[rows[:, None], columns]`, with which transformers reads its padding mask.
-
-It would become a GatherND, which reads freed host memory when ONNX Runtime 1.30 replays a CUDA
-graph. Mostly it only adds dimensions.
-"""
+"""Patterns for the lookups before a model's first layer, which no Inductor fuses in an export."""
 
 import torch
 from torch.fx import Node
 
 from torch_kernels.rewrite._graph import Graph
-from torch_kernels.rewrite._nodes import aten, calls, dtype, equal, operands, rank, shape, value
+from torch_kernels.rewrite._nodes import (
+    aten,
+    both_orders,
+    calls,
+    dtype,
+    equal,
+    is_tensor,
+    operands,
+    rank,
+    shape,
+    source,
+    value,
+)
 from torch_kernels.rewrite.patterns._indices import affine
 
 
+def shared_embeddings(graph: Graph, node: Node) -> None:
+    """`x + types[ids.expand(batch, -1)] + positions`, whose last two terms no sentence changes."""
+    for inner, positions in both_orders(node, aten.add):
+        for x, types in both_orders(inner, aten.add):
+            if not (calls(types, aten.embedding) and calls(positions, aten.embedding)):
+                continue
+            table, ids = operands(types)[:2]
+            if not (calls(ids, aten.expand) and is_tensor(x) and equal(shape(x), shape(node))):
+                continue
+            if dtype(x) == dtype(types) == dtype(positions):
+                once = graph.call(aten.embedding.default, table, source(ids), *types.args[2:])
+                shared = graph.call(aten.add.Tensor, once, positions)
+                graph.replace({node: graph.call(aten.add.Tensor, x, shared)}, [inner, types])
+                return
+
+
 def outer_index(graph: Graph, node: Node) -> None:
-    """For one range per dimension of `x`, each along a later dimension of the result."""
+    """`x[rows[:, None], columns]` of ranges, with which transformers reads its padding mask.
+
+    Mostly it only adds dimensions. It would become a GatherND, which reads freed host memory when
+    ONNX Runtime 1.30 replays a CUDA graph.
+    """
     if not calls(node, aten.index) or graph.is_written(node):
         return
     x, indices = operands(node)
