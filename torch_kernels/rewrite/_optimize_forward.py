@@ -147,7 +147,7 @@ class _Runner:
         compiled = self._compiled
         if (cache := transformers.given_cache(kwargs)) is None:
             kwargs = transformers.with_t5_cache(model, args, kwargs)
-        elif not transformers.is_static(cache):
+        elif not cache.is_compileable:
             # A CUDA graph would be recorded for each length, and its replay overwrite the cache.
             compiled = self._without_cuda_graphs
         elif transformers.is_unallocated(cache) and loss is None:

@@ -29,6 +29,8 @@ class TracingSettings:
             **{_IGNORED: ours},
             recompile_limit=max(_config.recompile_limit, _RECOMPILE_LIMIT),
             skip_nnmodule_hook_guards=_config.skip_nnmodule_hook_guards and not guard_hooks,
+            # Llama's attention sets a Python variable, which a checkpoint could not otherwise hold.
+            skip_fwd_side_effects_in_bwd_under_checkpoint=True,
         )
         self._has_fast_path = any(isinstance(m, nn.MultiheadAttention) for m in model.modules())
 

@@ -1,5 +1,6 @@
 """What transformers does that would split a graph, or get around it. Nothing here imports it."""
 
+import inspect
 import logging
 import sys
 from typing import Any
@@ -8,6 +9,8 @@ from torch import nn
 
 _T5 = "T5ForConditionalGeneration", "T5Model", "MT5ForConditionalGeneration", "MT5Model"
 _T5_CACHE_POSITION = 5
+# The argument's name depends on the version and the model.
+_CACHE_NAMES = "cache", "past_key_values", "cache_params"
 
 
 def generators(root: nn.Module) -> list[Any]:
@@ -62,7 +65,7 @@ def with_t5_cache(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     """Adds the cache that T5 would make itself, by a deep copy that Dynamo cannot trace."""
     if type(model).__name__ not in _T5 or not type(model).__module__.startswith("transformers."):
         return kwargs
-    if len(args) > _T5_CACHE_POSITION or kwargs.get("past_key_values") is not None:
+    if len(args) > _T5_CACHE_POSITION or any(kwargs.get(name) is not None for name in _CACHE_NAMES):
         return kwargs
     decoder, asked = model.decoder, kwargs.get("use_cache")
     uses_cache = decoder.config.use_cache if asked is None else asked
@@ -71,15 +74,17 @@ def with_t5_cache(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         return kwargs
     caches = sys.modules["transformers.cache_utils"]
     halves = (caches.DynamicCache(config=decoder.config) for _ in range(2))
-    return kwargs | {"past_key_values": caches.EncoderDecoderCache(*halves)}
+    name = list(inspect.signature(type(model).forward).parameters)[1 + _T5_CACHE_POSITION]
+    others = {key: value for key, value in kwargs.items() if key not in _CACHE_NAMES}
+    return others | {name: caches.EncoderDecoderCache(*halves)}
 
 
 def given_cache(kwargs: dict[str, Any]) -> Any:
-    return kwargs.get("past_key_values", kwargs.get("cache_params"))
-
-
-def is_static(cache: Any) -> bool:
-    return bool(getattr(cache, "is_compileable", False))
+    """The call's transformers cache, if it has one."""
+    for name in _CACHE_NAMES:
+        if name in kwargs and hasattr(kwargs[name], "is_compileable"):
+            return kwargs[name]
+    return None
 
 
 def is_unallocated(cache: Any) -> bool:
