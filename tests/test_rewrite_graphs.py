@@ -83,6 +83,41 @@ def transposed_in_place(x, weight):
     return out + 1
 
 
+def into_out(x, weight):
+    out = torch.empty_like(x)
+    torch.add(F.linear(x, weight), x, out=out)
+    return torch.cat((out, x), -1, out=x.new_empty(3, 10, 128))
+
+
+def statistics_only(x):
+    mean, variance = x.new_zeros(10), x.new_ones(10)
+    F.batch_norm(x, mean, variance, training=True)
+    return mean + 0
+
+
+def weight_changes_afterwards(x, first, second):
+    product = x @ first @ second
+    second.mul_(2)
+    return F.relu(product)
+
+
+def returned_twice(x):
+    doubled = x * 2
+    return doubled, F.relu(doubled, inplace=True)
+
+
+def frozen_layer_then_write(x, weight):
+    x = x * 2
+    x[0] += F.gelu(F.linear(x, weight))[0]
+    return x
+
+
+def recurrence(h, a):
+    for _ in range(60):
+        h = torch.tanh(h * a + 1)
+    return h
+
+
 CASES = {
     "input changes between layers": Case(input_changes_between_layers, FROZEN, ["linear"] * 2),
     "input changes before the activation": Case(
@@ -98,6 +133,13 @@ CASES = {
         (X, W, W),
         ["layer_norm", "mlp: gelu + residual"],
     ),
+    "out": Case(into_out, FROZEN, ["linear"]),
+    "running statistics": Case(statistics_only, FROZEN[:1], []),
+    "weight changes": Case(weight_changes_afterwards, (*FROZEN, FROZEN[1]), ["linear"] * 2),
+    "returned twice": Case(returned_twice, FROZEN[:1], []),
+    "write before backward": Case(frozen_layer_then_write, (X, FROZEN[1]), ["gelu"], "backward"),
+    "list index": Case(lambda x, w: F.linear(x[:, [0, 2]], w), (X, W), ["linear"]),
+    "recurrence": Case(recurrence, (W, W), []),
     "vmap": Case(torch.vmap(F.linear, (0, None)), (X, W), [], "torch.func"),
     "transposed in place": Case(transposed_in_place, FROZEN, [], "shape in place"),
 }
@@ -118,6 +160,20 @@ def test_a_hook_on_an_intermediate_still_runs():
     torch.compiler.reset()
     ours = torch.compile(hooked, backend=compiled(hooked)[1])
     torch.testing.assert_close(*(outputs_and_gradients(f, inputs) for f in (ours, hooked)))
+
+
+def test_a_float_that_varies_compiles_no_more_often():
+    function, found = compiled(lambda x, w, rate: x + rate * F.linear(x, w) / len(x) ** 0.5)
+    for rows, rate in enumerate((0.1, 0.2, 0.3, 0.4), 2):
+        function(torch.randn(rows, 64), FROZEN[1], rate)
+    assert len(found.graphs) == 2
+
+
+def test_autocast_does_not_round_a_bias_that_the_model_adds_in_float32():
+    function, found = compiled(lambda x, bias: (x @ x.mT + bias).softmax(-1) @ x, Target.HOPPER)
+    with torch.autocast("cpu", torch.bfloat16):
+        function(FROZEN[0], torch.randn(10, 10))
+    assert [each.reason for each in found.graphs[0]] == ["autocast would round its float32 mask"]
 
 
 def random_program(seed):
@@ -162,7 +218,7 @@ def test_autocast_keeps_its_dtypes_and_its_borders(device):
         with torch.autocast(device, torch.bfloat16):
             x = block(x, up, down)
             hidden = F.linear(x, head)
-        return x, F.linear(F.relu(hidden).to(head), head)
+        return x, F.linear(F.silu(hidden).to(head), head)
 
     inputs = make_inputs((X, W, W, W), torch.float32, device)
     function, found = compiled(mixed, Target.HOPPER, "aot_eager")

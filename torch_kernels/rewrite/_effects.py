@@ -123,7 +123,8 @@ def written_by(node: Node) -> set[int]:
         written = [
             given[each.name]
             for each in node.target._schema.arguments
-            if each.alias_info is not None and each.alias_info.is_write
+            # The schemas of the batch norms hide that they write their statistics.
+            if (each.alias_info and each.alias_info.is_write) or each.name.startswith("running_")
         ]
         return storages(*(each for each in tree_leaves(written) if isinstance(each, Node)))
     if isinstance(value(node), (*_SYMBOLS, int)):
@@ -145,3 +146,8 @@ def is_pure(node: Node) -> bool:
 
 def is_random(node: Node) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def may_only_read(node: Node) -> bool:
+    """Whether `written_by` only has to assume that the node writes."""
+    return not isinstance(node.target, OpOverload) and node.target is not operator.setitem

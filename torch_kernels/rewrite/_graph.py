@@ -11,10 +11,27 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.fx.node import map_aggregate, map_arg
 
-from torch_kernels.rewrite._effects import Mode, is_pure, is_random, modes_of, storages, written_by
+from torch_kernels.rewrite._effects import (
+    Mode,
+    is_pure,
+    is_random,
+    may_only_read,
+    modes_of,
+    storages,
+    written_by,
+)
 from torch_kernels.rewrite._finding import Declined
 from torch_kernels.rewrite._layout import dim_order, same_kind, same_strides
-from torch_kernels.rewrite._nodes import RESHAPES, aten, calls, dtype, is_tensor, ours, value
+from torch_kernels.rewrite._nodes import (
+    RESHAPES,
+    aten,
+    calls,
+    dtype,
+    is_tensor,
+    needs_gradient,
+    ours,
+    value,
+)
 from torch_kernels.rewrite._target import Kernels, Target
 
 # What says where a node came from, for error messages, profiles and exporters.
@@ -112,6 +129,8 @@ class Graph:
             raise Declined("one of its intermediate results is also used elsewhere")
         hoisted = self._defined_after(first, inputs, results)
         self._check_order([*self._between(inputs, results), *hoisted], first, last)
+        if any(is_tensor(old) and needs_gradient(old) for old in results):
+            self._check_unchanged(inputs, first)
 
         for node in (*hoisted, *self._pending):
             first.prepend(node)
@@ -149,7 +168,8 @@ class Graph:
         if op is operator.getitem:
             return op(*args)
         key = op, self.mode.autocast, str(map_aggregate((args, kwargs), _describe))
-        if key not in self._values:
+        # A view's value must share its own input's storage.
+        if key not in self._values or getattr(op, "is_view", False):
             fake_mode = maybe_get_fake_mode(_first_tensor(value(self._subject)))
             if fake_mode is None:
                 raise Declined("it was not traced with fake tensors")
@@ -236,6 +256,13 @@ class Graph:
                     found.add(node)
                     stack.append(node)
         return found
+
+    def _check_unchanged(self, inputs: Iterable[Node], first: Node) -> None:
+        """Our ops may save other inputs for the backward pass than PyTorch's do."""
+        read = storages(*inputs) if self._writes else set()
+        for writer, written in self._writes.items():
+            if writer > first and written & read and not may_only_read(writer):
+                raise Declined("one of its inputs is changed in place before the backward pass")
 
     def _check_order(self, moved: Iterable[Node], first: Node, last: Node) -> None:
         """Declines unless each of `moved` gives the same at `first` as it does where it is."""

@@ -1,5 +1,6 @@
 """Questions about single nodes. None of them adds a guard on a dynamic size."""
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -65,7 +66,13 @@ def op_of(arg: Any) -> Any:
     """The operator that a node calls, without its overload. None for any other argument."""
     if not isinstance(arg, Node) or arg.op != "call_function":
         return None
-    return arg.target.overloadpacket if isinstance(arg.target, OpOverload) else arg.target
+    is_plain = isinstance(arg.target, OpOverload) and not _has_out_argument(arg.target)
+    return arg.target.overloadpacket if is_plain else arg.target
+
+
+@functools.cache
+def _has_out_argument(op: OpOverload) -> bool:
+    return any(each.is_out for each in op._schema.arguments)
 
 
 def calls(arg: Any, *ops: Any) -> bool:
@@ -115,9 +122,17 @@ def number(arg: Any) -> float | None:
             filler = number(arg.args[position])
             return filler if filler is None else _rounded(filler, dtype(arg))
         arg = value(arg)
-    if isinstance(arg, torch.SymFloat) and arg.node.hint is not None:
+    if isinstance(arg, torch.SymFloat) and _is_likely_constant(arg):
         return float(guard_scalar(arg))
     return float(arg) if isinstance(arg, (int, float)) else None
+
+
+def _is_likely_constant(arg: torch.SymFloat) -> bool:
+    """Under `dynamic=True` every float is an input. Otherwise only one that has changed is."""
+    symbols = arg.node.expr.free_symbols
+    if arg.node.hint is None or any(symbol.is_integer for symbol in symbols):
+        return False
+    return not symbols or not torch._dynamo.config.assume_static_by_default
 
 
 def _rounded(filler: float, to: torch.dtype) -> float | None:
@@ -175,7 +190,7 @@ def columns_of(node: Node) -> tuple[Node, int, int] | None:
     """`(x, start, step)` if the node is a slice, or a piece of a split, of x's last dimension."""
     if calls(node, aten.slice):
         x, dim, start, _, step = operands(node)
-        start, step = size_of(start) or 0, size_of(step)
+        start, step = 0 if start is None else size_of(start), size_of(step)
         if is_last_dim(dim, x) and isinstance(step, int):
             return x, start + shape(x)[-1] if statically_known_true(start < 0) else start, step
     if calls(node, operator.getitem):

@@ -131,6 +131,6 @@ def _module_path(node: Node) -> str:
     stack = list((node.meta.get("nn_module_stack") or {}).values())
     path = str(stack[-1][0]) if stack else ""
     if re.match(r"(getattr\()*[LG]\[", path):
-        path = re.sub(r"^(getattr\()*[LG]\['[^']*'\]|\._modules", "", path)
+        path = re.sub(r"^(getattr\()*[LG]\['[^']*'\]|\._modules|\.forward\.__self__", "", path)
         path = re.sub(r"\['([^']*)'\]|\[(\d+)\]|, '([^']*)'\)", r".\1\2\3", path).lstrip(".")
     return path

@@ -77,6 +77,8 @@ def _stop_writing(graph: Graph, node: Node) -> None:
     x: Any = source(node)
     memory = storages(x)
     others = [each for each in node.all_input_nodes if each is not x]
+    if any(user.op == "output" for user in x.users):  # It would become the same as the node.
+        return
     if graph.modes[node] != graph.modes[x] or storages(*others) & memory:
         return
     # From x back to the node that allocated it, each has no user but the next, or earlier readers.

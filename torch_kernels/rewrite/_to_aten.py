@@ -135,9 +135,9 @@ def _record(node: Node) -> list[tuple[Any, Any, Any, Any]]:
     function: Any = node.target
     if node.op == "call_method":
         function, args = getattr(args[0], function), args[1:]
-    # Indexing takes several steps, all of them cheap. With a boolean tensor it depends on data.
+    # Indexing takes several steps, all of them cheap.
     is_indexing = function is operator.getitem
-    if is_indexing and any(_is_mask_or_scalar(each) for each in tree_leaves(args[1])):
+    if is_indexing and not _is_plain_index(args[1]):
         return []
     recorder = _Recorder(None if is_indexing else value(node))
     try:
@@ -150,8 +150,17 @@ def _record(node: Node) -> list[tuple[Any, Any, Any, Any]]:
     return recorder.calls if list(map(id, tree_leaves(result))) == list(map(id, last)) else []
 
 
-def _is_mask_or_scalar(index: Any) -> bool:
-    return isinstance(index, Tensor) and (index.dim() == 0 or index.element_size() == 1)
+def _is_plain_index(index: Any) -> bool:
+    """Not one that is made into a tensor, such as a list, or one whose values are read."""
+
+    def is_plain(item: Any) -> bool:
+        if isinstance(item, slice):
+            return not any(isinstance(end, Tensor) for end in (item.start, item.stop, item.step))
+        if isinstance(item, Tensor):
+            return item.dim() > 0 and item.element_size() > 1
+        return item is None or item is ... or type(item) in (int, torch.SymInt)
+
+    return all(map(is_plain, index if isinstance(index, tuple) else (index,)))
 
 
 def _is_traced(arg: Any) -> bool:

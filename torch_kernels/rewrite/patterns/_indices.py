@@ -144,7 +144,7 @@ def _integers(graph: Graph, node: Node) -> Affine | None:
         return _reshaped(x, shape(source(node)), shape(node))
     if calls(node, aten.slice):
         _, dim, start, _, step = operands(node)
-        start, dim = size_of(start) or 0, _from_end(dim, node)
+        start, dim = 0 if start is None else size_of(start), _from_end(dim, node)
         if step != 1 or not statically_known_true(start >= 0):
             return None
         return x._replace(offset=x.offset + start * x.steps.get(dim, 0))

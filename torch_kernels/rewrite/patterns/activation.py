@@ -115,24 +115,25 @@ def _chain(start: Node, neighbours: Callable[[Node], list[Node]]) -> Iterator[No
 def _curve(result: Node, x: Node) -> int | None:
     """Which of the curves `result` is, as a function of `x` alone."""
 
-    def evaluate(arg: Any, known: dict[Node, float]) -> float:
+    def evaluate(arg: Any, known: dict[Node, float], depth: int) -> float:
         if is_tensor(arg) and arg in known:
             return known[arg]
         if (constant := number(arg)) is not None:
             return constant
-        if not is_tensor(arg) or arg < x or not _is_step(arg):
-            return math.nan
+        if depth == 0 or not is_tensor(arg) or arg < x or not _is_step(arg):
+            raise ValueError("it depends on more than x")
         if is_cast(arg):
-            return evaluate(source(arg), known)
-        known[arg] = _STEPS[op_of(arg)](*(evaluate(each, known) for each in operands(arg)))
+            return evaluate(source(arg), known, depth - 1)
+        values = (evaluate(each, known, depth - 1) for each in operands(arg))
+        known[arg] = _STEPS[op_of(arg)](*values)
         return known[arg]
 
-    def follows(curve: Callable[[float], float], probe: float) -> bool:
-        try:
-            found = evaluate(result, {x: probe})
-        except (ArithmeticError, ValueError):  # The curves are defined everywhere.
-            return False
-        return abs(found - curve(probe)) <= _TOLERANCE * abs(probe)
-
-    matches = (code for code, curve in _CURVES.items() if all(follows(curve, p) for p in _PROBES))
-    return next(matches, None)
+    try:
+        found = [evaluate(result, {x: probe}, 2 * _LONGEST_CHAIN) for probe in _PROBES]
+    except (ArithmeticError, ValueError):  # The curves are defined everywhere.
+        return None
+    for code, curve in _CURVES.items():
+        errors = (abs(y - curve(p)) / abs(p) for y, p in zip(found, _PROBES, strict=True))
+        if all(error <= _TOLERANCE for error in errors):
+            return code
+    return None

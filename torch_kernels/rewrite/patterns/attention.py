@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
 
 from torch_kernels.ops._attention import UNLIMITED
 from torch_kernels.rewrite._finding import Declined
@@ -111,6 +111,9 @@ def spelled_out(graph: Graph, node: Node) -> None:
     masking = simplified(graph, _one_mask(graph, scores, dtype(node)), shape(q)[-2], shape(k)[-2])
     if scores.fill != -math.inf and not masking.leaves_each_query_a_key:
         q, masking = _with_even_weights_in_empty_rows(graph, q, _visible(graph, scores))
+    is_rounded = masking.mask and dtype(masking.mask) not in (torch.bool, dtype(node))
+    if is_rounded and any(graph.mode.autocast):
+        raise Declined("autocast would round its float32 mask")
     graph.replace({node: _attend(graph, node, q, k, v, masking, scores.scale)}, absorbed=[weights])
 
 
@@ -123,8 +126,10 @@ def _require_kernels(
     if needs_gradient(node) and any(map(needs_gradient, masks)):
         raise Declined("its mask or position bias needs a gradient")
     widths = shape(q)[-1], shape(v)[-1]
-    fits = all(0 < width <= _WIDEST_HEAD and width % _HEAD_STEP == 0 for width in widths)
-    if graph.target.minds_sizes and not fits:
+    if graph.target.minds_sizes and not all(map(is_concrete_int, widths)):
+        raise Declined("its head size is dynamic")
+    fits = (0 < width <= _WIDEST_HEAD and width % _HEAD_STEP == 0 for width in widths)
+    if graph.target.minds_sizes and not all(fits):
         raise Declined(f"the kernels need heads that are multiples of 8 up to {_WIDEST_HEAD}")
 
 
@@ -187,7 +192,7 @@ def _matrix_product(node: Node) -> tuple[Node, Node, bool] | None:
         if len(tensors) != 2 or len(result) < 3:
             return None
         left, right = inputs.split(",")
-        batch, (row, column), inner = result[:-2], result[-2:], left[-1]
+        batch, (row, column), inner = result[:-2], result[-2:], left[-1:]
         if left != batch + row + inner or len(set(result + inner)) != len(result) + 1:
             return None
         is_transposed = right == batch + column + inner

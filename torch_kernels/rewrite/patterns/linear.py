@@ -113,8 +113,10 @@ def activation(graph: Graph, node: Node) -> None:
 def scaled_update(graph: Graph, node: Node) -> None:
     """`base + scale * layer(x)`, as in LoRA. Neither pass then scales a tensor of that width."""
     for base, update in both_orders(node, aten.add):
-        found = scaled(update) if is_tensor(base) and is_tensor(update) else None
-        if found is None or not sole_user(update) or not (layer := private_layer(found[0])):
+        if not is_tensor(base) or not is_tensor(update) or not sole_user(update):
+            continue
+        found = scaled(update) if any(map(private_layer, update.all_input_nodes)) else None
+        if found is None or not (layer := private_layer(found[0])):
             continue
         if layer.is_plain and layer.bias is None and _is_addend(base, found[0]):
             matrix = _transposed(graph, layer.weight)

@@ -73,6 +73,8 @@ def add_norm(graph: Graph, node: Node) -> None:
     if op_of(node) not in _WITH_ADD:
         return
     total, *rest = operands(node)
+    if needs_gradient(node) != needs_gradient(total):  # Both of the op's results would need one.
+        return
     for x, residual in both_orders(total, aten.add):
         are_floating = all(is_tensor(t) and dtype(t).is_floating_point for t in (x, residual))
         if are_floating and equal(shape(x), shape(total)):
