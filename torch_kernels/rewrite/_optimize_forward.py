@@ -138,7 +138,7 @@ class _Runner:
                 return self._run_outside_graph(model, previous, args, kwargs)
             _warn_if_compiled_again(type(model).__name__)
             return _stock_forward(model, previous, args, kwargs)
-        if torch.jit.is_tracing():
+        if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             return _stock_forward(model, previous, args, kwargs)
 
         # Dynamo's guards on every module's empty hooks are slow, but one counter shows new hooks.
@@ -193,7 +193,7 @@ class _Runner:
         if (options := without_cuda_graphs(self.options)) != self.options:
             self._without_cuda_graphs = torch.compile(_own_copy(_entry), backend=anew, **options)
 
-    @torch.compiler.disable(reason="optimize(fused_loss=True) has compiled this call already")
+    @torch.compiler.disable(reason="fused_loss compiles itself")  # type: ignore[untyped-decorator]
     def _run_outside_graph(self, *args: Any) -> Any:
         return self.run(*args)
 
@@ -207,13 +207,13 @@ def get_compiled_call(model: Any, compile_config: Any = None) -> Function:
     return functools.partial(settings.call, type(model).get_compiled_call(model, config))
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _is_exporting() -> bool:
     """Were Dynamo to trace this, it would say yes under torch.compile too."""
     return torch.compiler.is_exporting()
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _warn_if_compiled_again(name: str) -> None:
     """Runs while Dynamo traces, and leaves nothing in the graph."""
     if not is_in_optimized_call():
