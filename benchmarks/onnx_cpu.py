@@ -35,7 +35,16 @@ def export_both(folder: Path) -> tuple[Path, Path]:
     torch.onnx.export(
         encoder, args, plain, dynamic_shapes=shapes, external_data=False, verbose=False
     )
-    ort_bridge.export(minilm.SentenceEncoder(swapped), args, ours, dynamic_shapes=shapes)
+    # Without the rewrite, so that the two files differ only in the bodies of the swapped modules.
+    program = torch.onnx.export(
+        minilm.SentenceEncoder(swapped),
+        args,
+        dynamic_shapes=shapes,
+        custom_translation_table=ort_bridge.translation_table(),
+        verbose=False,
+    )
+    assert program is not None
+    ort_bridge.add_function_bodies(program).save(ours, external_data=False)
     return plain, ours
 
 

@@ -63,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("PyTorch finds no GPU; --target llvm tunes for the CPU")
 
     model, input_shape = seeded_resnet18()
-    mod, params = tvm_bridge.convert_to_relax(model, input_shape)
+    mod, params = tvm_bridge.convert_to_relax(model, input_shape, optimize=False)
     untuned = tvm_bridge.compile(mod, target=options.target, params=params)
     start = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:

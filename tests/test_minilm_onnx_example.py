@@ -53,8 +53,10 @@ def test_the_command(finished):
     assert result.stderr.count("tensor-core kernels need") == 1
     model = onnx.load(folder / "model.onnx")
     onnx.checker.check_model(model, full_check=True)
-    assert sum(node.op_type == "Linear" for node in model.graph.node) == 36
-    assert len({node.overload for node in model.graph.node if node.domain}) == 2
+    ours = [node for node in model.graph.node if node.domain]
+    counts = collections.Counter(node.op_type for node in ours)
+    assert counts == {"Linear": 36, "LayerNorm": 12, "AddLayerNorm": 1}
+    assert len({node.overload for node in ours}) == 5
 
 
 def test_the_cpp_example_runs_the_file(finished, tmp_path):

@@ -208,7 +208,7 @@ def test_pytorchs_own_layers_in_half_precision(dtype, device):
         nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Flatten(), nn.Linear(288, 96), nn.Softmax(-1)
     )
     model, x = model.eval().to(device, dtype), Maker(device, dtype)(2, 3, 8, 8)
-    compiled = tvm_bridge.compile(model, x, TARGETS[device])
+    compiled = tvm_bridge.compile(model, x, TARGETS[device], optimize=False)
     assert_matches(compiled, lambda x: model.to(x.dtype)(x), x)
 
 

@@ -35,7 +35,7 @@ def dense(*widths):
 
 @functools.cache
 def imported(*widths):
-    return tvm_bridge.convert_to_relax(dense(*widths), SHAPE)
+    return tvm_bridge.convert_to_relax(dense(*widths), SHAPE, optimize=False)
 
 
 def relax_product():

@@ -65,7 +65,7 @@ def _merged(heads):
 class _Block(nn.Module):
     """Maps tokens and targets to the last hidden state and each token's loss."""
 
-    rows: tuple[str, ...]  # Those of the op table that it calls, in order.
+    rows: tuple[str, ...]  # Those of the op table that its export calls, in order.
     kernels: tuple[str, ...]  # Parts of the names of our kernels that run in every dtype.
     example_sizes = 3, 24
 
@@ -115,7 +115,7 @@ class Llama(_Block):
         "rms_norm",
         "multi_linear_3",
         "rope",
-        "attention",
+        "multi_head_attention",
         "linear",
         "add_rms_norm",
         "gated_mlp",
@@ -162,7 +162,7 @@ class Bert(_Block):
 
     rows = (
         "multi_linear_3",
-        "attention",
+        "multi_head_attention",
         "linear",
         "add_layer_norm",
         "mlp",

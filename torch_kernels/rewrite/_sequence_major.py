@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
 from torch_kernels.ops._attention import Call
 from torch_kernels.rewrite._effects import is_pure, written_by
-from torch_kernels.rewrite._nodes import aten, equal, operands, ours, rank, shape, value
+from torch_kernels.rewrite._nodes import aten, dtype, equal, operands, ours, rank, shape, value
 
 _COPIES = {aten.alias.default, aten.clone.default, aten.contiguous.default}
 _RESHAPES = {aten._unsafe_view.default, aten.reshape.default, aten.view.default}
@@ -48,12 +49,14 @@ class _Heads(NamedTuple):
 
 def drop_head_transposes(graph: fx.Graph, weights: Collection[fx.Node]) -> None:
     """Makes `attention` and `rope` read projections as they lie. `weights` are the constants."""
+    original = set(graph.nodes)
     for node in graph.find_nodes(op="call_function", target=ours.rope.default):
         _fold_into_rope(node)
     for node in graph.find_nodes(op="call_function", target=ours.attention.default):
         _fold_into_attention(node)
     for node in graph.find_nodes(op="call_function", target=ours.linear.default):
-        _split_packed_projection(node, weights)
+        if original.isdisjoint(node.users):
+            _split_packed_projection(node, weights)
 
 
 def _fold_into_rope(node: fx.Node) -> None:
@@ -84,6 +87,8 @@ def _fold_into_attention(node: fx.Node) -> None:
     found = _heads_of_all(node, call[:3])
     if found is None or call.dropout_p != 0:
         return
+    if any(dtype(operand) != dtype(node) for operand in operands(node)[:3]):
+        return  # Autocast converts them.
     emit = _emitter(node)
     heads, key_heads = found[0].count, found[1].count
     out = emit(
@@ -114,18 +119,16 @@ def _drop_merge(out: fx.Node) -> None:
 
 
 def _split_packed_projection(node: fx.Node, weights: Collection[fx.Node]) -> None:
-    """Cuts the weight, once, in place of the result, in every call."""
+    """Cuts the weight, once, where only the slices of `_rows` read the result."""
     x, weight, bias, residual, activation = operands(node)
-    parts, last = list(node.users), rank(node) - 1
+    parts = list(node.users)
     if len(parts) not in _JOINED_LINEARS or residual is not None or activation != 0:
         return
-    if any(part.target is not aten.slice.Tensor or part.args[1:2] != (last,) for part in parts):
+    if any(part.target is not aten.slice.Tensor for part in parts):
         return
     if not _is_constant(weight, weights) or rank(weight) != 2:
         return
     if bias is not None and shape(bias) != shape(weight)[:1]:
-        return
-    if any(len(part.all_input_nodes) > 1 or _is_written_between(node, part) for part in parts):
         return
     emit = _emitter(node)
     cuts = [
@@ -156,7 +159,7 @@ def _heads_of_all(reader: fx.Node, tensors: Sequence[Any]) -> list[_Heads] | Non
 
 
 def _heads_of(operand: fx.Node) -> _Heads | None:
-    if rank(operand) != 4:
+    if rank(operand) != 4 or has_free_unbacked_symbols(value(operand)):
         return None
     batch, count, seq, width = shape(operand)
     if not isinstance(count, int) or not isinstance(width, int) or count * width == 0:

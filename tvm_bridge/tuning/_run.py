@@ -54,7 +54,10 @@ def run_auto_scheduler(
     lowered = lower(mod, params, resolved)
     tasks = extract_tasks(lowered)
     if not tasks:
-        raise ValueError("mod has nothing to tune: no unscheduled function with static shapes")
+        raise ValueError(
+            "mod has nothing to tune: no unscheduled function with static shapes. To tune the "
+            "layers that our kernels would run, give convert_to_relax optimize=False."
+        )
     Tuner(
         tasks,
         resolved,
