@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import importlib
 import os
 import sys
 import tempfile
@@ -10,6 +11,19 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.models.rows import EAGER, ROWS, VARIANTS
+
+# transformers imports those that are installed, which takes seconds. These models need none.
+_UNUSED_PACKAGES = "sklearn", "scipy", "pandas", "torchvision", "torchaudio"
+
+
+def _import_models() -> None:
+    hidden = [name for name in _UNUSED_PACKAGES if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))
+    try:
+        importlib.import_module("benchmarks.models.workload")
+    finally:
+        for name in hidden:
+            del sys.modules[name]
 
 
 def _positive(text: str) -> int:
@@ -76,6 +90,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         except OSError as error:
             parser.error(str(error))
 
+    _import_models()
     from benchmarks.models import report
     from benchmarks.models.race import Race
     from benchmarks.models.results import Results
@@ -84,6 +99,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     # Or each worker's collector would copy the pages of all that is imported.
     gc.freeze()
+    log(start, "imported")
     context, environment = probe(needs_gpu, start)
     results = Results(environment, shrunk=bool(arguments.tiny or arguments.layers))
     workers = []

@@ -45,8 +45,9 @@ class Race:
                 Worker.stop(*self._ready(row))
 
     def _may_race(self, row: str) -> bool:
-        # The lock keeps the last few compilers off the GPU, and most cores are idle by then.
-        allowed = 0 if ROWS[row].on_cpu else CORES // 4
+        # The lock keeps the last compilers off the GPU. The host's speed matters for some rows.
+        minds_the_host = ROWS[row].cuda_graphs or ROWS[row].task == "fine-tuning"
+        allowed = 0 if ROWS[row].on_cpu else CORES // (4 if minds_the_host else 2)
         return len(self._compiling) <= allowed and all(w.row != row for w in self._compiling)
 
     def _ready(self, row: str) -> list[Worker]:
@@ -64,7 +65,7 @@ class Race:
                     log(self._start, f"{worker.row} {worker.variant}: ready")
             elif is_late:
                 self._compiling.remove(worker)
-                self._fail(worker, "it was not ready by the deadline")
+                self._fail(worker, f"{worker.stacks()}it was not ready by the deadline")
 
     def _answer(self, worker: Worker) -> Any:
         """None if it failed."""

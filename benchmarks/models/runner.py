@@ -63,7 +63,7 @@ class Runner:
         self._on_gpu = not (self._row.on_cpu or job.tiny)
         self._device = "cuda" if self._on_gpu else "cpu"
         self._cache_is_cold = not any(job.cache_folder.glob("*"))
-        # These compile twice and are the last to finish, so they get more of the CPU.
+        # These have dynamic shapes and are the last to finish, so they get more of the CPU.
         is_slowest = self._row.task == "fine-tuning"
         self._compile_threads = job.compile_threads or (3 if is_slowest else 1)
         os.nice(0 if is_slowest else 3)

@@ -1,13 +1,17 @@
 """A process for each runner, so that not even a CUDA error can cost another its results."""
 
 import contextlib
+import faulthandler
 import importlib.metadata
 import multiprocessing
+import os
+import signal
 import time
 import traceback
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.connection import Connection, wait
 from multiprocessing.context import BaseContext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,6 +25,7 @@ from torch_kernels import _native
 from torch_kernels.benchmark import format_environment_info
 
 _ANSWER_TIMEOUT_S = 60
+_STACKS_WAIT_S = 0.2
 
 
 class WorkerError(Exception):
@@ -56,8 +61,9 @@ def probe(needs_gpu: bool, start: float) -> tuple[BaseContext, dict[str, str]]:
         return attempt("spawn")
 
 
-def _serve(job: Job, connection: Connection, start: float) -> None:
+def _serve(job: Job, connection: Connection, stacks: Path, start: float) -> None:
     """Calls the runner's methods by name."""
+    faulthandler.register(signal.SIGUSR1, stacks.open("w"))
     parent = multiprocessing.parent_process().sentinel
     try:
         runner = Runner(job, lambda message: log(start, f"{job.row} {job.variant}: {message}"))
@@ -73,7 +79,8 @@ class Worker:
     def __init__(self, context: BaseContext, job: Job, start: float) -> None:
         self.row, self.variant = job.row, job.variant
         self.connection, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(job, theirs, start))
+        self._stacks = job.lock_folder / f"{job.row}-{job.variant}.stacks"
+        self._process = context.Process(target=_serve, args=(job, theirs, self._stacks, start))
         self._process.start()
         theirs.close()
         self.ask("prepare")
@@ -85,7 +92,7 @@ class Worker:
 
     def answer(self) -> Any:
         if not self.connection.poll(_ANSWER_TIMEOUT_S):
-            raise WorkerError(f"it did not answer in {_ANSWER_TIMEOUT_S} s")
+            raise WorkerError(f"{self.stacks()}it did not answer in {_ANSWER_TIMEOUT_S} s")
         try:
             answer = self.connection.recv()
         except (EOFError, ConnectionError):
@@ -94,6 +101,14 @@ class Worker:
         if isinstance(answer, WorkerError):
             raise answer
         return answer
+
+    def stacks(self) -> str:
+        """Where its threads are now, the innermost call first."""
+        if not self._stacks.exists() or not self._process.is_alive():
+            return ""
+        os.kill(self._process.pid, signal.SIGUSR1)
+        time.sleep(_STACKS_WAIT_S)
+        return self._stacks.read_text(encoding="utf-8")
 
     @staticmethod
     def stop(*workers: "Worker") -> None:

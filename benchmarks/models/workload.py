@@ -41,7 +41,10 @@ def _architecture(row: Row, tiny: bool) -> tuple[type, dict[str, Any]]:
         shrunk = shrunk | {"intermediate_size": 256}
     if row.model == "llama":
         return LlamaForCausalLM, _LLAMA | shrunk | ({"num_key_value_heads": 1} if tiny else {})
-    return BertModel if row.task == "inference" else BertForSequenceClassification, shrunk
+    if row.task == "inference":
+        return BertModel, shrunk
+    # Otherwise the first call sets it, and the second compiles again.
+    return BertForSequenceClassification, shrunk | {"problem_type": "single_label_classification"}
 
 
 def _build_model(row: Row, device: str, layers: int | None, tiny: bool) -> torch.nn.Module:
@@ -109,6 +112,10 @@ class Workload:
                 row, size, length // 8 if tiny else length, self.model.config.vocab_size
             )
             self.batches.append({name: tensor.to(device) for name, tensor in batch.items()})
+        # This skips the graph for the first length alone, which the second graph would replace.
+        for tensor in self.batches[0].values():
+            if len(row.lengths) > 1 and tensor.ndim == 2:
+                torch._dynamo.maybe_mark_dynamic(tensor, 1)
 
     def step(self, batch: Batch) -> Tensor:
         """Returns the output, or the loss after its backward pass."""
