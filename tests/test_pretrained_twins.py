@@ -118,9 +118,10 @@ def test_decoding_on_the_references():
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.hopper)])
 def test_a_timm_vit(device):
     dtype = torch.bfloat16 if device == "cuda" else torch.float64
-    model = timm.create_model("vit_tiny_patch16_224", depth=2, img_size=64)
+    # On a GPU, training attention over few patches is left to SDPA.
+    model = timm.create_model("vit_tiny_patch16_224", depth=2, img_size=160)
     model = with_random_vectors(model).to(device, dtype)
-    images = torch.randn(8, 3, 64, 64).to(device, dtype)
+    images = torch.randn(8, 3, 160, 160).to(device, dtype)
     gradient = torch.randn(8, model.num_classes).to(device, dtype)
 
     def results(model, dtype):
