@@ -158,3 +158,15 @@ def test_an_exported_program_has_a_dynamic_batch_and_survives_saving(strict):
     assert our_nodes(loaded.graph) == ["Kernels::linear", "Kernels::gemm", "Kernels::gelu"]
     for batch in (1, 7):
         assert_matches(loaded.module(), pytorch, *model_args("cpu", batch))
+
+
+@pytest.mark.slow
+def test_inductor_is_not_stalled_by_a_long_chain_of_our_ops():
+    def chain(x, weight):
+        total = x
+        for _ in range(40):
+            x, total = torch_kernels.add_rms_norm(x, total, 16)
+        return torch.ops.Kernels.multi_linear_4(x, *[weight] * 4)
+
+    args = torch.randn(4, 16), torch.randn(16, 16)
+    torch.testing.assert_close(torch.compile(chain, fullgraph=True)(*args), chain(*args))

@@ -14,7 +14,8 @@ from torch_kernels.ops._autograd import (
     make_autograd_kernel,
 )
 from torch_kernels.ops._batching import map_reference
-from torch_kernels.ops._row import DEVICE_TYPES, Row
+from torch_kernels.ops._inductor import declare_opaque
+from torch_kernels.ops._row import DEVICE_TYPES, NativeRow, Row
 from torch_kernels.ops._sharding import has_dtensor, register_sharding
 
 Cast = Callable[[Tensor | None], Tensor | None]
@@ -49,7 +50,7 @@ def register(
     kernel = make_autograd_kernel(row, derivative)
     row.attach(_library, kernel if divert is None else _diverting(divert, kernel))
     ROWS[row.op] = row
-    torch.library.register_fake(row.op, fake or row.run_reference, lib=_library)
+    torch.library.register_fake(row.op, _fake_kernel(row, fake or row.run_reference), lib=_library)
     torch.library.register_vmap(row.op, vmap, lib=_library)
     register_sharding(row, _library)
     if autocast is not None:
@@ -68,6 +69,15 @@ def register_composite(schema: str, function: Callable[..., Any]) -> None:
     name = _library.define(schema)
     for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
         _library.impl(name, function, key)
+
+
+def _fake_kernel(row: Row, describe: Callable[..., Any]) -> Callable[..., Any]:
+    def kernel(*args: Any) -> Any:
+        # Here, because importing Inductor is slow, and it runs this before it lowers the op.
+        declare_opaque(row.op)
+        return describe(*args)
+
+    return kernel if isinstance(row, NativeRow) else describe
 
 
 def _diverting(divert: Callable[..., Any], kernel: Callable[..., Any]) -> Callable[..., Any]:

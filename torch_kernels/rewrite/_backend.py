@@ -1,11 +1,14 @@
 """The torch.compile backend: the pass, then Inductor."""
 
+import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
+from torch._library.utils import is_builtin
 
+from torch_kernels.ops._inductor import declare_opaque
 from torch_kernels.rewrite._effects import bodies_of
 from torch_kernels.rewrite._finding import Finding
 from torch_kernels.rewrite._pass import rewrite
@@ -40,6 +43,7 @@ class Backend:
             findings = rewrite(module, self.target)
         if self.compiler == "inductor":
             compiler = torch._TorchCompileInductorWrapper(mode, options, None)
+            _declare_custom_ops(module)
         else:
             compiler = torch._dynamo.lookup_backend(self.compiler)
         compiled: Callable[..., Any] = compiler(module, list(example_inputs))
@@ -62,6 +66,15 @@ def backend(
 
 
 backend.reset = Backend.reset  # type: ignore[attr-defined]
+
+
+def _declare_custom_ops(module: fx.GraphModule) -> None:
+    """Another library's op after many of ours would stall Inductor just as ours would."""
+    importlib.import_module("torch._inductor.lowering")
+    for node in module.graph.nodes:
+        is_op = isinstance(node.target, torch._ops.OpOverload)
+        if is_op and not is_builtin(node.target):
+            declare_opaque(node.target)
 
 
 def _why_unreadable(module: fx.GraphModule) -> str | None:
