@@ -1,5 +1,6 @@
 """What the pass must respect in any graph: writes, modes, subgraphs, dtypes and targets."""
 
+import functools
 import random
 from importlib.metadata import entry_points
 
@@ -16,7 +17,7 @@ from rewriting import (
     outputs_and_gradients,
     summary,
 )
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import torch_kernels
 from torch_kernels.rewrite._backend import backend
@@ -24,6 +25,7 @@ from torch_kernels.rewrite._target import Target
 
 X, W = (3, 10, 64), (64, 64)
 FROZEN = torch.randn(X), torch.randn(W) / 8
+SAVE_PRODUCTS = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
 
 
 def block(x, up, down):
@@ -132,6 +134,12 @@ CASES = {
         lambda *args: checkpoint(block, *args, use_reentrant=False),
         (X, W, W),
         ["layer_norm", "mlp: gelu + residual"],
+    ),
+    "selective checkpoint": Case(
+        lambda *args: checkpoint(block, *args, use_reentrant=False, context_fn=SAVE_PRODUCTS),
+        (X, W, W),
+        [],
+        "selective",
     ),
     "out": Case(into_out, FROZEN, ["linear"]),
     "running statistics": Case(statistics_only, FROZEN[:1], []),

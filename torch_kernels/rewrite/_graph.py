@@ -100,6 +100,11 @@ class Graph:
             node = self.module.graph.call_function(op, args, kwargs)
         node.meta = {key: entry for key, entry in self._subject.meta.items() if key in _PROVENANCE}
         node.meta["val"] = result
+        trained = (
+            each.meta.get("needs_gradient") or (is_tensor(each) and needs_gradient(each))
+            for each in node.all_input_nodes
+        )
+        node.meta["needs_gradient"] = self.mode.has_grad and any(trained)
         self.modes[node] = self.mode
         self._pending.append(node)
         return node
@@ -249,7 +254,9 @@ class Graph:
         found = set(results)
         stack = list(found)
         while stack:
-            for node in stack.pop().all_input_nodes:
+            user = stack.pop()
+            # type_as reads no value of its second argument.
+            for node in user.all_input_nodes[: 1 if calls(user, aten.type_as) else None]:
                 tensor = _first_tensor(value(node))
                 is_work = tensor is not None and tensor.is_floating_point() and is_pure(node)
                 if is_work and node not in found and node not in inputs:

@@ -47,7 +47,8 @@ def dtype(node: Node) -> torch.dtype:
 
 
 def needs_gradient(node: Node) -> bool:
-    return bool(value(node).requires_grad)
+    # The values of the nodes that we add are computed without autograd.
+    return bool(node.meta.get("needs_gradient") or value(node).requires_grad)
 
 
 def equal(left: Any, right: Any) -> bool:
@@ -204,7 +205,9 @@ def columns_of(node: Node) -> tuple[Node, int, int] | None:
 
 def is_fusable(arg: Any) -> bool:
     """Whether Inductor would compute the node inside the kernel of a neighbour."""
-    if calls(arg, aten.to, aten.type_as, aten.dropout, aten.embedding, aten.cat, aten.gelu):
+    if calls(arg, aten.dropout):
+        return bool(operands(arg)[2] and operands(arg)[1])
+    if calls(arg, aten.to, aten.type_as, aten.embedding, aten.cat, aten.gelu):
         return True
     return isinstance(getattr(arg, "target", None), OpOverload) and (
         torch.Tag.pointwise in arg.target.tags

@@ -71,7 +71,10 @@ def _rewrite(graph: Graph, done: set[fx.GraphModule]) -> Iterator[Finding]:
     tidy(graph)
     for node in nodes:
         for body in bodies_of(node) if getattr(node.target, "__name__", "") in _WRAPPERS else ():
-            if body not in done:
+            if "_checkpoint_context_fn" in body.meta:
+                reason = "a selective checkpoint's policy would not know our ops"
+                yield Finding("graph", _module_path(node), "", reason)
+            elif body not in done:
                 done.add(body)
                 yield from _rewrite(_subgraph(graph, node, body), done)
                 body.recompile()

@@ -86,12 +86,14 @@ def _stop_writing(graph: Graph, node: Node) -> None:
     while True:
         earlier = [each for each in owner.users if each is not user and each < node]
         later = [each for each in owner.users if each > node]
+        if not all(map(is_pure, earlier)):  # Code that we cannot see may keep an alias.
+            return
         if not is_pure(owner) or storages(*earlier) & memory or (later and owner is not x):
             return
         viewed = [each for each in owner.all_input_nodes if storages(each) & memory]
-        if not viewed:
+        if not viewed or owner.target in _OUT_OF_PLACE.values():
             break
-        if owner.target not in _OUT_OF_PLACE.values() and not calls(owner, *RESHAPES):
+        if not calls(owner, *RESHAPES):
             return
         owner, user = viewed[0], owner
     graph.make_pure(node, _OUT_OF_PLACE[node.target])

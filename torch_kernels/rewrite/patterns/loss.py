@@ -50,6 +50,8 @@ def linear_cross_entropy(graph: Graph, node: Node) -> None:
     graph.require(Kernels.TENSOR_CORE, logits)
     if class_weights is not None or dtype(target) != torch.int64:
         raise Declined("the op takes neither class weights nor probabilities as targets")
+    if dtype(node) not in (dtype(logits), torch.promote_types(dtype(logits), torch.float32)):
+        raise Declined("the op gives its loss in float32, or in the dtype of the logits")
     if not all(map(sole_user, (logits, *steps))):
         raise Declined("the logits are used elsewhere too; see optimize(fused_loss=True)")
     if reduction == NO_REDUCTION and needs_gradient(node):

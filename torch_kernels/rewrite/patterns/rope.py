@@ -1,5 +1,6 @@
 """Rotary embedding. The op turns two tensors at once, so queries and keys are found as a pair."""
 
+import operator
 from typing import Any, NamedTuple
 
 from torch.fx import Node
@@ -179,6 +180,8 @@ def _is_same(left: Any, right: Any, depth: int = 6) -> bool:
         return bool(left == right)
     if left is right:
         return True
+    if calls(left, operator.getitem) and calls(right, operator.getitem):
+        return left.args[1] == right.args[1] and _is_same(source(left), source(right), depth)
     is_view = getattr(left.target, "is_view", False) or calls(left, aten.repeat_interleave)
     if depth == 0 or not is_view or left.target is not right.target:
         return False
