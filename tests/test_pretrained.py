@@ -93,7 +93,6 @@ def test_t5_trains(t5, mode):
     t5.check(mode, on_references())
 
 
-@pytest.mark.xfail(strict=True, reason="the pass leaves a norm that ends a graph through dropout")
 def test_t5_translates(t5):
     tokenizer = load_tokenizer(T5)
     batches = [tokenize(tokenizer, ENGLISH, side) for side in SIDES]

@@ -182,14 +182,16 @@ def test_exported_graphs_get_the_same_ops(name):
 
 
 @pytest.mark.parametrize("name", ["causal", "window", "one sequence", "repeated heads"])
-def test_one_graph_serves_every_length(name):
-    function, backend = compiled(CASES[name].function)
+@pytest.mark.parametrize("target", [Target.ANY_DTYPE, Target.DEVICE])
+def test_one_graph_serves_every_length(name, target):
+    function, backend = compiled(CASES[name].function, target)
     for length in (9, 12, 200):
         qkv = [torch.randn(*shape[:2], length, 16) for shape in CASES[name].inputs]
         for x in qkv:
             torch._dynamo.mark_dynamic(x, 2)
         torch.testing.assert_close(function(*qkv), CASES[name].function(*qkv))
-    assert list(map(summary, backend.graphs)) == [CASES[name].replaced]
+    replaced = [] if target is Target.DEVICE else CASES[name].replaced
+    assert list(map(summary, backend.graphs)) == [replaced]
 
 
 @pytest.mark.hopper

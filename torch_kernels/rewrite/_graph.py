@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, maybe_get_fake_mode
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
@@ -179,7 +180,13 @@ class Graph:
             if fake_mode is None:
                 raise Declined("it was not traced with fake tensors")
             try:
-                with fake_mode, self.mode.autocasting(), torch.no_grad():
+                # Without the Python dispatcher, some C++ operators would fix a dynamic size.
+                with (
+                    fake_mode,
+                    enable_python_dispatcher(),
+                    self.mode.autocasting(),
+                    torch.no_grad(),
+                ):
                     self._values[key] = op(*args, **kwargs)
             except RuntimeError as error:
                 raise Declined(str(error).partition("\n")[0]) from error
