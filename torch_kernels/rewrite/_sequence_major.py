@@ -43,7 +43,7 @@ class _Heads(NamedTuple):
 
     source: fx.Node
     start: int
-    count: int
+    number: int
     width: int
 
 
@@ -76,7 +76,7 @@ def _fold_into_rope(node: fx.Node) -> None:
             return per_token(table.all_input_nodes[0])
         return emit(aten.transpose.int, table, 1, 2)
 
-    tokens = [_unflattened(emit, _rows(emit, heads), heads.count) for heads in found]
+    tokens = [_unflattened(emit, _rows(emit, heads), heads.number) for heads in found]
     rope = emit(ours.rope.default, *tokens, per_token(cos), per_token(sin), interleaved)
     for user in list(node.users):
         _replace(user, emit(aten.transpose.int, emit(operator.getitem, rope, user.args[1]), 1, 2))
@@ -90,7 +90,7 @@ def _fold_into_attention(node: fx.Node) -> None:
     if any(dtype(operand) != dtype(node) for operand in operands(node)[:3]):
         return  # Autocast converts them.
     emit = _emitter(node)
-    heads, key_heads = found[0].count, found[1].count
+    heads, key_heads = found[0].number, found[1].number
     out = emit(
         ours.multi_head_attention.default,
         *(_rows(emit, each) for each in found),
@@ -254,7 +254,7 @@ def _emitter(anchor: fx.Node) -> _Emit:
 
 def _rows(emit: _Emit, heads: _Heads) -> fx.Node:
     """As `(batch, seq, heads * width)`."""
-    rows, end = heads.source, heads.start + heads.count * heads.width
+    rows, end = heads.source, heads.start + heads.number * heads.width
     if rank(rows) > 3:
         rows = emit(aten.flatten.using_ints, rows, 2)
     if shape(rows)[2] == end - heads.start:
