@@ -59,6 +59,7 @@ int kernel_width(const Problem& problem) {
 JobOrder::JobOrder(int batches, int heads, int tiles, int64_t section_heads)
     : count_(batches * heads * tiles), heads_(heads) {
   const int all = batches * heads;
+  last_head_ = all - 1;
   // Equal sections, so that the last has enough short jobs.
   const int size = ceil_div(all, ceil_div<int64_t>(all, section_heads));
   last_section_ = (all - 1) / size;

@@ -18,7 +18,8 @@ int kernel_width(const Problem& problem);
 // The order of a kernel's jobs, each of which is one tile of one head.
 //
 // A section of heads, whose operands fit in L2, is done before the next. Within it tile 0 of every
-// head comes first, so if that is the longest, short jobs are left to even out the end.
+// head comes first, so if that is the longest, short jobs are left to even out the end. Heads
+// run from the last to the first, because the previous kernel left the last rows in L2.
 class JobOrder {
  public:
   struct Position {
@@ -33,12 +34,12 @@ class JobOrder {
   TK_HOST_DEVICE Position position(int job) const {
     const int section = per_section_.quotient(job), within = per_section_.remainder(job);
     const Divisor heads = section == last_section_ ? last_section_heads_ : section_heads_;
-    const int head = section * section_heads_.value() + heads.remainder(within);
+    const int head = last_head_ - (section * section_heads_.value() + heads.remainder(within));
     return {heads_.quotient(head), heads_.remainder(head), heads.quotient(within)};
   }
 
  private:
-  int count_, last_section_;
+  int count_, last_section_, last_head_;
   Divisor heads_, section_heads_, last_section_heads_, per_section_;
 };
 

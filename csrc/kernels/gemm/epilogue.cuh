@@ -71,7 +71,11 @@ class WarpEpilogue {
     bias_.load(epilogue.bias, origin, params_.n);
     if (params_.addend_is_aligned) {
       with_type(epilogue.addend, [&](auto tag) {
-        prefetch_under<decltype(tag.value), Sums>(epilogue.addend, origin, params_.m, params_.n);
+        using T = decltype(tag.value);
+        if (starts_adding_early()) staging_.template start_adding<T>(epilogue.addend, true, origin);
+        if (!starts_adding_early() || staging_.template adds_in_many_trips<T>()) {
+          prefetch_under<T, Sums>(epilogue.addend, origin, params_.m, params_.n);
+        }
       });
     }
   }
@@ -94,8 +98,12 @@ class WarpEpilogue {
     });
     if (epilogue.addend) {
       with_type(epilogue.addend, [&](auto tag) {
-        staging_.template add<decltype(tag.value)>(sums, params_.beta, epilogue.addend,
-                                                   params_.addend_is_aligned, origin);
+        using T = decltype(tag.value);
+        const bool is_aligned = params_.addend_is_aligned;
+        if (!starts_adding_early()) {
+          staging_.template start_adding<T>(epilogue.addend, is_aligned, origin);
+        }
+        staging_.template add<T>(sums, params_.beta, epilogue.addend, is_aligned, origin);
       });
     }
     with_type(epilogue.out, [&](auto tag) {
@@ -106,6 +114,11 @@ class WarpEpilogue {
   }
 
  private:
+  // A pre-activation has to pass through the same buffers first.
+  TK_DEVICE bool starts_adding_early() const {
+    return params_.addend_is_aligned && !params_.epilogue.preactivation;
+  }
+
   template <class T>
   struct Tag {
     T value;

@@ -239,8 +239,8 @@ class PersistentKernel {
       origin.row += first_row + warp % kWarpsPerWarpgroup * kChunkRows;
 
       wait_for_previous_kernel();
-      // A gradient epilogue starts loads that only its `run` completes.
-      if (!(kForm & kGradients) || !next.contributes) epilogue.prepare(origin);
+      // An epilogue starts loads that only its `run` completes.
+      if (!next.contributes) epilogue.prepare(origin);
 
       const bool other_has_work = kPingPong && work(step + 1).tile >= 0;
       if (kPingPong && step > 0) {

@@ -71,30 +71,35 @@ class Staging {
     }
   }
 
-  // sums += scale * matrix, whose elements are T. The loads run kBuffers - 1 chunks ahead.
+  // Fills the buffers with the first chunks of `matrix`, whose elements are T. Nothing may be
+  // stored until `add` has taken them.
+  template <class T>
+  TK_DEVICE void start_adding(const Matrix& matrix, bool is_aligned, const WarpOrigin& origin) {
+    wait_for_stores<0>();
+#pragma unroll 1
+    for (int index = 0; index < kBuffers; ++index) load<T>(index, matrix, is_aligned, origin);
+  }
+
+  // sums += scale * matrix
   template <class T>
   TK_DEVICE void add(Sums& sums, float scale, const Matrix& matrix, bool is_aligned,
                      const WarpOrigin& origin) {
-    wait_for_stores<0>();
 #pragma unroll 1
-    for (int ahead = 0; ahead < kChunkCount<T> + kBuffers - 1; ++ahead) {
-      if (ahead < kChunkCount<T>) {
-        const Chunk<T> chunk{buffer(ahead), lane_index()};
-        const WarpOrigin corner = corner_of<T>(ahead, origin);
-        if (is_aligned) {
-          chunk.load_async(matrix, corner, m_, n_);
-        } else {
-          chunk.template copy_unaligned</*kToGlobal=*/false>(matrix, corner, m_, n_);
-        }
-      }
-      asm volatile("cp.async.commit_group;" ::: "memory");
+    for (int index = 0; index < kChunkCount<T>; ++index) {
       asm volatile("cp.async.wait_group %0;" ::"n"(kBuffers - 1) : "memory");
       __syncwarp();
-      const int index = ahead - (kBuffers - 1);
       const Chunk<T> chunk{buffer(index), lane_index()};
       with_values<T, 1>(sums, index, [&](int, float* values) { chunk.add_to(values, scale); });
       __syncwarp();
+      load<T>(index + kBuffers, matrix, is_aligned, origin);
     }
+  }
+
+  // Whether `add` takes so many trips to memory that L2 should have the matrix by then. Otherwise
+  // a prefetch only delays the operands.
+  template <class T>
+  static TK_DEVICE constexpr bool adds_in_many_trips() {
+    return kChunkCount<T> > 2 * kBuffers;
   }
 
   TK_DEVICE void set_columns(int n) { n_ = n; }
@@ -114,6 +119,21 @@ class Staging {
     const int block = Sums::kBlocks > 1 && index >= kChunksPerBlock<T>;
     const int in_block = index - block * kChunksPerBlock<T>;
     return origin.moved(block * kWgmmaRows, in_block * Chunk<T>::kColumns);
+  }
+
+  // Past the last chunk the group is empty, so that each wait counts alike.
+  template <class T>
+  TK_DEVICE void load(int index, const Matrix& matrix, bool is_aligned, const WarpOrigin& origin) {
+    if (index < kChunkCount<T>) {
+      const Chunk<T> chunk{buffer(index), lane_index()};
+      const WarpOrigin corner = corner_of<T>(index, origin);
+      if (is_aligned) {
+        chunk.load_async(matrix, corner, m_, n_);
+      } else {
+        chunk.template copy_unaligned</*kToGlobal=*/false>(matrix, corner, m_, n_);
+      }
+    }
+    asm volatile("cp.async.commit_group;" ::: "memory");
   }
 
   // Calls function(i, values of chunk first + i) for kCount chunks, if there are such. Registers

@@ -100,7 +100,8 @@ __global__ void __launch_bounds__(kMaxThreads, kAdds || sizeof(Parameter) > size
   __shared__ float4 exchange[kExchangeBytes / sizeof(float4)];
   RowGroup<> group(params, exchange);
   const int width = params.norm.width;
-  const int64_t row = int64_t{blockIdx.x} * params.rows_per_block + group.slot;
+  // Last rows first: the previous kernel left those in L2, and the next starts with the first.
+  const int64_t row = int64_t{gridDim.x - 1 - blockIdx.x} * params.rows_per_block + group.slot;
   const Share share{group.lane, group.size, row < params.norm.rows ? width / kPerVector<T> : 0};
   let_next_kernel_start();
   if (blockIdx.x == 0) {
