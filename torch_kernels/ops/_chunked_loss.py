@@ -1,12 +1,12 @@
 """The loss and its gradients on PyTorch's kernels, holding the logits of a few rows at a time."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torch_kernels.ops._cross_entropy import (
     MEAN,
     is_counted,
-    log_probabilities,
     reduce_losses,
     row_losses,
     row_weights,
@@ -17,6 +17,8 @@ from torch_kernels.ops._matmul_gradients import as_matrix
 
 # Fewer logits than this are not worth another round of launches.
 _FEW_LOGITS = 2**22
+# In half precision, a row of 16 bytes and one of a cache line.
+_ALIGNED_CLASSES, _PADDED_CLASSES = 8, 64
 # A probability of 1e-5 would be subnormal in float16. The products undo the scale.
 _FLOAT16_GRADIENT_SCALE = 2.0**14
 
@@ -55,6 +57,7 @@ def chunked_gradients(
     counted = is_counted(targets, ignore_index)
     _check_range(targets, counted, classes, ignore_index)
 
+    weight, bias = _with_aligned_classes(weight, bias)
     losses = x.new_empty(target.shape, dtype=wide)
     grad_x = x.new_zeros(x.shape if needs_x else 0, dtype=wide)
     stored = weight.mT if transposed else weight
@@ -72,14 +75,15 @@ def chunked_gradients(
     step = _rows_per_chunk(len(rows), classes)
     for start in range(0, len(rows), step):
         chunk = slice(start, start + step)
-        values = log_probabilities(rows[chunk], weight, bias)
+        values = F.linear(rows[chunk], weight, bias)[:, :classes].to(wide).log_softmax(-1)
         losses.view(-1)[chunk] = row_losses(values, targets[chunk], counted[chunk], label_smoothing)
         if needs_x or needs_weight or needs_bias:
             columns = target_columns(targets[chunk], counted[chunk])
-            _turn_into_gradient(values, columns, label_smoothing).mul_(factors[chunk])
+            _turn_into_gradient(values, columns, label_smoothing)
             if needs_bias:
-                grad_bias.add_(values.sum(0), alpha=1 / scale)
-            values = values.to(operand_dtype)
+                grad_bias.add_(values.mul_(factors[chunk]).sum(0), alpha=1 / scale)
+            remaining = 1.0 if needs_bias else factors[chunk]
+            values = _weighted(values, remaining, operand_dtype, len(weight))
         if needs_x:
             _add_product(as_matrix(grad_x)[chunk], values, weight_operand, 1 / scale)
         if needs_weight and transposed:
@@ -91,7 +95,28 @@ def chunked_gradients(
     if x.is_cpu or x.is_cuda:  # Where float64 exists, the mean is rounded only once.
         losses = losses.double()
     loss = reduce_losses(losses, counted, reduction, out_dtype or x.dtype)
-    return loss, grad_x, grad_stored.t() if transposed else grad_stored, grad_bias
+    if needs_weight and transposed:
+        return loss, grad_x, grad_stored[:, :classes].contiguous().t(), grad_bias
+    return loss, grad_x, grad_stored[:classes], grad_bias
+
+
+def _with_aligned_classes(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Adds classes of zeros. cuBLAS takes five times as long on rows that are not aligned."""
+    if not weight.is_cuda or weight.element_size() != 2 or len(weight) % _ALIGNED_CLASSES == 0:
+        return weight, bias
+    missing = -len(weight) % _PADDED_CLASSES
+    return F.pad(weight, (0, 0, 0, missing)), None if bias is None else F.pad(bias, (0, missing))
+
+
+def _weighted(values: Tensor, factors: Tensor | float, dtype: torch.dtype, width: int) -> Tensor:
+    """`values * factors` as `dtype`, with zeros up to `width` columns."""
+    classes = values.shape[1]
+    if (dtype, width) == (values.dtype, classes):
+        return values.mul_(factors)
+    out = values.new_empty((len(values), width), dtype=dtype)
+    out[:, classes:] = 0
+    torch.mul(values, factors, out=out[:, :classes])
+    return out
 
 
 def _rows_per_chunk(rows: int, classes: int) -> int:
