@@ -53,12 +53,13 @@ def test_lora_with_checkpointing():
     assert sum(backend.mlps) == sum(backend.fused_losses) == 1
 
 
-@pytest.mark.parametrize(("cache", "graphs"), [("dynamic", [1, 1]), ("static", [])])
-def test_generate(cache, graphs):
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generate(cache):
     """Over a static cache, `generate` compiles the steps itself, with the plain backend."""
     options = {"mode": "reduce-overhead", "dynamic": True}
     model, stock, exact, backend = on_gpu(tiny("llama", **SIZES).eval(), **options)
     counters.clear()
+    graph_counts = []
     for _ in range(2):
         prompt = gpu_batch()["input_ids"]
         out = model.generate(
@@ -74,7 +75,10 @@ def test_generate(cache, graphs):
         with torch.no_grad():
             pytorch, oracle = (each(out.sequences).logits[:, -7:-1] for each in (stock, exact))
         assert_accurate(torch.stack(out.logits, 1).bfloat16(), pytorch, oracle)
-    assert backend.mlps == graphs
+        graph_counts.append(len(backend.mlps))
+    # The prompt, the first step, and at most one more for the ten steps after it.
+    assert backend.mlps in ([[1, 1], [1, 1, 1]] if cache == "dynamic" else [[]])
+    assert graph_counts[0] == graph_counts[1]
     assert counters["inductor"]["cudagraph_skips"] == 0
 
 

@@ -120,6 +120,7 @@ NEAR_MISSES = {
     "another cubic": after_layer(lambda x: new_gelu(x, 0.0447), "linear"),
     "quick gelu": after_layer(lambda x: x * torch.sigmoid(1.702 * x), "linear"),
     "clamped silu": after_layer(lambda x: x * torch.sigmoid(x).clamp(max=0.9), "linear"),
+    "outer product": Case(torch.matmul, ((1, 8, 1), (3, 1, 10)), []),
     "scaled addmm": Case(lambda x, w, b: torch.addmm(b, x, w, alpha=2), (W, W, B), []),
     "scaled residual": Case(lambda x, w: torch.add(F.linear(x, w), x, alpha=2), (X, W), ["linear"]),
     "larger residual": Case(lambda x, w, r: F.linear(x, w) + r, (W, W, (2, 16, 16)), ["linear"]),

@@ -150,7 +150,9 @@ class Runner:
             self._workload.step(batch)
 
     def _peak_gib(self) -> float | None:
-        if self._on_gpu:
+        if self._on_gpu and not self._row.cuda_graphs:
+            # The warm-up's. A variant that uses cuBLAS allocates it again.
+            torch._C._cuda_clearCublasWorkspaces()
             torch.cuda.reset_peak_memory_stats()
         self._run_batches()
         # The allocator does not see what a CUDA graph's replay uses.

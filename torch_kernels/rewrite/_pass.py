@@ -26,6 +26,7 @@ _PATTERNS: list[tuple[str | None, Callable[[Graph, Node], None]]] = [
     ("rope", rope.rope),
     (None, activation.spelled_out),
     ("linear", linear.product),
+    (None, linear.outer_product),
     (None, linear.bias),
     (None, linear.activation),
     (None, linear.scaled_update),

@@ -92,6 +92,15 @@ def product(graph: Graph, node: Node) -> None:
     graph.replace({result: graph.call(ours.linear.default, x, weight, bias)})
 
 
+def outer_product(graph: Graph, node: Node) -> None:
+    """Rotary angles are made so. As a plain product they fuse, and need no cuBLAS workspace."""
+    if node.target is not aten.matmul.default or not graph.target.has_inductor:
+        return
+    a, b = operands(node)
+    if min(rank(a), rank(b)) > 2 and equal(shape(a)[-1], 1) and dtype(a) == dtype(b) == dtype(node):
+        graph.replace({node: graph.call(aten.mul.Tensor, a, b)})
+
+
 def bias(graph: Graph, node: Node) -> None:
     """A vector that is added to a product."""
     for left, vector in both_orders(node, aten.add):
