@@ -67,8 +67,11 @@ class WarpEpilogue {
 
   // Before the main loop: starts the reads whose latency it can hide.
   TK_DEVICE void prepare(const WarpOrigin& origin) {
+    bias_.load(params_.epilogue.bias, origin, params_.n);
+  }
+
+  TK_DEVICE void prepare_addend(const WarpOrigin& origin) {
     const Epilogue& epilogue = params_.epilogue;
-    bias_.load(epilogue.bias, origin, params_.n);
     if (params_.addend_is_aligned) {
       with_type(epilogue.addend, [&](auto tag) {
         using T = decltype(tag.value);

@@ -239,8 +239,11 @@ class PersistentKernel {
       origin.row += first_row + warp % kWarpsPerWarpgroup * kChunkRows;
 
       wait_for_previous_kernel();
-      // An epilogue starts loads that only its `run` completes.
-      if (!next.contributes) epilogue.prepare(origin);
+      // The gradient epilogues and an addend start loads that only `run` completes.
+      if (!(kForm & kGradients) || !next.contributes) epilogue.prepare(origin);
+      if constexpr (kForm == kPlain) {
+        if (!next.contributes) epilogue.prepare_addend(origin);
+      }
 
       const bool other_has_work = kPingPong && work(step + 1).tile >= 0;
       if (kPingPong && step > 0) {
