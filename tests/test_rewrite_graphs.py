@@ -322,3 +322,18 @@ def test_the_entry_point_compiles_with_inductor(device):
     ours, theirs = (outputs_and_gradients(each, inputs) for each in (function, block))
     wide = [x.detach().double().requires_grad_() for x in inputs]
     assert_accurate(ours, theirs, outputs_and_gradients(block, wide))
+
+
+@pytest.mark.slow
+def test_a_large_embeddings_gradient_sums_repeated_tokens_and_skips_padding(device):
+    def look_up(table, tokens):
+        return F.embedding(tokens, table, padding_idx=2)
+
+    torch.compiler.reset()
+    tokens = torch.tensor([[5, 0, 5, 2], [99, 5, 2, 0]], dtype=torch.int32)
+    inputs = make_inputs(((100, 16), tokens), torch.bfloat16, device)
+    function = torch.compile(look_up, backend=backend)
+    ours, theirs = (outputs_and_gradients(each, inputs) for each in (function, look_up))
+    wide = inputs[0].detach().double().requires_grad_(), inputs[1]
+    assert_accurate(ours, theirs, outputs_and_gradients(look_up, wide))
+    assert ours[1].any(1).nonzero().flatten().tolist() == [0, 5, 99]

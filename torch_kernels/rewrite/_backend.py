@@ -1,15 +1,17 @@
 """The torch.compile backend: the pass, then Inductor."""
 
-import importlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
+from torch._inductor.compile_fx import compile_fx
 from torch._library.utils import is_builtin
 
 from torch_kernels.ops._inductor import declare_opaque
 from torch_kernels.rewrite._effects import bodies_of
+from torch_kernels.rewrite._embedding import decompositions
 from torch_kernels.rewrite._finding import Finding
 from torch_kernels.rewrite._pass import rewrite
 from torch_kernels.rewrite._target import Target
@@ -42,7 +44,7 @@ class Backend:
             to_aten(module)
             findings = rewrite(module, self.target)
         if self.compiler == "inductor":
-            compiler = torch._TorchCompileInductorWrapper(mode, options, None)
+            compiler = _inductor(mode, options)
             _declare_custom_ops(module)
         else:
             compiler = torch._dynamo.lookup_backend(self.compiler)
@@ -68,9 +70,16 @@ def backend(
 backend.reset = Backend.reset  # type: ignore[attr-defined]
 
 
+def _inductor(mode: str | None, options: dict[str, Any] | None) -> Callable[..., Any]:
+    settings = torch._TorchCompileInductorWrapper(mode, options, None).config
+    # Some settings choose among the decompositions.
+    with torch._inductor.config.patch(settings):
+        table = decompositions()
+    return functools.partial(compile_fx, config_patches=settings, decompositions=table)
+
+
 def _declare_custom_ops(module: fx.GraphModule) -> None:
     """Another library's op after many of ours would stall Inductor just as ours would."""
-    importlib.import_module("torch._inductor.lowering")
     for node in module.graph.nodes:
         is_op = isinstance(node.target, torch._ops.OpOverload)
         if is_op and not is_builtin(node.target):
