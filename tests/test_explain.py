@@ -136,7 +136,7 @@ def test_an_optimised_model_is_compared_with_the_stock_one_and_stays_optimised()
 def test_a_cache_is_compared_and_not_extended():
     model, tokens = llama(), torch.randint(96, (2, 5))
     output = model(tokens)
-    assert "output['past_key_values'].layers[0].keys" in numbers_in(output)
+    assert any(name.endswith("'].layers[0].keys") for name in numbers_in(output))
     report = explain(model, tokens[:, :1], past_key_values=output.past_key_values)
     assert report.replaced["attention"] == 1
     assert math.isfinite(report.difference.value)

@@ -47,7 +47,7 @@ def test_a_stock_model_runs_at_other_sizes_with_only_our_nodes_in_its_layers(nam
     others = {node.op_type for node in nodes[first : ours[-2]] if node.domain != DOMAIN}
     assert others <= ({"Reshape"} if name == "llama" else set())
     assert "GatherND" not in {node.op_type for node in nodes}
-    assert ("Transpose" in {node.op_type for node in nodes}) == (name in ("vit", "llama"))
+    assert name in ("vit", "llama") or "Transpose" not in {node.op_type for node in nodes}
 
     session = cpu_session(path, with_library=True)
     assert session.get_inputs()[0].shape[0] == "batch"

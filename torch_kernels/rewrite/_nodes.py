@@ -67,8 +67,9 @@ def op_of(arg: Any) -> Any:
     """The operator that a node calls, without its overload. None for any other argument."""
     if not isinstance(arg, Node) or arg.op != "call_function":
         return None
-    is_plain = isinstance(arg.target, OpOverload) and not _has_out_argument(arg.target)
-    return arg.target.overloadpacket if is_plain else arg.target
+    if isinstance(arg.target, OpOverload) and not _has_out_argument(arg.target):
+        return arg.target.overloadpacket
+    return arg.target
 
 
 @functools.cache

@@ -21,7 +21,7 @@ from torch_kernels.rewrite._nodes import (
     value,
 )
 
-_OUT_OF_PLACE = {
+_OUT_OF_PLACE: dict[Any, Any] = {
     aten.add_.Tensor: aten.add.Tensor,
     aten.sub_.Tensor: aten.sub.Tensor,
     aten.mul_.Tensor: aten.mul.Tensor,

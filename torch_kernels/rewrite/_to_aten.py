@@ -35,7 +35,7 @@ class _Recorder(TorchDispatchMode):
     """Notes the operators of a call. Given the call's result, it expects one and runs nothing."""
 
     def __init__(self, result: Any = None) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.result = result
         self.calls: list[tuple[Any, Any, Any, Any]] = []
 

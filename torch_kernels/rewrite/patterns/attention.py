@@ -93,9 +93,11 @@ def spelled_out(graph: Graph, node: Node) -> None:
     if factors is None:
         return
     weights, v, is_transposed = factors
-    between, dropout = [], 0.0
+    between = []
+    dropout: float | None = 0.0
     while is_cast(weights) or calls(weights, aten.dropout):
-        dropout = dropout or (number(weights.args[1]) if calls(weights, aten.dropout) else 0.0)
+        if not dropout and calls(weights, aten.dropout):
+            dropout = number(weights.args[1])
         between.append(weights)
         weights = source(weights)
     if is_transposed or not calls(weights, aten.softmax):
