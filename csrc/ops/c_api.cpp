@@ -50,12 +50,13 @@ void require_data(const Tensor& tensor) {
 }
 
 Tensor view_output(const DLTensor& given, const TkOutput& wanted, const Arguments& arguments) {
-  const Tensor out = view_tensor(given, "out");
+  const Holds holds = wanted.dtype.code == kDLFloat8_e4m3fn ? Holds::kFloat8 : Holds::kReals;
+  const Tensor out = view_tensor(given, "out", holds);
   require_same_device(out, arguments.tensor(0));
   require_data(out);
   const Shape shape = shape_of(wanted);
   if (!(out.shape == shape)) reject("out has shape ", out.shape, ", but needs ", shape);
-  const DType dtype = from_dlpack(wanted.dtype, "out");
+  const DType dtype = from_dlpack(wanted.dtype, "out", holds);
   if (out.dtype != dtype) reject("out has dtype ", out.dtype, ", but needs ", dtype);
   require_distinct_elements(out);
   return out;

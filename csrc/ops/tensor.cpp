@@ -23,12 +23,14 @@ constexpr DTypeInfo kDTypes[] = {
     {DType::kInt32, {kDLInt, 32, 1}, "int32"},
     {DType::kInt64, {kDLInt, 64, 1}, "int64"},
     {DType::kBool, {kDLBool, 8, 1}, "bool"},
+    {DType::kFloat8, {kDLFloat8_e4m3fn, 8, 1}, "float8_e4m3fn"},
 };
 
 const DTypeInfo& info(DType dtype) { return kDTypes[static_cast<int>(dtype)]; }
 
 bool may_hold(Holds holds, DType dtype) {
   if (holds == Holds::kIndices) return dtype == DType::kInt32 || dtype == DType::kInt64;
+  if (holds == Holds::kFloat8) return dtype == DType::kFloat8;
   return is_floating(dtype) || (holds == Holds::kMask && dtype == DType::kBool);
 }
 
@@ -46,6 +48,8 @@ std::string describe(DLDataType dtype) {
       return concat("bfloat", bits);
     case kDLBool:
       return "bool";
+    case kDLFloat8_e4m3fn:
+      return "float8_e4m3fn";
     case kDLComplex:
       return concat("complex", bits);
     default:
@@ -122,9 +126,9 @@ DType from_dlpack(DLDataType dtype, const char* name, Holds holds) {
       return known.dtype;
     }
   }
-  reject(name, " has dtype ", describe(dtype), ", but needs ",
-         holds == Holds::kMask ? "bool, " : "",
-         holds == Holds::kIndices ? "int32 or int64" : "float16, bfloat16, float32 or float64");
+  constexpr const char* kNeeds[] = {"float16, bfloat16, float32 or float64", "int32 or int64",
+                                    "bool, float16, bfloat16, float32 or float64", "float8_e4m3fn"};
+  reject(name, " has dtype ", describe(dtype), ", but needs ", kNeeds[static_cast<int>(holds)]);
 }
 
 Tensor view_tensor(const DLTensor& source, const char* name, Holds holds) {
@@ -182,6 +186,23 @@ TkOutput elementwise_output(std::initializer_list<const Tensor*> inputs) {
     }
   }
   return dense_output(first.shape, first.dtype, order);
+}
+
+bool is_channels_last(const Tensor& tensor) {
+  if (tensor.rank() != 4 || tensor.shape.is_empty() || tensor.strides[1] == 0) return false;
+  int64_t span = 0;
+  for (const int dim : {1, 3, 2}) {
+    if (tensor.strides[dim] < span) return false;
+    span = tensor.strides[dim] * tensor.shape[dim];
+  }
+  // Images of one value could be either, and count as contiguous.
+  return tensor.strides[0] >= span && span != tensor.strides[1];
+}
+
+TkOutput channels_last_output(const Shape& shape, DType dtype) {
+  int order[TK_MAX_RANK] = {1};
+  for (int i = 1; i < shape.rank - 1; ++i) order[i] = shape.rank - i;
+  return dense_output(shape, dtype, order);
 }
 
 void require_same_device(const Tensor& tensor, const Tensor& model) {

@@ -39,7 +39,7 @@ struct Tensor {
 };
 
 // Which dtypes a tensor may have. A mask is real or boolean.
-enum class Holds { kReals, kIndices, kMask };
+enum class Holds { kReals, kIndices, kMask, kFloat8 };
 
 Tensor view_tensor(const DLTensor& tensor, const char* name, Holds holds = Holds::kReals);
 
@@ -55,6 +55,12 @@ TkOutput absent_output(DType dtype);
 
 // A dense output whose dimensions lie in memory in the order of the inputs', as in PyTorch.
 TkOutput elementwise_output(std::initializer_list<const Tensor*> inputs);
+
+// Whether PyTorch would take these strides of (batch, channels, height, width) for channels-last.
+bool is_channels_last(const Tensor& tensor);
+
+// The shape has at least two dimensions, of which the second is innermost.
+TkOutput channels_last_output(const Shape& shape, DType dtype);
 
 void require_same_device(const Tensor& tensor, const Tensor& model);
 void require_same_dtype(const Tensor& tensor, const Tensor& model);

@@ -15,7 +15,7 @@ constexpr std::pair<ElementType, DLDataType> kDTypes[] = {
     {ElementType::kFloat16, {kDLFloat, 16, 1}}, {ElementType::kBFloat16, {kDLBfloat, 16, 1}},
     {ElementType::kFloat32, {kDLFloat, 32, 1}}, {ElementType::kFloat64, {kDLFloat, 64, 1}},
     {ElementType::kInt32, {kDLInt, 32, 1}},     {ElementType::kInt64, {kDLInt, 64, 1}},
-    {ElementType::kBool, {kDLBool, 8, 1}},
+    {ElementType::kBool, {kDLBool, 8, 1}},      {ElementType::kFloat8, {kDLFloat8_e4m3fn, 8, 1}},
 };
 
 DLDataType to_dlpack(int64_t element_type, const std::string& name) {
@@ -23,7 +23,8 @@ DLDataType to_dlpack(int64_t element_type, const std::string& name) {
     if (element_type == static_cast<int64_t>(known)) return dtype;
   }
   reject(name, "has the ONNX element type " + std::to_string(element_type) +
-                   ", but ops take only float16, bfloat16, float, double, int32, int64 and bool");
+                   ", but ops take only float8e4m3fn, float16, bfloat16, float, double, "
+                   "int32, int64 and bool");
 }
 
 }  // namespace

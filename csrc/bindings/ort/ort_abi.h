@@ -23,6 +23,7 @@ enum class ElementType : int32_t {
   kFloat16 = 10,
   kFloat64 = 11,
   kBFloat16 = 16,
+  kFloat8 = 17,
 };
 
 struct Api;

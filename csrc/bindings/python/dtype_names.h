@@ -19,6 +19,7 @@ inline constexpr NamedDType kDTypes[] = {
     {"bfloat16", {kDLBfloat, 16, 1}},
     {"float32", {kDLFloat, 32, 1}},
     {"float64", {kDLFloat, 64, 1}},
+    {"float8_e4m3fn", {kDLFloat8_e4m3fn, 8, 1}},
 };
 
 inline std::optional<DLDataType> dtype_named(std::string_view name) {

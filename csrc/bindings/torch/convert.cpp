@@ -18,11 +18,12 @@ struct DTypePair {
 
 // The types that no op takes are here so that errors can name them.
 const auto& dtypes() {
-  static const std::array<DTypePair, 12> pairs = {{
+  static const std::array<DTypePair, 13> pairs = {{
       {cpu().aoti_torch_dtype_bfloat16(), {kDLBfloat, 16, 1}},
       {cpu().aoti_torch_dtype_float16(), {kDLFloat, 16, 1}},
       {cpu().aoti_torch_dtype_float32(), {kDLFloat, 32, 1}},
       {cpu().aoti_torch_dtype_float64(), {kDLFloat, 64, 1}},
+      {cpu().aoti_torch_dtype_float8_e4m3fn(), {kDLFloat8_e4m3fn, 8, 1}},
       {cpu().aoti_torch_dtype_uint8(), {kDLUInt, 8, 1}},
       {cpu().aoti_torch_dtype_int8(), {kDLInt, 8, 1}},
       {cpu().aoti_torch_dtype_int16(), {kDLInt, 16, 1}},

@@ -31,6 +31,7 @@ using BoxedKernel = void (*)(Value* stack, uint64_t arguments, uint64_t results)
   X(aoti_torch_dtype_bfloat16, int32_t())                                                          \
   X(aoti_torch_dtype_float32, int32_t())                                                           \
   X(aoti_torch_dtype_float64, int32_t())                                                           \
+  X(aoti_torch_dtype_float8_e4m3fn, int32_t()) \
   X(aoti_torch_dtype_uint8, int32_t())                                                             \
   X(aoti_torch_dtype_int8, int32_t())                                                              \
   X(aoti_torch_dtype_int16, int32_t())                                                             \

@@ -43,6 +43,7 @@ const Driver& driver() {
     look_up(found.get_device, "cuCtxGetDevice");
     look_up(found.error_string, "cuGetErrorString");
     look_up(found.encode_tensor_map, "cuTensorMapEncodeTiled");
+    look_up(found.encode_window_map, "cuTensorMapEncodeIm2col");
     return found;
   }();
   return functions;

@@ -16,6 +16,7 @@ struct Driver {
   decltype(&cuCtxGetDevice) get_device;
   decltype(&cuGetErrorString) error_string;
   decltype(&cuTensorMapEncodeTiled) encode_tensor_map;
+  decltype(&cuTensorMapEncodeIm2col) encode_window_map;
 };
 
 const Driver& driver();

@@ -4,8 +4,18 @@
 
 namespace tk {
 
-enum class DType : uint8_t { kFloat16, kBFloat16, kFloat32, kFloat64, kInt32, kInt64, kBool };
+enum class DType : uint8_t {
+  kFloat16,
+  kBFloat16,
+  kFloat32,
+  kFloat64,
+  kInt32,
+  kInt64,
+  kBool,
+  kFloat8,
+};
 
+// kFloat8 is e4m3. It only stores operands, so it does not count.
 constexpr bool is_floating(DType dtype) { return dtype <= DType::kFloat64; }
 
 constexpr bool is_half(DType dtype) {
@@ -14,7 +24,7 @@ constexpr bool is_half(DType dtype) {
 
 constexpr int size_of(DType dtype) {
   if (is_half(dtype)) return 2;
-  if (dtype == DType::kBool) return 1;
+  if (dtype == DType::kBool || dtype == DType::kFloat8) return 1;
   return dtype == DType::kFloat32 || dtype == DType::kInt32 ? 4 : 8;
 }
 

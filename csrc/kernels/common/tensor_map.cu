@@ -16,12 +16,13 @@ void encode_tensor_map(CUtensorMap& map, void* data, DType dtype, int64_t column
                             static_cast<cuuint32_t>(box_rows), static_cast<cuuint32_t>(box_planes),
                             1};
   const cuuint32_t steps[] = {1, 1, 1, 1};
-  check(driver().encode_tensor_map(
-            &map,
-            element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
-            4, data, sizes, byte_strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-            CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+  const CUtensorMapDataType type = element_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                                   : element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                                        : CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
+  check(driver().encode_tensor_map(&map, type, 4, data, sizes, byte_strides, box, steps,
+                                   CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "describing a tensor for TMA");
 }
 
