@@ -102,7 +102,7 @@ constexpr OpFamily family(const Op (&rows)[kCount]) {
 }
 
 extern const OpFamily kGemmOps, kLinearOps, kActivationOps, kMlpOps, kMultiLinearOps, kLossOps,
-    kNormOps, kRopeOps, kAttentionOps;
+    kNormOps, kRopeOps, kAttentionOps, kGroupedGemmOps, kScaledGemmOps, kConvOps;
 
 const std::vector<const Op*>& op_table();
 

@@ -60,6 +60,7 @@ class Model {
         device_(device),
         costs_(costs),
         passes_(1 + workload.extra_passes),
+        taps_(workload.taps),
         a_{extents_.m,
            tile_.m,
            config.cluster_m,
@@ -88,7 +89,7 @@ class Model {
   }
 
   double dram() const {
-    return (bytes(extents_.m + extents_.n, extents_.k) + bytes(extents_.m, extents_.n)) /
+    return (bytes(extents_.m / taps_ + extents_.n, extents_.k) + bytes(extents_.m, extents_.n)) /
            costs_.dram_bandwidth;
   }
 
@@ -166,6 +167,7 @@ class Model {
   const Device& device_;
   const Costs& costs_;
   double passes_;
+  int taps_;
   Side a_, b_;
 };
 

@@ -21,6 +21,10 @@ struct Workload {
   bool sums_rows = false;
   // With a shared input, each part starts a tile of its own, so `extents.n` depends on the tile.
   int64_t part_columns[kMaxParts] = {};
+  // Each of these starts a tile of its own along M.
+  int row_groups = 0;
+  // How often a convolution reads each element of `a`.
+  int taps = 1;
 };
 
 struct Costs;

@@ -3,61 +3,10 @@
 #pragma once
 
 #include "kernels/activation/functions.cuh"
+#include "kernels/gemm/columns.cuh"
 #include "kernels/gemm/staging.cuh"
 
 namespace tk::gemm {
-
-// The bias of a warp's columns. Its bits stay raw: converting them would wait for the load.
-template <class Element, class Sums>
-class WarpBias {
- public:
-  TK_DEVICE void load(const Matrix& bias, const WarpOrigin& origin, int n) {
-    // Otherwise the last tile's bias would stay live through the whole epilogue.
-    for (uint32_t& bits : bits_) bits = 0;
-    if (!bias) return;
-    if (bias.dtype == DType::kFloat32) {
-      load_as<uint32_t>(bias, origin, n);
-    } else {
-      load_as<uint16_t>(bias, origin, n);
-    }
-  }
-
-  // sums = alpha * sums + beta * bias
-  TK_DEVICE void add_to(Sums& sums, DType dtype, float alpha, float beta) const {
-    const int first_lane = lane_index() % 4 * 2;
-    const bool is_float = dtype == DType::kFloat32;
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) {
-      const uint32_t bits = bits_[i];
-      const float held = beta * (is_float ? __uint_as_float(bits) : unpack_pair<Element>(bits).x);
-      // The warp holds 32 columns, one per lane; a thread needs eight of them.
-#pragma unroll
-      for (int j = 0; j < 8; ++j) {
-        const float bias = __shfl_sync(kAllLanes, held, first_lane + j / 2 * 8 + j % 2);
-#pragma unroll
-        for (int block = 0; block < Sums::kBlocks; ++block) {
-          float* column = &sums.values[block][16 * i + j / 2 * 4 + j % 2];
-          column[0] = fmaf(alpha, column[0], bias);
-          column[2] = fmaf(alpha, column[2], bias);
-        }
-      }
-    }
-  }
-
- private:
-  static constexpr int kPerLane = Sums::kColumns / kWarpThreads;
-
-  template <class Bits>
-  TK_DEVICE void load_as(const Matrix& bias, const WarpOrigin& origin, int n) {
-    const int first = origin.column + lane_index();
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) {
-      bits_[i] = *bias.at<Bits>(origin.batch, 0, min(first + i * kWarpThreads, n - 1));
-    }
-  }
-
-  uint32_t bits_[kPerLane];
-};
 
 template <class Element, class Sums, int kStagingBuffers>
 class WarpEpilogue {
@@ -138,7 +87,7 @@ class WarpEpilogue {
 
   const PersistentParams& params_;
   Staging<Sums, kStagingBuffers> staging_;
-  WarpBias<Element, Sums> bias_;
+  WarpColumns<Element, Sums> bias_;
 };
 
 // For joined products: the bias and the output are those of the tile's part.
@@ -165,7 +114,7 @@ class PartEpilogue {
  private:
   const Joined<PersistentParams>& params_;
   Staging<Sums, kStagingBuffers> staging_;
-  WarpBias<Element, Sums> bias_;
+  WarpColumns<Element, Sums> bias_;
 };
 
 }  // namespace tk::gemm

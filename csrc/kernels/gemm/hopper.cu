@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "kernels/common/tensor_map.cuh"
+#include "kernels/conv/window_map.cuh"
 #include "kernels/gemm/gemm.h"
 #include "kernels/gemm/pack.h"
 #include "kernels/gemm/params.cuh"
@@ -33,6 +34,7 @@ class HopperGemm {
         first_(gemm.parts[0]),
         plan_(plan(workload_of(gemm, options), device)),
         config_(plan_.config) {
+    if (gemm.fusion == Fusion::kConvolution) return;
     // Tiles narrower than a wgmma block exist only K-major; so few rows are cheap to copy.
     bool a_k_major = config_.tile().m < kWgmmaRows, b_k_major = false;
     // All parts need one layout.
@@ -41,6 +43,9 @@ class HopperGemm {
       b_k_major |= is_k_major(gemm.parts[i].b);
     }
     if (first_.row_sums.data != nullptr) (first_.row_sums.of_b ? b_k_major : a_k_major) = false;
+    if (gemm.fusion == Fusion::kGroupedRows) a_k_major = true;
+    if (gemm.fusion == Fusion::kGroupedDepth) a_k_major = b_k_major = false;
+    if (gemm.fusion == Fusion::kScaled) a_k_major = b_k_major = true;
     const auto alignment = [](int realign) { return realign ? kCacheLineBytes : kVectorBytes; };
     for (int i = 0; i < gemm.part_count; ++i) {
       const GemmProblem& part = gemm.parts[i];
@@ -54,7 +59,7 @@ class HopperGemm {
   size_t scratch_bytes() const {
     size_t bytes = partials().bytes() + row_sum_partials().bytes();
     for (int i = 0; i < gemm_.part_count; ++i) {
-      bytes += (a_[i] ? a_[i]->scratch_bytes() : 0) + b_[i]->scratch_bytes();
+      bytes += (a_[i] ? a_[i]->scratch_bytes() : 0) + (b_[i] ? b_[i]->scratch_bytes() : 0);
     }
     return bytes;
   }
@@ -80,6 +85,18 @@ class HopperGemm {
       case Fusion::kGateGradient:
         run_persistent<kGateGradient>();
         break;
+      case Fusion::kGroupedRows:
+        run_persistent<kGroupedRows>();
+        break;
+      case Fusion::kGroupedDepth:
+        run_persistent<kGroupedDepth>();
+        break;
+      case Fusion::kScaled:
+        run_persistent<kScaled>();
+        break;
+      case Fusion::kConvolution:
+        run_persistent<kConvolution>();
+        break;
     }
     return plan_.name;
   }
@@ -101,7 +118,8 @@ class HopperGemm {
   // Describes `matrix`, whose columns are adjacent. Without a batch, it may have two planes.
   void encode(CUtensorMap& map, const Matrix& matrix, int64_t rows, int64_t columns,
               int box_rows) const {
-    const int64_t inner_batch = gemm_.fusion == Fusion::kNone ? first_.batch[0] : 2;
+    const int64_t inner_batch =
+        gemm_.fusion == Fusion::kNone || first_.batch[0] > 1 ? first_.batch[0] : 2;
     encode_tensor_map(map, matrix.data, matrix.dtype, columns,
                       {{rows, matrix.row_stride},
                        {inner_batch, matrix.batch_strides[0]},
@@ -113,10 +131,17 @@ class HopperGemm {
   OperandLayout describe_operand(CUtensorMap& map, const OperandSource& source, int tile_rows,
                                  int sharers) {
     const Matrix matrix = source.prepare(*queue_, scratch_);
-    if (source.outer_extent() > 0 && source.inner_extent() > 0) {
-      encode(map, matrix, source.outer_extent(), source.inner_extent(),
-             (source.k_major() ? tile_rows : kBlockK) / sharers);
+    const int64_t rows = source.outer_extent(), columns = source.inner_extent();
+    const int box_rows = (source.k_major() ? tile_rows : kBlockK) / sharers;
+    if (rows == 0 || columns == 0) return {source.k_major(), {}};
+    if (gemm_.fusion == Fusion::kGroupedDepth) {
+      // A plane starts on every row: see GroupTable::blocks.
+      const MapDimension each_row{rows, matrix.row_stride};
+      encode_tensor_map(map, matrix.data, matrix.dtype, columns, {each_row, each_row, {}},
+                        box_rows);
+      return {false, {1, 0}};
     }
+    encode(map, matrix, rows, columns, box_rows);
     return {source.k_major(), {matrix.batch_strides[0] != 0, matrix.batch_strides[1] != 0}};
   }
 
@@ -142,6 +167,26 @@ class HopperGemm {
   void describe_operands(Params& params) {
     params.a = describe_a(params.a_map, 0);
     params.b = describe_b(params.b_map, 0);
+  }
+
+  void describe_operands(ConvolutionParams& params) {
+    const Window& window = gemm_.window;
+    const Matrix& b = first_.b;
+    conv::encode_window_map(params.a_map, first_.a.data, window,
+                            config_.tile().m / config_.cluster_n);
+    encode_tensor_map(params.b_map, b.data, b.dtype, window.channels,
+                      {{first_.n, b.row_stride}, {window.taps(), b.batch_strides[0]}, {}},
+                      config_.tile().n / config_.cluster_m);
+    const auto walk = [](const WindowAxis& axis) {
+      return ConvolutionParams::Axis{Divisor(axis.positions()), static_cast<int>(axis.step),
+                                     static_cast<int>(axis.padding),
+                                     static_cast<int>(axis.dilation)};
+    };
+    params.height = walk(window.height);
+    params.width = walk(window.width);
+    params.blocks_per_tap = Divisor(ceil_div(window.channels, kBlockK));
+    params.taps_per_row = Divisor(window.width.taps);
+    params.adds_first = gemm_.adds_first;
   }
 
   template <class Base>
@@ -214,6 +259,15 @@ class HopperGemm {
           describe_output(params.preactivation_map, epilogue.preactivation, first_.n);
     }
     if constexpr (kForm == kGate) describe_b(params.up_map, 1);
+    if constexpr (kForm & kGrouped) {
+      params.groups = gemm_.groups;
+      params.rows = kForm == kGroupedRows ? first_.m : first_.k;
+      params.band = config_.band;
+    }
+    if constexpr (kForm == kScaled) {
+      params.row_scales = gemm_.row_scales;
+      params.column_scales = gemm_.column_scales;
+    }
     params.accumulates = params.out_is_aligned && epilogue.accumulates();
     if (params.accumulates) params.epilogue.addend = {};
     params.addend_is_aligned = has_aligned_rows(params.epilogue.addend);
@@ -223,7 +277,9 @@ class HopperGemm {
     params.partials = partials().place(scratch_);
     params.row_sums = first_.row_sums;
     params.row_sum_partials = row_sum_partials().place(scratch_);
-    if (first_.a.dtype == DType::kFloat16) {
+    const DType half = kForm == kScaled ? scaled_half_type(epilogue.out.dtype, epilogue.bias.dtype)
+                                        : first_.a.dtype;
+    if (half == DType::kFloat16) {
       launch_as<DType::kFloat16, kForm>(params);
     } else {
       launch_as<DType::kBFloat16, kForm>(params);
@@ -233,12 +289,13 @@ class HopperGemm {
   template <DType kDType, Form kForm>
   void launch_as(const ParamsOf<kForm>& params) const {
     const int tile = config_.tile_index;
-    if constexpr (kForm == kPlain || kForm == kJoined) {
-      if (config_.tile().kind == Kind::kCooperative) {
-        return launch_persistent<kDType, Kind::kCooperative, kForm>(*queue_, tile, params);
+    if (config_.tile().kind == Kind::kCooperative) {
+      if constexpr (is_built(Kind::kCooperative, kForm)) {
+        launch_persistent<kDType, Kind::kCooperative, kForm>(*queue_, tile, params);
       }
+    } else if constexpr (is_built(Kind::kPingPong, kForm)) {
+      launch_persistent<kDType, Kind::kPingPong, kForm>(*queue_, tile, params);
     }
-    launch_persistent<kDType, Kind::kPingPong, kForm>(*queue_, tile, params);
   }
 
   const FusedGemm& gemm_;

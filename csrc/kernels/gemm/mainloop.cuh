@@ -28,18 +28,20 @@ struct Sharing {
   uint16_t mask = 0;
 };
 
-// Loads an operand's rows `first_row` to `first_row + kRows`.
-template <int kRows>
+// Loads an operand's rows `first_row` to `first_row + kRows`, in blocks of kDepth elements of K
+// that count from `first_depth`.
+template <int kRows, int kDepth = kBlockK>
 class TileLoader {
  public:
   static constexpr int kBytes = kRows * kRowBytes;
 
   TK_DEVICE TileLoader(const CUtensorMap& map, OperandLayout layout, Sharing sharing, int first_row,
-                       BatchIndex batch)
+                       BatchIndex batch, int first_depth = 0)
       : map_(map),
         k_major_(layout.k_major),
         sharing_(sharing),
         first_row_(first_row),
+        first_depth_(first_depth),
         batch_{batch.inner * layout.batch_steps[0], batch.outer * layout.batch_steps[1]} {}
 
   TK_DEVICE void load(int k_block, uint8_t* tile, uint64_t* barrier) const {
@@ -65,16 +67,17 @@ class TileLoader {
  private:
   template <class Function>
   TK_DEVICE void for_each_box(int k_block, Function&& function) const {
+    const int start = first_depth_ + k_block * kDepth;
     // Sharers split the box's outer dimension; there are at most two.
     if (k_major_) {
       const int row = sharing_.index * (kRows / 2);
-      function(row * kRowBytes, k_block * kBlockK, first_row_ + row);
+      function(row * kRowBytes, start, first_row_ + row);
     } else {
       const int depth = sharing_.index * (kBlockK / 2);
 #pragma unroll
       for (int block = 0; block < kRows / kWgmmaRows; ++block) {
         function(block * kBlockBytes + depth * kRowBytes, first_row_ + block * kWgmmaRows,
-                 k_block * kBlockK + depth);
+                 start + depth);
       }
     }
   }
@@ -82,7 +85,7 @@ class TileLoader {
   const CUtensorMap& map_;
   bool k_major_;
   Sharing sharing_;
-  int first_row_;
+  int first_row_, first_depth_;
   BatchIndex batch_;
 };
 
@@ -146,26 +149,29 @@ struct Accumulator {
 
 template <class Element, int kColumns, bool kLeftKMajor, bool kRightKMajor>
 struct Wgmma {
-  static constexpr int kDepth = 16;
+  static constexpr int kSteps = 4;  // per stage
+  static constexpr int kDepth = kRowBytes / kSteps / sizeof(Element);
 
   using Major = cute::SM90::GMMA::Major;
-  using Value = std::conditional_t<std::is_same_v<Element, __half>, cute::half_t, cute::bfloat16_t>;
+  using Value = std::conditional_t<
+      sizeof(Element) == 1, cute::float_e4m3_t,
+      std::conditional_t<std::is_same_v<Element, __half>, cute::half_t, cute::bfloat16_t>>;
   using Shape = cute::tuple<cute::Int<kWgmmaRows>, cute::Int<kColumns>, cute::Int<kDepth>>;
   using Atom = decltype(cute::SM90::GMMA::ss_op_selector<Value, Value, float, Shape,
                                                          (kLeftKMajor ? Major::K : Major::MN),
                                                          (kRightKMajor ? Major::K : Major::MN)>());
 
   // Addresses are shared-memory addresses in units of 16 bytes, as descriptors hold them.
-  static TK_DEVICE void issue(float (&sums)[kColumns / 2], uint32_t left, uint32_t right,
-                              int step) {
-    fma(sums, descriptor<kLeftKMajor>(left, step), descriptor<kRightKMajor>(right, step),
+  static TK_DEVICE void issue(float (&sums)[kColumns / 2], uint32_t left, uint32_t right, int step,
+                              bool adds = true) {
+    fma(sums, descriptor<kLeftKMajor>(left, step), descriptor<kRightKMajor>(right, step), adds,
         std::make_index_sequence<kColumns / 2>{});
   }
 
  private:
   template <bool kKMajor>
   static TK_DEVICE uint64_t descriptor(uint32_t address, int step) {
-    constexpr uint32_t kStepBytes = kDepth * (kKMajor ? kOperandBytes : kRowBytes);
+    constexpr uint32_t kStepBytes = kDepth * (kKMajor ? sizeof(Element) : kRowBytes);
     // The leading offset leads to the next 64 rows; K-major layouts ignore it.
     constexpr uint32_t kLeadingOffset = kBlockBytes >> 4 << 16;
     constexpr uint32_t kStrideOffset = kSwizzlePeriodBytes >> 4;
@@ -175,9 +181,10 @@ struct Wgmma {
   }
 
   template <size_t... kIndices>
-  static TK_DEVICE void fma(float (&sums)[kColumns / 2], uint64_t left, uint64_t right,
+  static TK_DEVICE void fma(float (&sums)[kColumns / 2], uint64_t left, uint64_t right, bool adds,
                             std::index_sequence<kIndices...>) {
-    Atom::fma(left, right, sums[kIndices]...);
+    using cute::SM90::GMMA::ScaleOut;
+    Atom::fma(left, right, sums[kIndices]..., adds ? ScaleOut::One : ScaleOut::Zero);
   }
 };
 
@@ -186,14 +193,19 @@ struct ConsumerView {
   const uint8_t* stages;
   int first_row;
   bool left_k_major, right_k_major;
+
+  // In a descriptor's units. Within a cluster, the bits above that field hold the block's rank.
+  TK_DEVICE uint32_t address() const {
+    return (cute::cast_smem_ptr_to_uint(stages) & 0x3ffff) >> 4;
+  }
 };
 
-template <class Instruction, int kLeftRows, class Sums, class Callback>
+// Multiplies the first kBlocks of the sums' blocks.
+template <class Instruction, int kLeftRows, int kBlocks, class Sums, class Callback>
 TK_DEVICE void consume_with(Pipeline& pipeline, const ConsumerView& view, Sums& sums,
                             int block_count, Callback&& when_issued) {
   constexpr int kStageBytes = (kLeftRows + Sums::kColumns) * kRowBytes;
-  // Within a cluster, the bits above a descriptor's address field hold the block's rank.
-  const uint32_t first_stage = (cute::cast_smem_ptr_to_uint(view.stages) & 0x3ffff) >> 4;
+  const uint32_t first_stage = view.address();
   int previous_stage = -1;
   sums.fence();
 #pragma unroll 1
@@ -204,9 +216,9 @@ TK_DEVICE void consume_with(Pipeline& pipeline, const ConsumerView& view, Sums& 
     pipeline.wait_until_full();
     cute::warpgroup_arrive();
 #pragma unroll
-    for (int step = 0; step < kBlockK / Instruction::kDepth; ++step) {
+    for (int step = 0; step < Instruction::kSteps; ++step) {
 #pragma unroll
-      for (int i = 0; i < Sums::kBlocks; ++i) {
+      for (int i = 0; i < kBlocks; ++i) {
         Instruction::issue(sums.values[i], left + i * (kBlockBytes >> 4), right, step);
       }
     }
@@ -224,19 +236,19 @@ TK_DEVICE void consume_with(Pipeline& pipeline, const ConsumerView& view, Sums& 
 }
 
 // Sets `sums` to the product of the next `block_count` stages. `when_issued` runs while the last
-// wgmmas are still in flight.
-template <class Element, int kLeftRows, class Sums, class Callback>
+// wgmmas are still in flight. The last kIdleBlocks of the sums stay zero.
+template <class Element, int kLeftRows, int kIdleBlocks = 0, class Sums, class Callback>
 TK_DEVICE void consume(Pipeline& pipeline, const ConsumerView& view, Sums& sums, int block_count,
                        Callback&& when_issued) {
-  constexpr int kColumns = Sums::kColumns;
+  constexpr int kColumns = Sums::kColumns, kBlocks = Sums::kBlocks - kIdleBlocks;
   const auto run = [&](auto right_k_major) {
     constexpr bool kRight = decltype(right_k_major)::value;
     if (view.left_k_major) {
-      consume_with<Wgmma<Element, kColumns, true, kRight>, kLeftRows>(pipeline, view, sums,
-                                                                      block_count, when_issued);
+      consume_with<Wgmma<Element, kColumns, true, kRight>, kLeftRows, kBlocks>(
+          pipeline, view, sums, block_count, when_issued);
     } else {
-      consume_with<Wgmma<Element, kColumns, false, kRight>, kLeftRows>(pipeline, view, sums,
-                                                                       block_count, when_issued);
+      consume_with<Wgmma<Element, kColumns, false, kRight>, kLeftRows, kBlocks>(
+          pipeline, view, sums, block_count, when_issued);
     }
   };
   sums.for_each([](float& value) { value = 0; });

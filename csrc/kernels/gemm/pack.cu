@@ -96,7 +96,9 @@ Matrix OperandSource::prepare(const Queue& queue, char*& scratch) const {
       vectors_per_row,
       static_cast<uint64_t>(vectors_per_row * outer_extent_ * batch_[0] * batch_[1])};
   const Grid grid{static_cast<int64_t>(ceil_div(params.vectors, kThreads)), kThreads};
-  if (is_half(packed.dtype)) {
+  if (packed.dtype == DType::kFloat8) {
+    launch<pack_operand<uint8_t>>(queue, grid, params);
+  } else if (is_half(packed.dtype)) {
     launch<pack_operand<uint16_t>>(queue, grid, params);
   } else if (packed.dtype == DType::kFloat32) {
     launch<pack_operand<uint32_t>>(queue, grid, params);

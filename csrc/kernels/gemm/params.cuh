@@ -3,7 +3,7 @@
 
 #include <cuda.h>
 
-#include <type_traits>
+#include <tuple>
 
 #include "kernels/common/device.h"
 #include "kernels/gemm/schedule.h"
@@ -66,6 +66,27 @@ struct GradientParams : PersistentParams {
   CUtensorMap hidden_map;
 };
 
+struct GroupedParams : PersistentParams {
+  Groups groups;
+  int rows;  // that the groups divide
+  int band;
+};
+
+struct ScaledParams : PersistentParams {
+  Matrix row_scales, column_scales;
+};
+
+// `a_map` is in im2col mode, and `b_map` has a plane per tap.
+struct ConvolutionParams : PersistentParams {
+  struct Axis {
+    Divisor positions;
+    int step, padding, dilation;
+  };
+  Axis height, width;
+  Divisor blocks_per_tap, taps_per_row;
+  bool adds_first;
+};
+
 struct SkinnyParams : KernelParams {
   TileOrder order;
   int k_blocks;
@@ -102,11 +123,14 @@ struct Joined : Base {
 };
 static_assert(sizeof(Joined<PersistentParams>) <= 4096, "the limit on a kernel's parameters");
 
+// Of one type per Form, in their order, that of kForm.
+template <Form kForm, class... Types>
+using ByForm = std::tuple_element_t<index_of(kForm), std::tuple<Types...>>;
+
 template <Form kForm>
-using ParamsOf = std::conditional_t<
-    kForm == kPlain, PersistentParams,
-    std::conditional_t<kForm == kJoined, Joined<PersistentParams>,
-                       std::conditional_t<kForm == kGate, GateParams, GradientParams>>>;
+using ParamsOf =
+    ByForm<kForm, PersistentParams, Joined<PersistentParams>, GateParams, GradientParams,
+           GradientParams, GroupedParams, GroupedParams, ScaledParams, ConvolutionParams>;
 
 // These are instantiated in several files, so that they compile in parallel.
 template <DType kDType, Kind kKind, Form kForm>

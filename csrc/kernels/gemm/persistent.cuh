@@ -4,12 +4,15 @@
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "kernels/common/launch.cuh"
+#include "kernels/gemm/convolution.cuh"
 #include "kernels/gemm/dispatch.cuh"
 #include "kernels/gemm/epilogue.cuh"
 #include "kernels/gemm/gate_epilogue.cuh"
 #include "kernels/gemm/gradient_epilogue.cuh"
+#include "kernels/gemm/grouped.cuh"
 #include "kernels/gemm/partials.cuh"
 #include "kernels/gemm/row_sums.cuh"
+#include "kernels/gemm/scaled.cuh"
 
 namespace tk::gemm {
 
@@ -19,11 +22,15 @@ class PersistentKernel {
   using Params = ParamsOf<kForm>;
   static constexpr int kThreads = (1 + Tile::kConsumers) * kWarpgroupThreads;
 
+  // The table of groups takes the place of further buffers.
+  static constexpr int kBuffers = kForm & kGrouped ? 1 : Tile::kStagingBuffers;
+
   struct Shared {
     uint8_t stages[Tile::kStages * Tile::kStageBytes];
-    uint8_t staging[Tile::kConsumers * kWarpsPerWarpgroup][Tile::kStagingBuffers * kChunkBytes];
+    uint8_t staging[Tile::kConsumers * kWarpsPerWarpgroup][kBuffers * kChunkBytes];
     StageBarriers barriers[Tile::kStages];
     LoadBarriers load_barriers[Tile::kConsumers * kWarpsPerWarpgroup];
+    std::conditional_t<(kForm & kGrouped) != 0, GroupTable, char> groups;
   };
   static_assert(sizeof(Shared) <= kHopperSharedBytes);
 
@@ -40,6 +47,7 @@ class PersistentKernel {
     }
     if (warp == 2 && cute::elect_one_sync()) prefetch_descriptors();
     let_next_kernel_start();
+    if constexpr (kForm & kGrouped) shared_.groups.fill(params_, Tile::kM * params_.cluster_m);
     if (warp < kWarpsPerWarpgroup) {
       // Found while the barriers are set up: the first load waits for both.
       const Work first = work(0);
@@ -47,7 +55,8 @@ class PersistentKernel {
       wait_for_barriers();
       if constexpr (kNeedsMoreRegisters) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
       if (warp == 0) {
-        if (cute::elect_one_sync()) run_producer(first, origin);
+        const bool is_idle = kForm == kGroupedRows && first.tile < 0;
+        if (!is_idle && cute::elect_one_sync()) run_producer(first, origin);
       } else if (sums_rows() && warp <= kSummingWarps) {
         run_summer(warp - 1);
       }
@@ -70,18 +79,19 @@ class PersistentKernel {
 
   using Sums = Accumulator<kRowsPerWarpgroup / kWgmmaRows, Tile::kN>;
 
-  using Finisher = std::conditional_t<
-      kForm == kPlain, WarpEpilogue<Element, Sums, Tile::kStagingBuffers>,
-      std::conditional_t<
-          kForm == kJoined, PartEpilogue<Element, Sums, Tile::kStagingBuffers>,
-          std::conditional_t<kForm == kGate, GateEpilogue<Element, Sums, Tile::kStagingBuffers>,
-                             GradientEpilogue<Element, Sums, Tile::kStagingBuffers,
-                                              kForm == kGateGradient ? 2 : 1>>>>;
+  using Finisher =
+      ByForm<kForm, WarpEpilogue<Element, Sums, kBuffers>, PartEpilogue<Element, Sums, kBuffers>,
+             GateEpilogue<Element, Sums, kBuffers>, GradientEpilogue<Element, Sums, kBuffers, 1>,
+             GradientEpilogue<Element, Sums, kBuffers, 2>, GroupEpilogue<Element, Sums, kBuffers>,
+             StoreEpilogue<Element, Sums, kBuffers>, ScaledEpilogue<Element, Sums, kBuffers>,
+             ConvolutionEpilogue<Element, Sums, kBuffers>>;
 
+  static constexpr int kDepth = kForm == kScaled ? 2 * kBlockK : kBlockK;
   static constexpr int kOutputColumns = kForm == kGate ? Tile::kN / 2 : Tile::kN;
 
   // Small tiles fit an even share of the registers, and start sooner without the exchange.
-  static constexpr bool kNeedsMoreRegisters = Sums::kBlocks * Sums::kValuesPerBlock > 64;
+  static constexpr bool kNeedsMoreRegisters =
+      (Sums::kBlocks + (kForm == kScaled)) * Sums::kValuesPerBlock > 64;
 
   TK_DEVICE bool sums_rows() const { return kForm == kPlain && params_.row_sums.data != nullptr; }
   TK_DEVICE int cluster_size() const { return params_.cluster_m * params_.cluster_n; }
@@ -90,10 +100,29 @@ class PersistentKernel {
   TK_DEVICE int rank_n() const { return cute::block_rank_in_cluster() >> (params_.cluster_m - 1); }
 
   TK_DEVICE Work work(int step) const {
-    return params_.schedule.work(cute::cluster_id_in_grid().x, step);
+    const int worker = cute::cluster_id_in_grid().x;
+    if constexpr (kForm == kGroupedRows) {
+      return shared_.groups.work_on_rows(params_, worker + step * params_.schedule.workers);
+    } else if constexpr (kForm == kGroupedDepth) {
+      return shared_.groups.work_in_depth(params_, worker + step * params_.schedule.workers);
+    } else {
+      return params_.schedule.work(worker, step);
+    }
+  }
+
+  // A group's tiles start on its first row, and are not pulled inside it.
+  TK_DEVICE WarpOrigin origin_in_group(int tile) const {
+    const GroupTable& groups = shared_.groups;
+    const TilePosition position = groups.order.position(tile);
+    const int group = groups.group_of(position.row, params_.groups.count);
+    const int row_tile = (position.row - groups.first_tiles[group]) * params_.cluster_m + rank_m();
+    const int row = groups.starts[group] + row_tile * Tile::kM;
+    const int column = (position.column * params_.cluster_n + rank_n()) * Tile::kN;
+    return {{group, 0}, row, pull_inside(column, Tile::kN, params_.n, kChunkColumns), row, column};
   }
 
   TK_DEVICE WarpOrigin tile_origin(int tile) const {
+    if constexpr (kForm == kGroupedRows) return origin_in_group(max(tile, 0));
     const TilePosition position = params_.schedule.order.position(tile);
     const int row = (position.row * params_.cluster_m + rank_m()) * Tile::kM;
     int column = (position.column * params_.cluster_n + rank_n()) * kOutputColumns;
@@ -111,16 +140,34 @@ class PersistentKernel {
             part};
   }
 
-  TK_DEVICE TileLoader<Tile::kM> a_loader(const CUtensorMap& map, const WarpOrigin& origin) const {
+  // Forms that have only one layout get only its code.
+  static TK_DEVICE OperandLayout known(OperandLayout layout, bool is_a) {
+    if (kForm & (kScaled | kConvolution) || (kForm == kGroupedRows && is_a)) layout.k_major = true;
+    if (kForm == kGroupedDepth) layout.k_major = false;
+    return layout;
+  }
+  TK_DEVICE OperandLayout a_layout() const { return known(params_.a, true); }
+  TK_DEVICE OperandLayout b_layout() const { return known(params_.b, false); }
+
+  TK_DEVICE Sharing a_sharing() const {
     const uint16_t same_rows = (1 | 1 << params_.cluster_m) << rank_m();
-    return {map, params_.a, {params_.cluster_n, rank_n(), same_rows}, origin.row, origin.batch};
+    return {params_.cluster_n, rank_n(), same_rows};
   }
 
-  TK_DEVICE TileLoader<kOutputColumns> b_loader(const CUtensorMap& map,
-                                                const WarpOrigin& origin) const {
+  TK_DEVICE Sharing b_sharing() const {
     const uint16_t same_columns = 0b11 << 2 * rank_n();
-    return {
-        map, params_.b, {params_.cluster_m, rank_m(), same_columns}, origin.column, origin.batch};
+    return {params_.cluster_m, rank_m(), same_columns};
+  }
+
+  TK_DEVICE TileLoader<Tile::kM, kDepth> a_loader(const CUtensorMap& map, const WarpOrigin& origin,
+                                                  int first_depth = 0) const {
+    return {map, a_layout(), a_sharing(), origin.row, origin.batch, first_depth};
+  }
+
+  TK_DEVICE TileLoader<kOutputColumns, kDepth> b_loader(const CUtensorMap& map,
+                                                        const WarpOrigin& origin,
+                                                        int first_depth = 0) const {
+    return {map, b_layout(), b_sharing(), origin.column, origin.batch, first_depth};
   }
 
   // Calls function(left loader, right loader, first block, block count) for the K blocks of a tile
@@ -141,6 +188,15 @@ class PersistentKernel {
       const StackedLoader<Tile::kN> both{b_loader(params_.b_map, origin),
                                          b_loader(params_.up_map, origin)};
       function(a_loader(params_.a_map, origin), both, first, count);
+    } else if constexpr (kForm == kGroupedDepth) {
+      const int group = origin.batch.inner;
+      const WarpOrigin in_group = origin.in_plane(shared_.groups.starts[group]);
+      const int first_depth = shared_.groups.size(group) - shared_.groups.blocks(group) * kBlockK;
+      function(a_loader(params_.a_map, in_group, first_depth),
+               b_loader(params_.b_map, in_group, first_depth), first, count);
+    } else if constexpr (kForm == kConvolution) {
+      function(WindowLoader<Tile::kM>(params_, a_sharing(), origin.row),
+               FilterLoader<Tile::kN>{params_, b_sharing(), origin.column}, first, count);
     } else {
       function(a_loader(params_.a_map, origin), b_loader(params_.b_map, origin), first, count);
     }
@@ -217,15 +273,35 @@ class PersistentKernel {
   TK_DEVICE Finisher make_epilogue(int warp) const {
     if constexpr (kForm & kGradients) {
       return {params_, shared_.staging[warp], shared_.load_barriers[warp]};
+    } else if constexpr (kForm == kGroupedRows) {
+      return {params_, shared_.staging[warp], shared_.groups};
     } else {
       return {params_, shared_.staging[warp]};
+    }
+  }
+
+  template <class Callback>
+  TK_DEVICE void multiply(const ConsumerView& view, const WarpOrigin& origin, Sums& sums,
+                          int blocks, Callback&& when_issued) {
+    if constexpr (kForm == kScaled) {
+      static_assert(!kPingPong, "another warpgroup must multiply while one adds");
+      consume_fp8<Tile::kM>(pipeline_, view, sums, blocks);
+    } else {
+      if constexpr (kForm == kGroupedRows && kPingPong && Sums::kBlocks == 2) {
+        // Half of the groups end in the top half of a tile.
+        if (shared_.groups.starts[origin.batch.inner + 1] - origin.first_own_row <= kWgmmaRows) {
+          return consume<Element, Tile::kM, /*kIdleBlocks=*/1>(pipeline_, view, sums, blocks,
+                                                               when_issued);
+        }
+      }
+      consume<Element, Tile::kM>(pipeline_, view, sums, blocks, when_issued);
     }
   }
 
   TK_DEVICE void run_consumer(int warp) {
     const int warpgroup = warp / kWarpsPerWarpgroup;
     const int first_row = kPingPong ? 0 : warpgroup * kRowsPerWarpgroup;
-    const ConsumerView view{shared_.stages, first_row, params_.a.k_major, params_.b.k_major};
+    const ConsumerView view{shared_.stages, first_row, a_layout().k_major, b_layout().k_major};
     Finisher epilogue = make_epilogue(warp);
     if (warp == 0 && params_.out_is_aligned && cute::elect_one_sync()) {
       cute::prefetch_tma_descriptor(&params_.out_map);
@@ -241,7 +317,7 @@ class PersistentKernel {
       wait_for_previous_kernel();
       // The gradient epilogues and an addend start loads that only `run` completes.
       if (!(kForm & kGradients) || !next.contributes) epilogue.prepare(origin);
-      if constexpr (kForm == kPlain) {
+      if constexpr (kForm & (kPlain | kConvolution)) {
         if (!next.contributes) epilogue.prepare_addend(origin);
       }
 
@@ -252,7 +328,7 @@ class PersistentKernel {
       }
 
       Sums sums;
-      consume<Element, Tile::kM>(pipeline_, view, sums, next.block_count, [&] {
+      multiply(view, origin, sums, next.block_count, [&] {
         if (other_has_work) give_turn(1 - warpgroup);
       });
 
@@ -277,9 +353,9 @@ class PersistentKernel {
 };
 
 // The tile's size is repeated in the name for the sake of profiles.
-template <class Element, int kM, int kN, Form kForm, class Tile>
+template <class Element, int kM, int kN, Form kForm, class Tile, class Params>
 __global__ void __launch_bounds__(PersistentKernel<Element, Tile, kForm>::kThreads, 1)
-    gemm_sm90_persistent(const __grid_constant__ ParamsOf<kForm> params) {
+    gemm_sm90_persistent(const __grid_constant__ Params params) {
   using Kernel = PersistentKernel<Element, Tile, kForm>;
   extern __shared__ __align__(kSwizzlePeriodBytes) uint8_t shared[];
   Kernel(params, *reinterpret_cast<typename Kernel::Shared*>(shared)).run();
@@ -294,7 +370,8 @@ void launch_persistent(const Queue& queue, int tile_index, const ParamsOf<kForm>
     const int cluster_size = params.cluster_m * params.cluster_n;
     const Grid grid{params.schedule.workers * cluster_size, Kernel::kThreads,
                     sizeof(typename Kernel::Shared), cluster_size};
-    launch<gemm_sm90_persistent<Element, Tile::kM, Tile::kN, kForm, Tile>>(queue, grid, params);
+    launch<gemm_sm90_persistent<Element, Tile::kM, Tile::kN, kForm, Tile, ParamsOf<kForm>>>(
+        queue, grid, params);
   });
 }
 

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdio>
 #include <map>
+#include <utility>
 
 #include "kernels/gemm/block_size.h"
 #include "kernels/gemm/costs.h"
@@ -20,7 +21,9 @@ constexpr int64_t kMaxSkinnyRows = 512;
 constexpr int kBandRows = 1024;
 
 Form form_of(Fusion fusion) {
-  constexpr Form kForms[] = {kPlain, kJoined, kJoined, kGate, kActivationGradient, kGateGradient};
+  constexpr Form kForms[] = {
+      kPlain,        kJoined,      kJoined,       kGate,   kActivationGradient,
+      kGateGradient, kGroupedRows, kGroupedDepth, kScaled, kConvolution};
   return kForms[static_cast<int>(fusion)];
 }
 
@@ -30,7 +33,14 @@ bool is_built_for(const Workload& workload, const Tile& tile) {
          !(needs_persistent && tile.kind == Kind::kSkinny);
 }
 
-Workload in_whole_tiles(Workload workload, const Tile& tile) {
+Workload in_whole_tiles(Workload workload, const Config& config) {
+  const Tile& tile = config.tile();
+  if (workload.row_groups > 0) {
+    // The sizes of the groups are on the device. Expect each to leave half a tile empty.
+    const int64_t rows = tile.m * config.cluster_m, groups = workload.row_groups;
+    workload.extents.m =
+        round_up(std::max(workload.extents.m + groups * rows / 2, groups * rows), rows);
+  }
   if (workload.fusion != Fusion::kSharedInput) return workload;
   workload.extents.n = 0;
   for (const int64_t columns : workload.part_columns)
@@ -106,8 +116,8 @@ void for_each_candidate(const Workload& given, const Device& device, Function&& 
   for (int index = 0; index < kTileCount; ++index) {
     const Tile& tile = kTiles[index];
     if (!matches(tile, given.block) || !is_built_for(given, tile)) continue;
-    workload = in_whole_tiles(given, tile);
     if (tile.kind == Kind::kSkinny) {
+      workload = in_whole_tiles(given, {index});
       // A block size that the caller asks for must run, however poorly it suits the problem.
       if (suits_skinny(workload, tile) || matches_only_skinny(workload.block)) {
         for_each_skinny(workload, {index}, rate);
@@ -115,7 +125,9 @@ void for_each_candidate(const Workload& given, const Device& device, Function&& 
       continue;
     }
     for (const auto& [rows, columns] : {std::pair{1, 1}, {2, 1}, {1, 2}, {2, 2}}) {
-      for_each_persistent(workload, device, {index, rows, columns}, rate_with_copies);
+      const Config config{index, rows, columns};
+      workload = in_whole_tiles(given, config);
+      for_each_persistent(workload, device, config, rate_with_copies);
     }
   }
 }
@@ -133,9 +145,11 @@ Plan complete(Config config, const Workload& workload, const Device& device) {
     config.splits = 1;
     config.helped = 0;
   }
-  Plan plan{config, in_whole_tiles(workload, config.tile()).extents, {}, {}};
+  Plan plan{config, in_whole_tiles(workload, config).extents, {}, {}};
   if (config.tile().kind != Kind::kSkinny) {
-    plan.schedule = {plan.extents, config, device.max_clusters[config.cluster_size()]};
+    const int available = device.max_clusters[config.cluster_size()];
+    plan.schedule = {plan.extents, config, available};
+    if (workload.row_groups > 0) plan.schedule.workers = available;
   }
   std::snprintf(plan.name, sizeof(plan.name), "gemm_sm90 %s", to_string(config).c_str());
   return plan;
@@ -144,7 +158,7 @@ Plan complete(Config config, const Workload& workload, const Device& device) {
 // Searching costs more than a launch, so each thread remembers its recent choices.
 struct Planner {
   static constexpr size_t kCapacity = 4096;
-  using Key = std::array<int64_t, 18>;
+  using Key = std::array<int64_t, 20>;
   std::map<Key, Plan> plans;
   std::optional<Config> forced;
 };
@@ -156,8 +170,8 @@ thread_local Planner planner;
 int row_alignment(const Matrix& matrix) {
   const int64_t pitch = std::max(matrix.row_stride, matrix.column_stride);
   const int64_t strides = pitch | matrix.batch_strides[0] | matrix.batch_strides[1];
-  const int bits = strides * kOperandBytes % kCacheLineBytes;
-  const bool has_long_rows = pitch * kOperandBytes > kCacheLineBytes;
+  const int bits = strides * size_of(matrix.dtype) % kCacheLineBytes;
+  const bool has_long_rows = pitch * size_of(matrix.dtype) > kCacheLineBytes;
   return has_long_rows && bits % kVectorBytes == 0 && bits != 0 ? bits & -bits : kCacheLineBytes;
 }
 
@@ -177,6 +191,8 @@ int extra_passes(Fusion fusion, const Epilogue& epilogue) {
       return 2 + 3 * is_transcendental;
     case Fusion::kGateGradient:
       return 4 + 3 * is_transcendental;
+    case Fusion::kScaled:
+      return passes(epilogue.out);
     default:
       if (epilogue.accumulates()) return 3 * is_transcendental;
       return passes(epilogue.out) - 1 + passes(epilogue.addend) + 3 * is_transcendental;
@@ -194,14 +210,35 @@ Workload workload_of(const FusedGemm& gemm, const GemmOptions& options) {
   workload.block = options.block;
   workload.fusion = gemm.fusion;
   workload.sums_rows = first.row_sums.data != nullptr;
-  if (gemm.fusion == Fusion::kGate) workload.extents.n = 2 * round_up(first.n, kChunkColumns);
-  if (gemm.fusion == Fusion::kSharedOutput) workload.extents.k = 0;
+  Extents& extents = workload.extents;
+  switch (gemm.fusion) {
+    case Fusion::kGate:
+      extents.n = 2 * round_up(first.n, kChunkColumns);
+      break;
+    case Fusion::kSharedOutput:
+      extents.k = 0;
+      break;
+    case Fusion::kGroupedRows:
+      workload.row_groups = std::min<int64_t>(std::exchange(extents.batch, 1), first.m);
+      break;
+    case Fusion::kGroupedDepth:
+      extents.k = ceil_div(first.k, extents.batch);
+      break;
+    case Fusion::kScaled:
+      extents.k = ceil_div(first.k, kOperandBytes);
+      break;
+    case Fusion::kConvolution:
+      workload.taps = gemm.window.taps();
+      return workload;  // Its operands are never realigned.
+    default:
+      break;
+  }
   for (int i = 0; i < gemm.part_count; ++i) {
     const GemmProblem& part = gemm.parts[i];
     workload.a_alignment = std::min(workload.a_alignment, row_alignment(part.a));
     workload.b_alignment = std::min(workload.b_alignment, row_alignment(part.b));
     if (gemm.fusion == Fusion::kSharedInput) workload.part_columns[i] = part.n;
-    if (gemm.fusion == Fusion::kSharedOutput) workload.extents.k += round_up(part.k, kBlockK);
+    if (gemm.fusion == Fusion::kSharedOutput) extents.k += round_up(part.k, kBlockK);
   }
   return workload;
 }
@@ -235,6 +272,8 @@ const Plan& plan(const Workload& workload, const Device& device) {
                             workload.part_columns[1],
                             workload.part_columns[2],
                             workload.part_columns[3],
+                            workload.row_groups,
+                            workload.taps,
                             device.ordinal};
   auto& [plans, forced] = planner;
   if (const auto found = plans.find(key); found != plans.end()) return found->second;

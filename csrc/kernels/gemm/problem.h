@@ -4,6 +4,7 @@
 
 #include "kernels/common/dtype.h"
 #include "kernels/common/integer.h"
+#include "kernels/conv/window.h"
 
 namespace tk {
 
@@ -85,9 +86,21 @@ struct GemmProblem {
   int64_t batch_count() const { return batch[0] * batch[1]; }
 };
 
-// What one Hopper kernel makes of its products, or parts. All but kNone have no batch, and apply
-// only the epilogue's steps that are named here. A gated tensor has two planes, gate and up, which
-// lie batch_strides[0] apart.
+// Runs of rows that follow each other. A group ends where `ends` says, but not before the previous
+// one, and not past the last row.
+struct Groups {
+  const void* ends;  // on the device
+  DType dtype;
+  int64_t stride;
+  int count;
+};
+
+// Each block keeps a table of the groups in shared memory.
+constexpr int kMaxGroups = 1024;
+
+// What one Hopper kernel makes of its products, or parts. All but kNone have no batch other than
+// their groups, and apply only the epilogue's steps that are named here. A gated tensor has two
+// planes, gate and up, which lie batch_strides[0] apart.
 enum class Fusion : uint8_t {
   kNone,
   // The parts have one `a`, and each has its own b, bias and out.
@@ -101,6 +114,17 @@ enum class Fusion : uint8_t {
   kActivationGradient,
   // The same for hidden = activation(gate) * up.
   kGateGradient,
+  // Each group of a's rows has its own b and bias, batch_strides[0] apart. Then come preactivation
+  // and activation. The rows past the last group are zero.
+  kGroupedRows,
+  // The groups lie along K, and each has its own out, batch_strides[0] apart.
+  kGroupedDepth,
+  // The operands are FP8. The product is scaled by row and by column before the bias is added.
+  kScaled,
+  // `a` is the pixels that `window` visits, and b has a matrix per tap, batch_strides[0] apart.
+  // Both have aligned rows. K counts each tap's channels in whole blocks. It applies bias,
+  // activation and addend, all in the operands' dtype.
+  kConvolution,
 };
 
 constexpr int kMaxParts = 4;
@@ -110,7 +134,16 @@ struct FusedGemm {
   const GemmProblem* parts;
   int part_count = 1;
   Matrix hidden = {};  // where the gradient kernels write it again, if anywhere
+  Groups groups = {};
+  Matrix row_scales = {}, column_scales = {};  // float32, and broadcast to the product
+  Window window = {};
+  bool adds_first = false;  // whether a convolution's addend comes before its activation
 };
+
+// The half type that an FP8 product's epilogue reads and writes, beside float32.
+constexpr DType scaled_half_type(DType out, DType bias) {
+  return out == DType::kFloat16 || bias == DType::kFloat16 ? DType::kFloat16 : DType::kBFloat16;
+}
 
 // Coordinates are 32-bit in TMA and in cuBLASLt; this leaves room to round up to whole tiles.
 constexpr int64_t kMaxGemmExtent = INT32_MAX - 4096;

@@ -38,15 +38,20 @@ class TileOrder {
  public:
   TileOrder() = default;
   TileOrder(const Extents& extents, const Config& config)
-      : rows_(ceil_div(extents.m, config.tile().m * config.cluster_m)),
-        columns_(ceil_div(extents.n, config.tile().n * config.cluster_n)),
-        count_(extents.batch * rows_ * columns_),
-        band_(std::min(config.band, rows_)),
+      : TileOrder(ceil_div(extents.m, config.tile().m * config.cluster_m),
+                  ceil_div(extents.n, config.tile().n * config.cluster_n), extents.batch,
+                  config.band) {}
+  TK_HOST_DEVICE TileOrder(int rows, int columns, int batch, int band)
+      : rows_(rows),
+        columns_(columns),
+        count_(batch * rows * columns),
+        band_(std::min(band, rows)),
         last_band_((rows_ - 1) % band_.value() + 1),
         per_band_(band_.value() * columns_),
         per_batch_(rows_ * columns_) {}
 
-  int count() const { return count_; }
+  TK_HOST_DEVICE int count() const { return count_; }
+  TK_HOST_DEVICE int columns() const { return columns_; }
 
   TK_HOST_DEVICE TilePosition position(int tile) const {
     const int in_batch = per_batch_.remainder(tile);

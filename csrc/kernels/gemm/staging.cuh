@@ -102,6 +102,7 @@ class Staging {
     return kChunkCount<T> > 2 * kBuffers;
   }
 
+  TK_DEVICE void set_rows(int m) { m_ = m; }
   TK_DEVICE void set_columns(int n) { n_ = n; }
 
  private:

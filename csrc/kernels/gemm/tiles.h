@@ -26,8 +26,15 @@ enum Form : unsigned {
   kGate = 4,  // half of the tile's columns are the gate's
   kActivationGradient = 8,
   kGateGradient = 16,
+  kGroupedRows = 32,
+  kGroupedDepth = 64,
+  kScaled = 128,  // a stage holds twice as much of K
+  kConvolution = 256,
 };
+constexpr unsigned kGrouped = kGroupedRows | kGroupedDepth;
 constexpr unsigned kGradients = kActivationGradient | kGateGradient;
+
+constexpr int index_of(unsigned form) { return form == 1 ? 0 : 1 + index_of(form / 2); }
 
 // One pipeline stage is 128 bytes deep: the width of the swizzle.
 constexpr int kBlockK = 64;
@@ -63,24 +70,27 @@ struct Tile {
   }
 };
 
-// With the registers that this epilogue takes, adding up a cut tile's pieces would spill.
+// The host does not know how many tiles groups make, or how deep. And with the registers that the
+// gate's gradient takes, adding up a wide tile's pieces would spill.
 TK_HOST_DEVICE constexpr bool can_cut(Form form, int tile_columns) {
-  return form != kGateGradient || tile_columns <= 128;
+  return !(form & kGrouped) && (form != kGateGradient || tile_columns <= 128);
 }
 
 // clang-format off
 inline constexpr Tile kTiles[] = {
     // kind              m    n    consumers  stages  staging buffers  forms
-    {Kind::kCooperative, 128, 256, 2,         4,      2,               kPlain | kJoined},
+    {Kind::kCooperative, 128, 256, 2,         4,      2,               kPlain | kJoined | kConvolution},
+    {Kind::kCooperative, 256, 128, 2,         4,      2,               kScaled},
     {Kind::kCooperative, 192, 192, 3,         4,      1,               kPlain},
-    {Kind::kCooperative, 128, 192, 2,         5,      1,               kPlain},
-    {Kind::kCooperative, 128, 128, 2,         6,      2,               kPlain},
-    {Kind::kCooperative, 128, 64,  2,         8,      1,               kPlain},
-    {Kind::kPingPong,    128, 192, 2,         5,      1,               kPlain | kJoined},
+    {Kind::kCooperative, 128, 192, 2,         5,      1,               kPlain | kScaled},
+    {Kind::kCooperative, 128, 128, 2,         6,      2,               kPlain | kScaled},
+    {Kind::kCooperative, 128, 64,  2,         8,      1,               kPlain | kScaled},
+    {Kind::kPingPong,    128, 192, 2,         5,      1,               kPlain | kJoined | kGrouped},
     {Kind::kPingPong,    128, 192, 2,         4,      4,               kPlain | kGradients},
     {Kind::kPingPong,    192, 128, 2,         5,      1,               kGate},
-    {Kind::kPingPong,    128, 128, 2,         6,      2,               kPlain | kJoined | kGate},
-    {Kind::kPingPong,    64,  128, 2,         8,      2,               kPlain | kJoined | kGate},
+    {Kind::kPingPong,    128, 128, 2,         6,      2,               kPlain | kJoined | kGate | kGrouped | kConvolution},
+    {Kind::kPingPong,    128, 64,  2,         8,      2,               kConvolution},
+    {Kind::kPingPong,    64,  128, 2,         8,      2,               kPlain | kJoined | kGate | kGroupedRows | kConvolution},
     {Kind::kPingPong,    64,  128, 2,         6,      4,               kGradients},
     {Kind::kPingPong,    64,  64,  2,         13,     1,               kPlain},
     {Kind::kSkinny,      16,  64,  1,         10,     0,               kPlain | kJoined},
@@ -89,5 +99,12 @@ inline constexpr Tile kTiles[] = {
 };
 // clang-format on
 constexpr int kTileCount = std::size(kTiles);
+
+constexpr bool is_built(Kind kind, Form form) {
+  for (const Tile& tile : kTiles) {
+    if (tile.kind == kind && (tile.forms & form)) return true;
+  }
+  return false;
+}
 
 }  // namespace tk::gemm
