@@ -117,6 +117,7 @@ _DTYPES = {
     torch.int32: (0, 32, 1),
     torch.int64: (0, 64, 1),
     torch.bool: (6, 8, 1),
+    torch.float8_e4m3fn: (10, 8, 1),
 }
 _TORCH_DTYPES = {fields: dtype for dtype, fields in _DTYPES.items()}
 _DEVICE_TYPES = {"cpu": 1, "cuda": 2}
