@@ -16,10 +16,10 @@ VARIANTS = {
 
 
 class Row(NamedTuple):
-    """One batch for each of `lengths`. The variants are those of a default run."""
+    """One batch for each of `lengths`, an image's side. The variants are a default run's."""
 
     title: str
-    model: Literal["bert", "gpt2", "llama"]
+    model: Literal["bert", "gpt2", "llama", "resnet"]
     task: Literal["inference", "training", "fine-tuning"]
     batch: int
     lengths: tuple[int, ...]
@@ -33,7 +33,7 @@ class Row(NamedTuple):
 
     @property
     def is_causal(self) -> bool:
-        return self.model != "bert"
+        return self.model in ("gpt2", "llama")
 
     def offers(self, variant: str) -> bool:
         return variant in self.variants or (variant == OURS_WITH_LOGITS and self.is_causal)
@@ -72,6 +72,7 @@ ROWS = {
         (744, 456, 1000, 616, 904, 328, 840, 552),
         _THREE,
     ),
+    "resnet": Row("ResNet-50 inference, batch 128", "resnet", "inference", 128, (224,), _THREE),
     "cpu": Row(
         "BERT-base inference on the CPU, 8 x 128",
         "bert",

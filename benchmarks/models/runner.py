@@ -80,6 +80,7 @@ class Runner:
         if not self._on_gpu:
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
         torch.set_num_threads(_CPU_ROW_THREADS if self._row.on_cpu else 1)
+        torch.backends.cudnn.benchmark = True
         torch._inductor.config.compile_threads = self._compile_threads
         # Or every process would hold its activations while its backward pass compiles.
         torch._functorch.config.force_non_lazy_backward_lowering = True
@@ -97,8 +98,8 @@ class Runner:
         self._workload = workload = Workload(row, self._device, job.layers, job.tiny)
         self._warm_up()
         lock.follow_the_compiler()
-        # These steps need the memory.
-        alone = row.task == "training"
+        # Training needs the memory, and cuDNN times its algorithms in a first call.
+        alone = row.task == "training" or row.model == "resnet"
 
         start, cpu_start = time.perf_counter(), _cpu_seconds()
         workload.forward = variants.apply(job.variant, workload.model, row)

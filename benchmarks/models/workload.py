@@ -9,7 +9,13 @@ import peft
 import torch
 import transformers
 from torch import Tensor
-from transformers import BertForSequenceClassification, BertModel, GPT2LMHeadModel, LlamaForCausalLM
+from transformers import (
+    BertForSequenceClassification,
+    BertModel,
+    GPT2LMHeadModel,
+    LlamaForCausalLM,
+    ResNetModel,
+)
 
 from benchmarks.models.check import Sample
 from benchmarks.models.rows import Row
@@ -32,6 +38,8 @@ _TINY = {"hidden_size": 128, "num_attention_heads": 2, "num_hidden_layers": 1, "
 
 def _architecture(row: Row, tiny: bool) -> tuple[type, dict[str, Any]]:
     """The class, and where its configuration is not the default."""
+    if row.model == "resnet":
+        return ResNetModel, {"depths": [1, 1], "hidden_sizes": [64, 128]} if tiny else {}
     shrunk = _TINY if tiny else {}
     if row.model == "gpt2":
         no_dropout = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0)
@@ -70,12 +78,17 @@ def _build_model(row: Row, device: str, layers: int | None, tiny: bool) -> torch
         for name, parameter in model.named_parameters():
             if parameter.ndim == 1 or "lora_B" in name:
                 parameter.add_(torch.randn_like(parameter), alpha=0.02)
+    if row.model == "resnet":
+        model = model.to(memory_format=torch.channels_last)
     return model.train(row.task != "inference")
 
 
-def _make_batch(row: Row, size: int, length: int, vocabulary: int) -> Batch:
+def _make_batch(row: Row, size: int, length: int, config: Any) -> Batch:
     generator = torch.Generator().manual_seed(length)
-    tokens = torch.randint(1, vocabulary, (size, length), generator=generator)
+    if row.model == "resnet":
+        pixels = torch.randn(size, length, length, 3, generator=generator, dtype=torch.bfloat16)
+        return {"pixel_values": pixels.permute(0, 3, 1, 2)}
+    tokens = torch.randint(1, config.vocab_size, (size, length), generator=generator)
     if row.task == "inference":
         return {"input_ids": tokens}
     if row.task == "training":
@@ -108,9 +121,7 @@ class Workload:
         size = min(row.batch, 4) if tiny else row.batch
         self.batches = []
         for length in row.lengths:
-            batch = _make_batch(
-                row, size, length // 8 if tiny else length, self.model.config.vocab_size
-            )
+            batch = _make_batch(row, size, length // 8 if tiny else length, self.model.config)
             self.batches.append({name: tensor.to(device) for name, tensor in batch.items()})
         # This skips the graph for the first length alone, which the second graph would replace.
         for tensor in self.batches[0].values():
@@ -142,7 +153,8 @@ class Workload:
         dtype = torch.float64 if self.row.on_cpu else torch.float32
         model, batch = copy.deepcopy(self.model).to(dtype).eval(), self.batches[-1]
         if self.row.task == "inference":
-            with torch.no_grad():
+            batch = {name: x.to(dtype) if x.is_floating_point() else x for name, x in batch.items()}
+            with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
                 return self._sample(model, model(**batch).last_hidden_state)
         losses = []
         for tensors in zip(*(t.chunk(_ORACLE_CHUNKS) for t in batch.values()), strict=True):
