@@ -35,6 +35,7 @@ GROUPINGS = [
     (331, [-7, 200, 90, 2**31 - 1, 5], 67, 131),
     (1, [1], 72, 72),
     (5000, [*range(7, 4900, 71)], 136, 776),
+    (5000, sorted([*range(7, 4900, 142)] * 2), 72, 776),
 ]
 
 
@@ -156,6 +157,13 @@ def test_fp8(config):
         check(config, "scaled_gemm", scaled_product, a, b, *scales, bias, out_dtype)
 
 
+@pytest.mark.parametrize("sizes", [((2, 5, 1), ()), ((1,), (24,))], ids=["rows", "columns"])
+def test_fp8_with_a_batch_and_one_single_scale(sizes):
+    a, b = small_integers(10, 48, False).view(2, 5, 48), small_integers(48, 24, True)
+    scales = [torch.rand(size, device="cuda") for size in sizes]
+    check("cooperative_128x64_8", "scaled_gemm", scaled_product, a, b, *scales, None, torch.float32)
+
+
 def test_fp8_accumulates_as_well_as_pytorch():
     # Sums of one sign grow, and the tensor cores would then drop their terms' low bits.
     a, b = torch.rand(2, 256, 16384, device="cuda").to(torch.float8_e4m3fn)
@@ -187,6 +195,7 @@ WINDOWS = [
     ((5, 136, 9, 9), (264, 2, 5), (3, 2, 4, 1, 2, 1)),
     ((2, 3, 37, 41), (64, 7, 7), (2, 2, 3, 3, 1, 1)),
     ((1, 21, 6, 300), (35, 1, 3), (1, 8, 0, 127, 1, 70)),
+    ((1, 24, 2, 200), (8, 1, 2), (1, 1, 0, 0, 1, 128)),
     ((1, 32, 3, 3), (8, 3, 3), (1, 1, 0, 0, 1, 1)),
     ((70, 24, 1, 1), (1, 3, 1), (1, 1, 1, 0, 1, 1)),
     ((6, 1, 8, 11), (16, 3, 2), (1, 1, 0, 2, 1, 3)),
@@ -206,6 +215,12 @@ def test_windows(config):
         residual = images(out_shape, formats[1], dtype) if index % 5 < 3 else None
         settings = *geometry, 1, index % len(ACTIVATIONS), index % 2 == 0
         check(config, "conv2d", convolution, x, weight, bias, residual, *settings)
+
+
+def test_a_row_of_taps_folds_into_a_plain_product():
+    x, weight = images((2, 3, 9, 20), True, torch.float16), random(16, 3, 1, 5, dtype=torch.float16)
+    settings = 1, 2, 0, 2, 1, 1, 1, 0, False
+    check("pingpong_64x64_13", "conv2d", convolution, x, weight, None, None, *settings)
 
 
 @dtypes(*HALF_DTYPES)

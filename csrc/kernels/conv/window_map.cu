@@ -6,14 +6,15 @@ void encode_window_map(CUtensorMap& map, void* images, const Window& window, int
   constexpr int kElementBytes = 2;
   const WindowAxis &height = window.height, &width = window.width;
   const auto size = [](int64_t count) { return static_cast<cuuint64_t>(count); };
-  // A dimension of one element may have any stride.
-  const auto bytes = [](int64_t count, int64_t stride) {
-    return static_cast<cuuint64_t>(count == 1 ? kVectorBytes : stride * kElementBytes);
-  };
   const cuuint64_t sizes[] = {size(window.channels), size(width.size), size(height.size),
                               size(window.images)};
-  const cuuint64_t strides[] = {bytes(width.size, width.stride), bytes(height.size, height.stride),
-                                bytes(window.images, window.image_stride)};
+  const int64_t given[] = {width.stride, height.stride, window.image_stride};
+  cuuint64_t strides[3], span = round_up(sizes[0] * kElementBytes, kVectorBytes);
+  for (int dim = 0; dim < 3; ++dim) {
+    // A dimension of one element may come with any stride.
+    strides[dim] = sizes[dim + 1] == 1 ? span : given[dim] * kElementBytes;
+    span = strides[dim] * sizes[dim + 1];
+  }
   // Where the first tap may lie, relative to the image's first and last pixel.
   const int first[] = {static_cast<int>(-width.padding), static_cast<int>(-height.padding)};
   const int last[] = {static_cast<int>(width.padding - width.reach()),
