@@ -7,9 +7,9 @@ namespace tk {
 const std::vector<const Op*>& op_table() {
   static const std::vector<const Op*> rows = [] {
     std::vector<const Op*> all;
-    for (const OpFamily& family :
-         {kGemmOps, kLinearOps, kActivationOps, kMlpOps, kMultiLinearOps, kLossOps, kNormOps,
-          kRopeOps, kAttentionOps, kGroupedGemmOps, kScaledGemmOps, kConvOps}) {
+    for (const OpFamily& family : {kGemmOps, kLinearOps, kActivationOps, kMlpOps, kMultiLinearOps,
+                                   kLossOps, kNormOps, kRopeOps, kAttentionOps, kGroupedGemmOps,
+                                   kScaledGemmOps, kConvOps, kBatchNormOps, kQuantizeOps}) {
       for (int i = 0; i < family.count; ++i) all.push_back(family.rows + i);
     }
     return all;

@@ -102,7 +102,8 @@ constexpr OpFamily family(const Op (&rows)[kCount]) {
 }
 
 extern const OpFamily kGemmOps, kLinearOps, kActivationOps, kMlpOps, kMultiLinearOps, kLossOps,
-    kNormOps, kRopeOps, kAttentionOps, kGroupedGemmOps, kScaledGemmOps, kConvOps;
+    kNormOps, kRopeOps, kAttentionOps, kGroupedGemmOps, kScaledGemmOps, kConvOps, kBatchNormOps,
+    kQuantizeOps;
 
 const std::vector<const Op*>& op_table();
 

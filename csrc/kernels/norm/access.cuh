@@ -1,59 +1,10 @@
 // Reading and writing a Matrix as floats.
 #pragma once
 
-#include "kernels/common/numeric.cuh"
+#include "kernels/common/packed.cuh"
 #include "kernels/norm/problem.h"
 
 namespace tk::norm {
-
-// Calls `function` with the TypeTag of a dtype that the kernels serve, on the host or the GPU.
-#pragma nv_exec_check_disable
-template <class Function>
-TK_HOST_DEVICE void with_type(DType dtype, Function&& function) {
-  if (dtype == DType::kBFloat16) {
-    function(TypeTag<__nv_bfloat16>{});
-  } else if (dtype == DType::kFloat16) {
-    function(TypeTag<__half>{});
-  } else {
-    function(TypeTag<float>{});
-  }
-}
-
-template <class T>
-constexpr int kPerVector = kVectorBytes / sizeof(T);
-
-// kCount values of type T, held as words: splitting them as they are loaded would wait for each.
-template <class T, int kCount = kPerVector<T>>
-struct alignas(sizeof(T) * kCount < kVectorBytes ? sizeof(T) * kCount : kVectorBytes) Packed {
-  uint32_t words[sizeof(T) * kCount / 4];
-
-  static TK_DEVICE Packed from(const float (&values)[kCount]) {
-    Packed packed;
-#pragma unroll
-    for (int i = 0; i < kCount; i += 4 / sizeof(T)) {
-      if constexpr (sizeof(T) == 2) {
-        packed.words[i / 2] = pack_pair<T>(values[i], values[i + 1]);
-      } else {
-        packed.words[i] = __float_as_uint(values[i]);
-      }
-    }
-    return packed;
-  }
-
-  TK_DEVICE float operator[](int i) const {
-    if constexpr (sizeof(T) == 2) {
-      const float2 pair = unpack_pair<T>(words[i / 2]);
-      return i % 2 == 0 ? pair.x : pair.y;
-    } else {
-      return __uint_as_float(words[i]);
-    }
-  }
-
-  TK_DEVICE void unpack(float (&values)[kCount]) const {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = (*this)[i];
-  }
-};
 
 // `index` counts runs of kCount elements.
 template <int kCount>
