@@ -16,6 +16,8 @@ __all__ = [
     "add_layer_norm",
     "add_rms_norm",
     "attention",
+    "batch_norm",
+    "conv2d",
     "core_library_path",
     "cutile",
     "explain",
@@ -23,6 +25,7 @@ __all__ = [
     "gated_mlp",
     "gelu",
     "gemm",
+    "grouped_gemm",
     "include_dir",
     "layer_norm",
     "library_path",
@@ -32,8 +35,10 @@ __all__ = [
     "multi_linear",
     "nn",
     "optimize",
+    "quantize",
     "rms_norm",
     "rope",
+    "scaled_gemm",
     "triton",
 ]
 
@@ -41,14 +46,19 @@ if TYPE_CHECKING or importlib.util.find_spec("torch") is not None:
     from torch_kernels import cutile, nn, triton
     from torch_kernels.ops.activation import gelu
     from torch_kernels.ops.attention import attention
+    from torch_kernels.ops.batch_norm import batch_norm
+    from torch_kernels.ops.conv import conv2d
     from torch_kernels.ops.gated_mlp import gated_mlp
     from torch_kernels.ops.gemm import gemm
+    from torch_kernels.ops.grouped_gemm import grouped_gemm
     from torch_kernels.ops.linear import linear
     from torch_kernels.ops.loss import linear_cross_entropy
     from torch_kernels.ops.mlp import mlp
     from torch_kernels.ops.multi_linear import multi_linear
     from torch_kernels.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+    from torch_kernels.ops.quantize import quantize
     from torch_kernels.ops.rope import rope
+    from torch_kernels.ops.scaled_gemm import scaled_gemm
     from torch_kernels.rewrite._explain import explain
     from torch_kernels.rewrite._optimize import optimize
     from torch_kernels.triton import flash_attention

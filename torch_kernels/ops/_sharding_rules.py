@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 
 from torch_kernels.ops._attention import Call
+from torch_kernels.ops._channels import has_inner_channels
 from torch_kernels.ops._cross_entropy import MEAN, NO_REDUCTION, SUM, is_counted, wide_dtype
 from torch_kernels.ops._layer import with_residual
 from torch_kernels.ops._multi_head_attention import merge_heads, split_call
@@ -19,6 +21,7 @@ from torch_kernels.ops._sharding import RULES
 from torch_kernels.ops._sharding_call import run_on_shards
 from torch_kernels.ops._sharding_plan import Label, Labels, Rule
 from torch_kernels.ops.activation import GELU, NONE, SILU, activate
+from torch_kernels.ops.conv import ConvCall
 
 _ops = torch.ops.Kernels
 _MakeRule = Callable[..., Rule]
@@ -102,6 +105,95 @@ def _linear_forward(*args: Any) -> Rule:
 def _weight_backward(grad: Tensor, x: Tensor, transposed: bool) -> Rule:
     rows = _rows(x)
     return Rule([(*rows, "n"), (*rows, "k")], [("n", "k"), ("n",)], ["n", "k", *rows], summed=rows)
+
+
+@_rule("grouped_gemm", "_grouped_gemm_forward")
+def _grouped_gemm(
+    a: Tensor, b: Tensor, offsets: Tensor, bias: Tensor | None = None, activation: int = NONE
+) -> Rule:
+    # The offsets count all the rows and all the groups, so neither is split.
+    return Rule(
+        [(None, "k"), ("k", "n"), (), ("n",)],
+        [("n",), ("n",)],
+        ways=["n", *["k"] * (activation == NONE)],
+        summed=["k"],
+        addends=[3],
+    )
+
+
+@_rule("_grouped_gemm_weight_backward")
+def _grouped_weight_backward(a: Tensor, grad: Tensor, offsets: Tensor, transposed: bool) -> Rule:
+    return Rule([("k",), ("n",)], [("k", "n")], ["n", "k"])
+
+
+@_rule("scaled_gemm")
+def _scaled_gemm(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, *rest: Any) -> Rule:
+    rows = _rows(a)
+    scales = _broadcast(scale_a, (*rows, None)), _broadcast(scale_b, ("n",))
+    return Rule(
+        [(*rows, "k"), ("k", "n"), *scales, ("n",)],
+        [(*rows, "n")],
+        ways=["n", "k", *rows],
+        summed=["k"],
+        addends=[4],
+    )
+
+
+@_rule("quantize")
+def _quantize(x: Tensor, per_row: bool = True) -> Rule:
+    labels = *_rows(x), None
+    return Rule([labels], [labels, labels], _rows(x)) if per_row else Rule()
+
+
+@_rule("conv2d")
+def _conv2d(*args: Any) -> Rule:
+    call = ConvCall(*args)
+    out = "batch", "n", None, None
+    # Blocks of channels would have to be split along with `groups`, which is not a tensor.
+    channels = ["n", *["k"] * (call.activation == NONE)] if call.groups == 1 else []
+    inputs: list[Labels] = [("batch", "k", None, None), ("n", "k", None, None), ("n",)]
+    like = call.x if suggest_memory_format(call.x) == torch.channels_last else call.weight
+    return Rule(
+        [*inputs, _broadcast(call.residual, out)],
+        [out],
+        ways=[*channels, "batch"],
+        summed=["k"],
+        addends=[2, 3],
+        layouts=[like if call.is_channels_last else None],
+    )
+
+
+def _batch_dims(x: Tensor) -> tuple[Labels, Tensor | None]:
+    """The labels of a batch norm's input, and the layout of a tensor that is made from it."""
+    labels = tuple("channels" if dim == 1 else dim for dim in range(x.dim()))
+    return labels, x if has_inner_channels(x) else None
+
+
+@_rule("batch_norm")
+def _batch_norm(x: Tensor, *rest: Any) -> Rule:
+    dims, like = _batch_dims(x)
+    return Rule([dims, *[("channels",)] * 4], [dims], dims, layouts=[like])
+
+
+@_rule("_batch_norm_training")
+def _batch_norm_training(x: Tensor, running_mean: Tensor | None, *rest: Any) -> Rule:
+    # Statistics are those of the whole batch, so only the channels are split.
+    (dims, like), vector = _batch_dims(x), ("channels",)
+    running = None if running_mean is None else vector
+    outputs = [dims, vector, running, running]
+    return Rule([dims, *[vector] * 4], outputs, vector, layouts=[like, None, None, None])
+
+
+@_rule("_batch_norm_backward")
+def _batch_norm_backward(
+    grad: Tensor, x: Tensor, statistics: Tensor, weight: Any, bias: Any, *options: Any
+) -> Rule:
+    (dims, like), vector = _batch_dims(x), ("channels",)
+    outputs = [
+        dims if options[-1] else None,
+        *(None if p is None else vector for p in (weight, bias)),
+    ]
+    return Rule([dims, dims, *[vector] * 3], outputs, vector, layouts=[like, None, None])
 
 
 def _multi_linear(count: int, x: Tensor, *parameters: Any) -> Rule:

@@ -1,0 +1,212 @@
+"""Batch normalisation with a fused activation, for inference and for training."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._C import DispatchKeySet
+
+from torch_kernels.ops._autograd import (
+    Derivative,
+    Gradients,
+    differentiate_reference,
+    is_transformed,
+)
+from torch_kernels.ops._batch_norm_backward import batch_norm_backward, like_input, wide_dtype
+from torch_kernels.ops._batching import is_any_mapped, map_reference, sample_rank
+from torch_kernels.ops._layer import absent
+from torch_kernels.ops._registration import register
+from torch_kernels.ops._row import NativeRow
+from torch_kernels.ops.activation import NONE, Activation, activate, activation_code
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    activation: Activation | None = None,
+) -> Tensor:
+    """`activation(F.batch_norm(...))`, channels-last if the input is.
+
+    Args:
+        input: `(batch, channels, ...)`.
+        running_mean: `(channels,)`. It and the next three have the input's dtype, or float32
+            beside a half-precision input. Training updates it in place, and may do without it.
+        running_var: Likewise. Training updates it with the unbiased variance.
+        weight: `(channels,)`.
+        bias: `(channels,)`.
+        training: Whether to normalise by the batch's statistics instead of the running ones.
+        momentum: The batch's share in the updated running statistics.
+        eps: Added to the variance.
+        activation: `"gelu"`, `"gelu_tanh"`, `"relu"`, `"silu"` or None.
+    """
+    code = activation_code("batch_norm", activation)
+    if eps <= 0:
+        raise ValueError(f"batch_norm: eps is {eps}, but must be positive")
+    if not training:
+        if running_mean is None or running_var is None:
+            raise RuntimeError("batch_norm: inference needs running_mean and running_var")
+        out: Tensor = _inference.op(input, running_mean, running_var, weight, bias, eps, code)
+        return out
+
+    if input.dim() >= 2 and input.shape[0] * math.prod(input.shape[2:]) == 1:
+        raise ValueError(
+            f"batch_norm: input has shape {list(input.shape)}, but training needs more than 1 "
+            "value per channel"
+        )
+    if running_mean is not None and is_transformed():
+        # torch.func lets PyTorch's op write to buffers that it would not let us write to.
+        out = F.batch_norm(input, running_mean, running_var, weight, bias, True, momentum, eps)
+        return activate(out, code)
+    out, _, new_mean, new_var = _training.op(
+        input, running_mean, running_var, weight, bias, momentum, eps, code
+    )
+    if running_mean is not None and running_var is not None:
+        _overwrite([running_mean, running_var], [new_mean, new_var])
+    return out
+
+
+def _overwrite(buffers: list[Tensor], values: list[Tensor]) -> None:
+    with torch.no_grad():
+        if type(buffers[0]) is Tensor and not torch.compiler.is_compiling():
+            torch._foreach_copy_(buffers, values)  # One launch.
+        else:
+            for buffer, value in zip(buffers, values, strict=True):
+                buffer.copy_(value)
+
+
+def _widened(x: Tensor, *vectors: Tensor | None) -> list[Any]:
+    return [None if each is None else each.to(wide_dtype(x)) for each in (x, *vectors)]
+
+
+def _inference_reference(
+    x: Tensor,
+    running_mean: Tensor,
+    running_var: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    activation: int = NONE,
+) -> Tensor:
+    operands: list[Any] = [x, running_mean, running_var, weight, bias]
+    if torch.is_grad_enabled() and torch._C._any_requires_grad(*operands):
+        _refuse_gradients(running_mean.requires_grad, running_var.requires_grad)
+        # PyTorch saves them, and a training call may update them before the backward pass.
+        operands[1:3] = running_mean.clone(), running_var.clone()
+    if any(each is not None and each.dtype != x.dtype for each in operands):
+        operands = _widened(*operands)  # PyTorch takes only some mixtures.
+    return like_input(activate(F.batch_norm(*operands, eps=eps).to(x.dtype), activation), x)
+
+
+def _training_reference(
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    momentum: float,
+    eps: float,
+    activation: int,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    old = running_mean, running_var
+    if torch.is_grad_enabled():
+        _refuse_gradients(*(each is not None and each.requires_grad for each in old))
+    # In half precision PyTorch would round the batch's statistics.
+    wide, *parameters = _widened(x, weight, bias)
+    new = [None if each is None else each.to(wide.dtype, copy=True) for each in old]
+    if x.numel() == 0:
+        out = F.batch_norm(wide, new[0], new[1], parameters[0], parameters[1], True, momentum, eps)
+        mean = wide.new_zeros(x.shape[1])
+        scale = (mean + eps).rsqrt()
+    else:
+        out, mean, scale = torch.native_batch_norm(
+            wide, parameters[0], parameters[1], new[0], new[1], True, momentum, eps
+        )
+    new_mean, new_var = (
+        absent(x) if before is None or after is None else after.to(before.dtype).contiguous()
+        for before, after in zip(old, new, strict=True)
+    )
+    out = like_input(activate(out.to(x.dtype), activation), x)
+    return out, torch.stack([mean, scale]).detach(), new_mean, new_var
+
+
+def _refuse_gradients(needs_mean: bool, needs_var: bool) -> None:
+    if needs_mean or needs_var:
+        name = "running_mean" if needs_mean else "running_var"
+        raise RuntimeError(f"batch_norm: {name} requires a gradient, but needs to be a constant")
+
+
+def _inference_forward(
+    ctx: Any,
+    keyset: DispatchKeySet,
+    x: Tensor,
+    running_mean: Tensor,
+    running_var: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    activation: int = NONE,
+) -> Any:
+    _refuse_gradients(*ctx.needs_input_grad[2:4])
+    out = _inference.redispatch(keyset, x, running_mean, running_var, weight, bias, eps, activation)
+    # With the forward kernel's bits, or the two could disagree on which side of ReLU a value is.
+    scale = (running_var.to(wide_dtype(x)) + eps).rsqrt()
+    ctx.save_for_backward(x, torch.stack([running_mean.to(scale.dtype), scale]), weight, bias)
+    ctx.options = False, eps, activation
+    return out
+
+
+def _training_forward(ctx: Any, keyset: DispatchKeySet, *args: Any) -> Any:
+    x, _, _, weight, bias, _, eps, activation = args
+    _refuse_gradients(*ctx.needs_input_grad[2:4])
+    outputs = _training.redispatch(keyset, *args)
+    ctx.save_for_backward(x, outputs[1], weight, bias)
+    ctx.options = True, eps, activation
+    ctx.mark_non_differentiable(*outputs[1:])
+    ctx.set_materialize_grads(False)
+    return outputs
+
+
+def _backward(ctx: Any, needs: Sequence[bool], grad: Tensor | None, *_: None) -> Gradients:
+    if grad is None:
+        return ()
+    x, statistics, weight, bias = ctx.saved_tensors
+    training, eps, activation = ctx.options
+    if training and torch.is_grad_enabled():
+        args = x, None, None, weight, bias, 0.0, eps, activation
+        return differentiate_reference(lambda *a: _training_reference(*a)[0], args, needs, grad)
+    grad_x, grad_weight, grad_bias = batch_norm_backward.op(
+        grad, x, statistics, weight, bias, activation, training, needs[0]
+    )
+    grads = grad_x, None, None, grad_weight, grad_bias
+    return tuple(each if need else None for each, need in zip(grads, needs, strict=False))
+
+
+def _inference_vmap(
+    info: Any, dims: Sequence[int | None], x: Tensor, *rest: Any
+) -> tuple[Any, Any]:
+    if dims[0] is None or is_any_mapped(dims[1:]) or sample_rank(x, dims[0]) < 2:
+        return map_reference(_inference, info, dims, x, *rest)
+    x = x.movedim(dims[0], 0)
+    return _inference.op(x.flatten(0, 1), *rest).unflatten(0, x.shape[:2]), 0
+
+
+_inference = NativeRow("batch_norm", _inference_reference)
+register(_inference, derivative=Derivative(_inference_forward, _backward), vmap=_inference_vmap)
+
+_training = NativeRow("_batch_norm_training", _training_reference)
+register(
+    _training,
+    derivative=Derivative(_training_forward, _backward),
+    vmap=functools.partial(map_reference, _training),
+)
