@@ -17,6 +17,7 @@ _DLPACK_DTYPES = {
     torch.int32: (0, 32, 1),
     torch.int64: (0, 64, 1),
     torch.bool: (6, 8, 1),
+    torch.float8_e4m3fn: (10, 8, 1),
 }
 _DLPACK_CPU = 1
 _ABSENT_FLOAT = -1
