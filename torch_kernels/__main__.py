@@ -47,6 +47,7 @@ def _add_optimize_options(parser: argparse.ArgumentParser) -> None:
         default="bfloat16",
         help="by default %(default)s",
     )
+    parser.add_argument("--precision", choices=("fp8",), help="round the linear layers to it")
     for flag, meaning in [
         ("--batch", "by default 8 on a GPU, and 1 on the CPU"),
         ("--length", "tokens per sequence; by default 128, or as many as the model takes"),

@@ -10,6 +10,7 @@ from torch._inductor.compile_fx import compile_fx
 from torch._library.utils import is_builtin
 
 from torch_kernels.ops._inductor import declare_opaque
+from torch_kernels.ops.fp8_linear import Precision, check_precision
 from torch_kernels.rewrite._effects import bodies_of
 from torch_kernels.rewrite._embedding import decompositions
 from torch_kernels.rewrite._finding import Finding
@@ -25,9 +26,15 @@ class Backend:
     """Compiles with `compiler`, a backend's name, and keeps the findings of each graph."""
 
     __name__ = "torch_kernels"
+    precision: Precision | None = None  # For a model that was pickled without one.
 
-    def __init__(self, target: Target = Target.DEVICE, compiler: str = "inductor") -> None:
-        self.target, self.compiler = target, compiler
+    def __init__(
+        self,
+        target: Target = Target.DEVICE,
+        compiler: str = "inductor",
+        precision: Precision | None = None,
+    ) -> None:
+        self.target, self.compiler, self.precision = target, compiler, precision
         self.graphs: list[list[Finding]] = []
 
     def __call__(
@@ -42,7 +49,7 @@ class Backend:
             findings = [Finding("graph", "", "", reason)]
         else:
             to_aten(module)
-            findings = rewrite(module, self.target)
+            findings = rewrite(module, self.target, self.precision)
         if self.compiler == "inductor":
             compiler = _inductor(mode, options)
             _declare_custom_ops(module)
@@ -63,11 +70,24 @@ class Backend:
 def backend(
     module: fx.GraphModule, example_inputs: Sequence[Any], **settings: Any
 ) -> Callable[..., Any]:
-    """`torch.compile(model, backend="torch_kernels")`, with Inductor's `mode` and `options`."""
-    return Backend()(module, example_inputs, **settings)
+    """`torch.compile(model, backend="torch_kernels")`, with Inductor's `mode` and `options`.
+
+    The options may also have `precision`, as for `optimize`.
+    """
+    options = dict(settings.pop("options", None) or {})
+    precision = options.pop("precision", None)
+    check_precision("the torch_kernels backend", precision)
+    return Backend(precision=precision)(module, example_inputs, options=options or None, **settings)
 
 
-backend.reset = Backend.reset  # type: ignore[attr-defined]
+def fp8_backend(
+    module: fx.GraphModule, example_inputs: Sequence[Any], **settings: Any
+) -> Callable[..., Any]:
+    """For a caller that gives a mode, beside which torch.compile takes no options."""
+    return Backend(precision="fp8")(module, example_inputs, **settings)
+
+
+backend.reset = fp8_backend.reset = Backend.reset  # type: ignore[attr-defined]
 
 
 def _inductor(mode: str | None, options: dict[str, Any] | None) -> Callable[..., Any]:

@@ -17,7 +17,9 @@ class _Refused(Exception):
     """The command cannot do what it was asked, for the reason in the message."""
 
 
-def main(model_id: str, dtype: str, batch: int | None, length: int | None) -> int:
+def main(
+    model_id: str, dtype: str, batch: int | None, length: int | None, precision: str | None = None
+) -> int:
     """The status is 2 if the request was refused, and 1 if the model's call failed."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -28,11 +30,13 @@ def main(model_id: str, dtype: str, batch: int | None, length: int | None) -> in
         return 2
 
     shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in inputs.items())
-    print(f"{as_text(model_id)}: inference in {dtype}, with {shapes}", flush=True)
+    arithmetic = f"{dtype} and {precision}" if precision else dtype
+    print(f"{as_text(model_id)}: inference in {arithmetic}, with {shapes}", flush=True)
+    options = {"precision": precision} if precision else {}
     try:
         with torch.no_grad():
             inputs = {name: tensor.to(device) for name, tensor in inputs.items()}
-            print(explain(model.to(device), **inputs))
+            print(explain(model.to(device), **inputs, **options))
     except (RuntimeError, ValueError, TypeError, IndexError) as error:
         _print_error(f"the model's call failed. {type(error).__name__}: {error}")
         return 1

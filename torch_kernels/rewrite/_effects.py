@@ -120,11 +120,13 @@ def written_by(node: Node) -> set[int]:
         return set()
     if isinstance(node.target, OpOverload):
         given = arguments(node)
+        # The schemas of PyTorch's batch norms hide that they write their statistics.
+        updates = node.target.namespace != "Kernels" and given.get("training", True)
         written = [
             given[each.name]
             for each in node.target._schema.arguments
-            # The schemas of the batch norms hide that they write their statistics.
-            if (each.alias_info and each.alias_info.is_write) or each.name.startswith("running_")
+            if (each.alias_info and each.alias_info.is_write)
+            or (updates and each.name.startswith("running_"))
         ]
         return storages(*(each for each in tree_leaves(written) if isinstance(each, Node)))
     if isinstance(value(node), (*_SYMBOLS, int)):

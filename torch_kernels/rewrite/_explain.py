@@ -1,5 +1,6 @@
 """`explain`: one call of a model, as it is and as `optimize` would run it."""
 
+import inspect
 import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from torch_kernels.ops.fp8_linear import Precision, check_precision
 from torch_kernels.rewrite._explain_state import leaving_no_trace, random_states
 from torch_kernels.rewrite._explain_values import copied, largest_difference, leaves, numbers_in
 from torch_kernels.rewrite._finding import Finding
@@ -30,6 +32,8 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
     a GPU the time and the peak memory before and after. On the CPU it shows what a Hopper GPU
     would get. The call runs under the caller's grad mode and autocast, and changes neither the
     model nor the inputs nor the random generators.
+
+    The keyword `precision` is that of `optimize`, unless the model's forward has one of that name.
     """
     # As in `optimize`, what only compiling needs is imported here.
     from torch_kernels.rewrite._backend import Backend
@@ -39,7 +43,9 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
         model = model.module  # The wrapper would wait for a backward pass.
     inputs = args, kwargs
     gpus = _gpus(model, inputs)
-    backend = Backend(Target.DEVICE, "inductor") if gpus else Backend(Target.HOPPER, "eager")
+    precision = _take_precision(model, kwargs)
+    target, compiler = (Target.DEVICE, "inductor") if gpus else (Target.HOPPER, "eager")
+    backend = Backend(target, compiler, precision)
     settings = _earlier_settings(model)
     ours, stock = _optimized_call(model, backend, settings), _stock_call(model)
 
@@ -63,7 +69,7 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
     if is_random:
         # Inductor draws other numbers from the same seed, and their effect would hide ours.
         with leaving_no_trace(model, gpus):
-            drawing_alike = _optimized_call(model, Backend(Target.DEVICE, "eager"), settings)
+            drawing_alike = _optimized_call(model, Backend(target, "eager", precision), settings)
             difference = largest_difference(expected, numbers_in(drawing_alike(copied(inputs))))
     gpu = torch.cuda.get_device_name(gpus[0])
     return Report(report.model, findings, report.graphs, difference, gpu, time_ms, peak_bytes)
@@ -95,6 +101,16 @@ def _earlier_settings(model: nn.Module) -> dict[str, Any]:
     if root is None:
         return {}
     return without_cuda_graphs(root.runner.options) | {"fused_loss": root.runner.loss is not None}
+
+
+def _take_precision(model: nn.Module, kwargs: dict[str, Any]) -> Precision | None:
+    """Removes ours from `kwargs`. By default it is that with which `model` has been optimised."""
+    if "precision" in kwargs and "precision" not in inspect.signature(model.forward).parameters:
+        precision: Precision | None = kwargs.pop("precision")
+        check_precision("explain", precision)
+        return precision
+    root = _optimized_forwards(model).get(_unwrap(model))
+    return None if root is None else root.runner.compilation.backend.precision
 
 
 def _stock_call(model: nn.Module) -> Callable[[Inputs], Any]:

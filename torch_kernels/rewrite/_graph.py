@@ -12,6 +12,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.fx.node import map_aggregate, map_arg
 
+from torch_kernels.ops.fp8_linear import Precision
 from torch_kernels.rewrite._effects import (
     Mode,
     is_pure,
@@ -47,6 +48,7 @@ class Graph:
         added: The nodes that the patterns have put in.
         outer: For the body of a higher-order operator, the graph that calls it.
         passed: The node of `outer` that each of that body's inputs is.
+        precision: What the user has asked the linear layers to be rounded to.
     """
 
     def __init__(
@@ -56,7 +58,9 @@ class Graph:
         mode: Mode,
         outer: "Graph | None" = None,
         passed: dict[Node, Node] | None = None,
+        precision: Precision | None = None,
     ) -> None:
+        self.precision: Precision | None = outer.precision if outer else precision
         self.module, self.target, self.outer, self.passed = module, target, outer, passed or {}
         self.modes = modes_of(module.graph, mode)
         self.added: set[Node] = set()
@@ -110,20 +114,22 @@ class Graph:
         self._pending.append(node)
         return node
 
-    def call_shared(self, op: Any, *args: Any) -> Node:
+    def call_shared(self, op: Any, *args: Any, **kwargs: Any) -> Node:
         """As `call`, but reuses an earlier node. No argument may be written in place."""
-        node = self._shared.get((op, args))
+        key = op, args, *kwargs.items()
+        node = self._shared.get(key)
         if node is None or node._erased or node > self._subject:
-            node = self._shared[op, args] = self.call(op, *args)
+            node = self._shared[key] = self.call(op, *args, **kwargs)
         return node
 
     def unpack(self, node: Node) -> list[Node]:
         return [self.call(operator.getitem, node, index) for index in range(len(value(node)))]
 
-    def replace(self, results: dict[Node, Node], absorbed: Iterable[Node] = ()) -> None:
+    def replace(self, results: dict[Node, Node], absorbed: Iterable[Node] = ()) -> dict[Node, Node]:
         """Gives the users of each key its value instead, computed where the first key is.
 
-        Declines if one of `absorbed` would still have to be computed for another user.
+        Declines if one of `absorbed` would still have to be computed for another user. Returns
+        `results`, with the copies that were needed to keep the strides.
         """
         first, last = min(results), max(results)
         rearranged: dict[Node, Tensor] = {}
@@ -141,6 +147,7 @@ class Graph:
         for node in (*hoisted, *self._pending):
             first.prepend(node)
         self.added.update(self._pending)
+        self._writes |= {n: written_by(n) for n in self._pending if calls(n, aten.copy_)}
         for old, new in results.items():
             old.replace_all_uses_with(new)
             if new in self._pending and same_strides(value(old), value(new)):
@@ -152,6 +159,7 @@ class Graph:
         self._pending = []
         for node in sorted(unused, reverse=True):
             self.erase(node)
+        return results
 
     def make_pure(self, node: Node, op: Any) -> None:
         """Puts `op` in the place of its in-place form, if their results have the same layout."""

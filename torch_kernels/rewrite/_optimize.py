@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import nn
 
+from torch_kernels.ops.fp8_linear import Precision, check_precision
 from torch_kernels.rewrite._optimize_options import check_options, without_cuda_graphs
 from torch_kernels.rewrite._optimize_transformers import flagged_t5_attentions, generators
 
@@ -17,7 +18,9 @@ if TYPE_CHECKING:
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def optimize(model: Model, *, fused_loss: bool = False, **options: Any) -> Model:
+def optimize(
+    model: Model, *, fused_loss: bool = False, precision: Precision | None = None, **options: Any
+) -> Model:
     """Compiles `model` in place, onto our kernels wherever they are at least as fast.
 
     Only this instance's `forward` is replaced: its class, parameters, hooks and state dict stay.
@@ -27,12 +30,15 @@ def optimize(model: Model, *, fused_loss: bool = False, **options: Any) -> Model
         model: Any module. It is also the result.
         fused_loss: For a transformers language model. Given `labels`, it then computes its loss
             without forming the logits, and returns `logits=None`.
+        precision: With `"fp8"`, calls under `torch.no_grad()` round the inputs and the weights of
+            linear layers to FP8. That changes the results by more than any other rewrite.
         options: Those of `torch.compile`: `mode`, `dynamic`, `fullgraph` and `options`.
     """
     # Here, so that `import torch_kernels` does not wait for the pass.
     from torch_kernels.rewrite._backend import Backend
 
-    return optimize_with(model, Backend(), fused_loss=fused_loss, **options)
+    check_precision("optimize", precision)
+    return optimize_with(model, Backend(precision=precision), fused_loss=fused_loss, **options)
 
 
 def optimize_with(
@@ -92,7 +98,7 @@ def _changes(
             encoder = generator.get_encoder()
             forward = OptimizedForward(encoder, compilation, without_cuda_graphs(options))
             forwards.setdefault(encoder, forward)
-        compiled_call = functools.partial(get_compiled_call, generator)
+        compiled_call = functools.partial(get_compiled_call, generator, precision=backend.precision)
         changes.append((generator, "get_compiled_call", compiled_call))
     return changes + [(module, "forward", forward) for module, forward in forwards.items()]
 

@@ -15,8 +15,9 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from torch_kernels.ops.fp8_linear import Precision
 from torch_kernels.rewrite import _optimize_transformers as transformers
-from torch_kernels.rewrite._backend import Backend, backend
+from torch_kernels.rewrite._backend import Backend, backend, fp8_backend
 from torch_kernels.rewrite._fused_loss import FusedLoss, settle
 from torch_kernels.rewrite._optimize_hooks import has_global_hook_since, has_inner_hook_since
 from torch_kernels.rewrite._optimize_options import without_cuda_graphs
@@ -198,11 +199,13 @@ class _Runner:
         return self.run(*args)
 
 
-def get_compiled_call(model: Any, compile_config: Any = None) -> Function:
+def get_compiled_call(
+    model: Any, compile_config: Any = None, *, precision: Precision | None = None
+) -> Function:
     """`generate` compiles its steps over a static cache itself, by default without our backend."""
     config = compile_config or transformers.default_compile_config()
     if config.backend == "inductor":
-        config = replace(config, backend=backend)
+        config = replace(config, backend=fp8_backend if precision else backend)
     settings = TracingSettings(model, guard_hooks=True, fullgraph=False)
     return functools.partial(settings.call, type(model).get_compiled_call(model, config))
 

@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from torch_kernels.ops._attention import UNLIMITED
 from torch_kernels.ops.activation import _CODES
+from torch_kernels.ops.fp8_linear import Precision
 from torch_kernels.rewrite import _references
 from torch_kernels.rewrite._effects import Mode, bodies_of
 from torch_kernels.rewrite._finding import Declined, Finding
@@ -16,7 +17,20 @@ from torch_kernels.rewrite._graph import Graph
 from torch_kernels.rewrite._nodes import arguments
 from torch_kernels.rewrite._target import Target
 from torch_kernels.rewrite._tidy import tidy
-from torch_kernels.rewrite.patterns import activation, attention, layers, linear, loss, norm, rope
+from torch_kernels.rewrite.patterns import (
+    activation,
+    attention,
+    batch_norm,
+    channels_last,
+    convolution,
+    fp8,
+    grouped,
+    layers,
+    linear,
+    loss,
+    norm,
+    rope,
+)
 
 # In order. What a pattern declines is reported under its name; one without only fuses further.
 _PATTERNS: list[tuple[str | None, Callable[[Graph, Node], None]]] = [
@@ -25,6 +39,20 @@ _PATTERNS: list[tuple[str | None, Callable[[Graph, Node], None]]] = [
     ("attention", attention.spelled_out),
     ("rope", rope.rope),
     (None, activation.spelled_out),
+    (None, convolution.folded_batch_norm),
+    (None, convolution.activation),
+    (None, convolution.residual),
+    (None, convolution.activation),
+    (None, convolution.bias),
+    (None, channels_last.chain),
+    (None, convolution.folds_together),
+    ("conv2d", convolution.left),
+    ("batch_norm", batch_norm.batch_norm),
+    ("grouped_gemm", grouped.product),
+    (None, grouped.bias),
+    (None, grouped.activation),
+    ("scaled_gemm", fp8.scaled_product),
+    ("scaled_gemm", fp8.quantised_layer),
     ("linear", linear.product),
     (None, linear.outer_product),
     (None, linear.bias),
@@ -49,17 +77,20 @@ _WRAPPERS = (
     "wrap_with_set_grad_enabled",
     "invoke_subgraph",
 )
+_WITH_BIAS = ("linear", "conv2d", "grouped_gemm", "scaled_gemm")
 _ACTIVATIONS = {code: name for name, code in _CODES.items()}
 
 
-def rewrite(module: fx.GraphModule, target: Target) -> list[Finding]:
+def rewrite(
+    module: fx.GraphModule, target: Target, precision: Precision | None = None
+) -> list[Finding]:
     """Puts our ops into a pre-dispatch ATen graph, in place. Its inputs and outputs stay.
 
     The nodes need their fake values, and the caller the autocast state that they were traced in.
     """
     outputs = module.graph.output_node().all_input_nodes
     names = [node.name for node in outputs]
-    findings = list(_rewrite(Graph(module, target, Mode.current()), set()))
+    findings = list(_rewrite(Graph(module, target, Mode.current(), precision=precision), set()))
     # An exported program's signature knows the outputs by name.
     for node, name in zip(module.graph.output_node().all_input_nodes, names, strict=True):
         node.name = name
@@ -91,6 +122,8 @@ def _rewrite(graph: Graph, done: set[fx.GraphModule]) -> Iterator[Finding]:
             except Declined as refusal:
                 if name is not None:
                     left[node] = Finding(name, _module_path(node), "", refusal.reason)
+    # A layer that was not quantised may have become another op since.
+    yield from (each for n, each in left.items() if n._erased and each.pattern == "scaled_gemm")
     for node in nodes:
         if node in left:
             yield left[node]
@@ -114,12 +147,18 @@ def _subgraph(graph: Graph, call: Node, body: fx.GraphModule) -> Graph:
 def _replaced(node: Node) -> Finding:
     assert isinstance(node.target, torch._ops.OpOverload)
     name, _, count = node.target._opname.partition("multi_linear_")
-    given = arguments(node)
+    given, is_training = arguments(node), name == "_batch_norm_training"
+    is_folded = name == "conv2d" and given["weight"].meta.get("is_folded")
+    epilogue = [
+        (str(_ACTIVATIONS.get(given.get("activation", 0))), given.get("activation")),
+        ("residual", given.get("residual") is not None and not name.startswith("add_")),
+    ]
     details = {
         f"{count} layers": count,
-        "bias": name == "linear" and given["bias"] is not None,
-        str(_ACTIVATIONS.get(given.get("activation", 0))): given.get("activation"),
-        "residual": given.get("residual") is not None and not name.startswith("add_"),
+        "training": is_training,
+        "batch_norm": is_folded,
+        "bias": name in _WITH_BIAS and given["bias"] is not None and not is_folded,
+        **dict(reversed(epilogue) if given.get("residual_first") else epilogue),
         "scale + residual": name == "gemm",
         "causal": given.get("is_causal"),
         "window": given.get("window_left", UNLIMITED) != UNLIMITED,
@@ -127,6 +166,7 @@ def _replaced(node: Node) -> Finding:
         "grouped": given.get("enable_gqa"),
     }
     detail = " + ".join(text for text, applies in details.items() if applies)
+    name = "batch_norm" if is_training else name
     return Finding(name or "multi_linear", _module_path(node), detail, None)
 
 

@@ -16,8 +16,8 @@ from torch_kernels.rewrite._target import Kernels
 
 # Not the loss: its own fallback works in chunks, where the reference would hold all the logits.
 _FAMILIES = {
-    Kernels.MEMORY_BOUND: "gelu layer_norm rms_norm add_layer_norm add_rms_norm rope",
-    Kernels.TENSOR_CORE: "gemm linear mlp gated_mlp attention multi_linear "
+    Kernels.MEMORY_BOUND: "gelu layer_norm rms_norm add_layer_norm add_rms_norm rope batch_norm",
+    Kernels.TENSOR_CORE: "gemm linear mlp gated_mlp attention conv2d multi_linear "
     "multi_linear_2 multi_linear_3 multi_linear_4",
 }
 _KERNELS = {getattr(ours, name): key for key, names in _FAMILIES.items() for name in names.split()}

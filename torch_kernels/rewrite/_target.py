@@ -39,6 +39,10 @@ class Target(enum.Enum):
         return self is not Target.EXPORT
 
     @property
+    def may_train(self) -> bool:
+        return self is not Target.EXPORT
+
+    @property
     def minds_sizes(self) -> bool:
         return self is not Target.ANY_DTYPE
 

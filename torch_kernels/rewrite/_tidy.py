@@ -28,6 +28,11 @@ _OUT_OF_PLACE: dict[Any, Any] = {
     aten.div_.Tensor: aten.div.Tensor,
     aten.relu_.default: aten.relu.default,
     aten.silu_.default: aten.silu.default,
+    aten.relu6_.default: aten.relu6.default,
+    aten.hardtanh_.default: aten.hardtanh.default,
+    aten.hardswish_.default: aten.hardswish.default,
+    aten.hardsigmoid_.default: aten.hardsigmoid.default,
+    aten.leaky_relu_.default: aten.leaky_relu.default,
     aten.dropout_.default: aten.dropout.default,
     aten.masked_fill_.Scalar: aten.masked_fill.Scalar,
     aten.tril_.default: aten.tril.default,
@@ -88,7 +93,9 @@ def _stop_writing(graph: Graph, node: Node) -> None:
         later = [each for each in owner.users if each > node]
         if not all(map(is_pure, earlier)):  # Code that we cannot see may keep an alias.
             return
-        if not is_pure(owner) or storages(*earlier) & memory or (later and owner is not x):
+        # A batch norm writes its statistics, but its result is new.
+        is_known = is_pure(owner) or calls(owner, aten.batch_norm)
+        if not is_known or storages(*earlier) & memory or (later and owner is not x):
             return
         viewed = [each for each in owner.all_input_nodes if storages(each) & memory]
         if not viewed or owner.target in _OUT_OF_PLACE.values():

@@ -64,8 +64,11 @@ def private_layer(arg: Any) -> Layer | None:
     return layer if layer and layer.residual is None and sole_user(arg) else None
 
 
-def product(graph: Graph, node: Node) -> None:
-    """`F.linear`, `x @ matrix` and `addmm`, also on rows that are flattened just for it."""
+def stock_layer(graph: Graph, node: Node) -> tuple[Node, Layer] | None:
+    """`F.linear`, `x @ matrix` and `addmm`, also on rows that are flattened just for it.
+
+    The node that has the layer's result comes first.
+    """
     if calls(node, aten.linear):
         x, matrix, bias = operands(node)
     elif calls(node, aten.matmul, aten.mm) and len(operands(node)) == 2:
@@ -73,12 +76,9 @@ def product(graph: Graph, node: Node) -> None:
     elif node.target is aten.addmm.default and operands(node)[3:] == (1, 1):
         bias, x, matrix = operands(node)[:3]
     else:
-        return
+        return None
     if rank(matrix) != 2 or not dtype(node).is_floating_point:
-        return
-    graph.require(Kernels.LINEAR, node)
-    if _is_dequantised(matrix, _DEQUANTISATION_STEPS):
-        raise Declined("its weight is quantised")
+        return None
 
     result, user = node, sole_user(node)
     is_reshaped = calls(x, *RESHAPES) and user is not None and calls(user, *RESHAPES)
@@ -89,7 +89,15 @@ def product(graph: Graph, node: Node) -> None:
     weight = matrix if calls(node, aten.linear) else _transposed(graph, matrix)
     if dtype(before_widening(x)) == dtype(node):
         x = before_widening(x)
-    graph.replace({result: graph.call(ours.linear.default, x, weight, bias)})
+    return result, Layer(x, weight, bias)
+
+
+def product(graph: Graph, node: Node) -> None:
+    if found := stock_layer(graph, node):
+        result, layer = found
+        graph.require(Kernels.LINEAR, node)
+        check_unquantised(layer.weight)
+        graph.replace({result: graph.call(ours.linear.default, *layer[:3])})
 
 
 def outer_product(graph: Graph, node: Node) -> None:
@@ -151,6 +159,12 @@ def product_and_residual(total: Node) -> tuple[Node, Node] | None:
         if is_free and arguments(left)["residual"] is None and _is_addend(addend, left):
             return left, addend
     return None
+
+
+def check_unquantised(weight: Node) -> None:
+    matrix = source(weight) if calls(weight, aten.t) else weight
+    if _is_dequantised(matrix, _DEQUANTISATION_STEPS):
+        raise Declined("its weight is quantised")
 
 
 def _is_addend(addend: Node, product: Node) -> bool:

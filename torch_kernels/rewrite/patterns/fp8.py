@@ -1,0 +1,105 @@
+"""Products in FP8: those that a model has, and its linear layers if the user asks for it."""
+
+import torch
+from torch.fx import Node
+
+from torch_kernels.ops.activation import NONE, activate
+from torch_kernels.rewrite._finding import Declined
+from torch_kernels.rewrite._graph import Graph
+from torch_kernels.rewrite._nodes import (
+    arguments,
+    aten,
+    calls,
+    dtype,
+    equal,
+    needs_gradient,
+    ours,
+    rank,
+    shape,
+    value,
+)
+from torch_kernels.rewrite._target import HALVES, Kernels
+from torch_kernels.rewrite.patterns.linear import Layer, check_unquantised, layer_of, stock_layer
+
+_OUTPUT_DTYPES = (*HALVES, torch.float32)
+_PLAIN_RECIPES = ([0], [1])  # ScalingType.TensorWise and RowWise
+
+
+def scaled_product(graph: Graph, node: Node) -> None:
+    """`torch._scaled_mm` and `F.scaled_mm`."""
+    if not calls(node, aten._scaled_mm, aten._scaled_mm_v2):
+        return
+    given = arguments(node)
+    a, b, scale_a, scale_b = (given[name] for name in ("self", "mat2", "scale_a", "scale_b"))
+    if calls(node, aten._scaled_mm_v2):
+        is_plain = all(list(given[f"recipe_{side}"]) in _PLAIN_RECIPES for side in "ab")
+        if not is_plain or any(
+            (*given["swizzle_a"], *given["swizzle_b"], *given["contraction_dim"])
+        ):
+            raise Declined("the kernel needs scales per tensor, or per row and column")
+        (scale_a,), (scale_b,) = scale_a, scale_b
+    _require_kernel(graph, node)
+    if {dtype(a), dtype(b)} != {torch.float8_e4m3fn} or given.get("scale_result") is not None:
+        raise Declined("the kernel needs float8_e4m3fn operands, and does not scale its result")
+    if not (_is_scale(scale_a, (shape(a)[0], 1)) and _is_scale(scale_b, (1, shape(b)[1]))):
+        raise Declined("the kernel needs scales per tensor, or per row and column")
+    if given["use_fast_accum"]:
+        raise Declined("it asks for fast accumulation, which the kernel does not have")
+    if needs_gradient(node):
+        raise Declined("it needs gradients")
+    args = a, b, scale_a, scale_b, given["bias"], dtype(node)
+    graph.replace({node: graph.call(ours.scaled_gemm.default, *args)})
+
+
+def quantised_layer(graph: Graph, node: Node) -> None:
+    """The one rewrite that changes a model's meaning. The weight is quantised in every call."""
+    if graph.precision != "fp8":
+        return
+    own = layer_of(node)
+    found = (node, own) if own else stock_layer(graph, node)
+    if found is None:
+        return
+    result, layer = found
+    if graph.mode.has_grad:
+        raise Declined("FP8 is for inference: call the model under torch.no_grad()")
+    _require_kernel(graph, node, is_asked=True)
+    check_unquantised(layer.weight)
+    if hasattr(value(layer.weight), "placements"):
+        raise Declined("its weight is sharded")
+    if layer.bias is not None and not equal(shape(layer.bias), shape(layer.weight)[:1]):
+        raise Declined("its bias is not a vector")
+    out = _quantised_product(graph, layer, dtype(node))
+    if layer.activation != NONE:
+        out = graph.call(activate, out, layer.activation)
+    if layer.residual is not None:
+        out = graph.call(aten.add.Tensor, out, layer.residual)
+    graph.replace({result: out})
+
+
+def _quantised_product(graph: Graph, layer: Layer, out_dtype: torch.dtype) -> Node:
+    rows, row_scales = _quantised(graph, layer.x)
+    columns = [graph.call(aten.t.default, each) for each in _quantised(graph, layer.weight)]
+    args = rows, columns[0], row_scales, columns[1], layer.bias, out_dtype
+    out = graph.call(ours.scaled_gemm.default, *args)
+    return graph.call(aten.squeeze.dim, out, 0) if rank(layer.x) == 1 else out
+
+
+def _quantised(graph: Graph, node: Node) -> list[Node]:
+    call = graph.call if graph.is_written(node) else graph.call_shared
+    matrix = call(aten.unsqueeze.default, node, 0) if rank(node) == 1 else node
+    return graph.unpack(call(ours.quantize.default, matrix))
+
+
+def _is_scale(scale: Node, per_line: tuple[object, ...]) -> bool:
+    fits = equal(value(scale).numel(), 1) or equal(shape(scale), per_line)
+    return fits and dtype(scale) == torch.float32
+
+
+def _require_kernel(graph: Graph, node: Node, *, is_asked: bool = False) -> None:
+    """What is asked for also runs on the CPU, so that its accuracy can be judged there."""
+    device = value(node).device
+    if dtype(node) not in _OUTPUT_DTYPES:
+        raise Declined("the kernel's result is float16, bfloat16 or float32")
+    reason = graph.target.why_unserved(Kernels.TENSOR_CORE, torch.bfloat16, device)
+    if reason and not (is_asked and device.type == "cpu"):
+        raise Declined(reason)
