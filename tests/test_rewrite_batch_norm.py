@@ -108,7 +108,7 @@ def test_the_exporters_leave_what_their_runtimes_fold(model, shape, replaced):
 @pytest.mark.parametrize("name", ["running statistics", "frozen statistics"])
 def test_on_the_kernels(name):
     case = CASES[name]
-    stock = case.function().cuda()
+    stock = case.function().cuda().bfloat16()
     model, exact = copy.deepcopy(stock), copy.deepcopy(stock).double()
     function, backend = compiled(model, Target.DEVICE, "aot_eager")
     pairs = (model, function), (stock, stock), (exact, exact)

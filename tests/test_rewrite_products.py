@@ -207,6 +207,17 @@ def test_fp8_quantises_again_what_was_written():
     torch.testing.assert_close((first, second), (torch.zeros(4, 16), torch.full((4, 16), 100.0)))
 
 
+@torch.no_grad()
+def test_fp8_leaves_a_head_but_not_a_hidden_layer_as_wide():
+    layers = nn.Linear(8, 20_000), nn.ReLU(), nn.Linear(20_000, 8), nn.Linear(8, 20_000)
+    model, backend = in_fp8(nn.Sequential(*layers), Target.ANY_DTYPE)
+    x = torch.randn(4, 8)
+    hidden = rounded_layer(rounded_layer(x, layers[0]).relu(), layers[2])
+    torch.testing.assert_close(model(x), layers[3](hidden))
+    replaced = [*["quantize"] * 4, *["scaled_gemm: bias"] * 2, "linear: bias"]
+    assert_findings(backend.graphs[0], Case(model, (), replaced, "head"))
+
+
 def test_fp8_leaves_training_alone_and_says_so():
     stock, x = nn.Sequential(nn.Linear(32, 16)).double(), torch.randn(4, 32).double()
     expected = stock(x)

@@ -71,7 +71,7 @@ def convolution_of(arg: Any) -> Convolution | None:
             padding = _named_padding(padding, weight, dilation)
         if padding is None:
             return None
-        window = (size for each in (stride, padding, dilation) for size in (each[0], each[-1]))
+        window = stride[0], stride[-1], padding[0], padding[-1], dilation[0], dilation[-1]
         conv = Convolution(x, weight, bias, None, *window, groups)
     else:
         return None

@@ -2,6 +2,7 @@
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_kernels.ops.activation import NONE, activate
 from torch_kernels.rewrite._finding import Declined
@@ -22,6 +23,7 @@ from torch_kernels.rewrite._target import HALVES, Kernels
 from torch_kernels.rewrite.patterns.linear import Layer, check_unquantised, layer_of, stock_layer
 
 _OUTPUT_DTYPES = (*HALVES, torch.float32)
+_SMALLEST_VOCABULARY = 20_000
 _PLAIN_RECIPES = ([0], [1])  # ScalingType.TensorWise and RowWise
 
 
@@ -68,12 +70,29 @@ def quantised_layer(graph: Graph, node: Node) -> None:
         raise Declined("its weight is sharded")
     if layer.bias is not None and not equal(shape(layer.bias), shape(layer.weight)[:1]):
         raise Declined("its bias is not a vector")
+    if _is_head(node):
+        # Logits are small differences of large sums. In FP8 they double GPT-2's perplexity.
+        raise Declined("a language model's head is too sensitive for FP8")
     out = _quantised_product(graph, layer, dtype(node))
     if layer.activation != NONE:
         out = graph.call(activate, out, layer.activation)
     if layer.residual is not None:
         out = graph.call(aten.add.Tensor, out, layer.residual)
     graph.replace({result: out})
+
+
+def _is_head(node: Node) -> bool:
+    """Whether a layer is as wide as a vocabulary, and no later layer reads its result."""
+    if not statically_known_true(shape(node)[-1] >= _SMALLEST_VOCABULARY):
+        return False
+    later, stack = set(node.users), list(node.users)
+    while stack:
+        user = stack.pop()
+        if calls(user, aten.linear, aten.matmul, aten.mm, aten.addmm, ours.linear):
+            return False
+        stack += (each for each in user.users if each not in later)
+        later.update(user.users)
+    return True
 
 
 def _quantised_product(graph: Graph, layer: Layer, out_dtype: torch.dtype) -> Node:
