@@ -16,7 +16,7 @@ def assert_accurate(ours, pytorch, exact, what="the result"):
 
     Both have the same shape, dtype, NaNs and infinities. Against `exact`, computed in float64,
     our largest error is at most twice PyTorch's, plus one unit in the last place of the largest
-    output. Each argument is a tensor, or a sequence of optional tensors.
+    output. FP8 results are equal. Each argument is a tensor, or a sequence of optional tensors.
     """
     if not isinstance(pytorch, torch.Tensor):
         for index, triple in enumerate(zip(ours, pytorch, exact, strict=True)):
@@ -35,6 +35,10 @@ def assert_accurate(ours, pytorch, exact, what="the result"):
         return
 
     info = torch.finfo(ours.dtype)
+    if info.bits == 8:
+        # A last place of FP8 would excuse nearly anything.
+        torch.testing.assert_close(ours.float(), pytorch.float(), rtol=0, atol=0, equal_nan=True)
+        return
     ours, pytorch, exact = to_float64(ours), to_float64(pytorch), exact.detach()
     finite = pytorch.isfinite()
     same_specials = (ours == pytorch) | (ours.isnan() & pytorch.isnan())

@@ -71,7 +71,7 @@ def any_placements_are_right(mesh, name, trials):
     """Whatever it takes to get there, on the samples of the table."""
     draw = random.Random(name)
     (op,) = (op for op in OPS if op.name == name)
-    trains = not name.startswith("_")
+    trains = op.differentiable and not name.startswith("_")
     for sample in op.samples:
         case = Case(op, sample)
         args = case.args("cpu", torch.float64)
@@ -150,6 +150,10 @@ def _loss(t, reduction):
     return _x(t, S(0)), _whole(t, 24, 16), targets, _whole(t, 24), -100, reduction
 
 
+def _ends(t):
+    return torch.tensor([2, 2, 6], device=t.device), R
+
+
 _SCATTERED = {"forward": {"scatter": 1}, "backward": {"gather": 1}}
 
 LAYOUTS = {
@@ -199,6 +203,25 @@ LAYOUTS = {
     "gated_mlp": Layout(ops.gated_mlp, lambda t: (_x(t), *_gated(t), _x(t)), [P]),
     "gated_mlp by batch": Layout(
         ops.gated_mlp, lambda t: (_x(t, S(0)), *[_whole(t, 16, 16)] * 3), [S(0)]
+    ),
+    "experts by columns": Layout(
+        ops.grouped_gemm,
+        lambda t: ((t(7, 16), R), (t(3, 16, 25), S(2)), _ends(t), (t(3, 25), R), GELU),
+        [S(1)],
+    ),
+    "experts by rows": Layout(
+        ops.grouped_gemm,
+        lambda t: ((t(7, 25), S(1)), (t(3, 25, 16), S(1)), _ends(t), (t(3, 16), R)),
+        [P],
+    ),
+    "conv2d by batch": Layout(
+        ops.conv2d, lambda t: ((t(3, 5, 4, 4), S(0)), (t(7, 5, 3, 3), R), (t(7), R)), [S(0)]
+    ),
+    "conv2d by filters": Layout(
+        ops.conv2d, lambda t: ((t(3, 5, 4, 4), R), (t(7, 5, 3, 3), S(0)), (t(7), R)), [S(1)]
+    ),
+    "conv2d by channels": Layout(
+        ops.conv2d, lambda t: ((t(3, 5, 4, 4), S(1)), (t(7, 5, 3, 3), S(1)), (t(7), R)), [P]
     ),
     "gelu": Layout(ops.gelu, lambda t: (_x(t, S(2)),), [S(2)]),
     "gelu of a sum": Layout(ops.gelu, lambda t: (_x(t, P),), [R], {"reduce": 1}),
@@ -365,6 +388,23 @@ def heads_merge_as_a_view(mesh):
         return torch_kernels.attention(heads, heads, heads).transpose(1, 2).view(3, 5, 32)
 
     assert_same(attend(spread(x, mesh, S(2))), attend(x))
+
+
+def batch_norm_sees_the_whole_batch(mesh):
+    make = Maker("cpu", torch.float64)
+    x, weight = with_grad((make(3, 5, 4), make(5)))
+    for training, dim, sent in ((True, 0, {"gather": 1}), (True, 1, {}), (False, 0, {})):
+        whole = x, make(5), make(5).abs(), weight
+        sharded = spread(x, mesh, S(dim)), *(spread(v, mesh, S(0) if dim else R) for v in whole[1:])
+        sharded = sharded[0], sharded[1].clone(), sharded[2].clone(), sharded[3]
+        with counting() as counts:
+            out = torch_kernels.batch_norm(*sharded, training=training)
+        assert counts == sent
+        expected = torch.nn.functional.batch_norm(*whole, training=training)
+        assert_same((out, *sharded[1:3]), (expected, *whole[1:3]))
+        grads = [make.like(x)]
+        gradients = _gradients(out, sharded, incoming_for(out, grads))
+        assert_same(gradients, _gradients(expected, whole, grads))
 
 
 def unused_outputs_leave_no_gradient(mesh):

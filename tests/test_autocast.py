@@ -30,6 +30,9 @@ OP = {op.name: op for op in OPS}
         ("attention", "padded"),
         ("attention", "bias"),
         ("multi_head_attention", "padded"),
+        ("grouped_gemm", "experts"),
+        ("conv2d", "everything"),
+        ("conv2d", "residual_then_silu"),
     ],
 )
 @dtypes(*HALF_DTYPES)

@@ -23,33 +23,33 @@ from op_table import (
     RELU,
     Maker,
     dtypes,
-    every_case,
+    every_gradient_case,
     pytorch_gelu,
     pytorch_gemm,
     pytorch_linear,
     twice_differentiable,
-    typical_cases,
+    typical_gradient_cases,
 )
 from torch.utils.checkpoint import checkpoint
 
 K = torch.ops.Kernels
 
 
-@every_case
+@every_gradient_case
 @dtypes(*HALF_DTYPES)
 def test_our_gradients(case, dtype, device):
     with our_backward(device):
         assert_trains_alike(case.ours, case.pytorch, *case.args(device, dtype))
 
 
-@every_case
+@every_gradient_case
 def test_gradients_of_the_fallback(case):
     args = case.args("cpu", torch.float64)
     expected, grads = values_and_gradients(case.pytorch, args)
     torch.testing.assert_close(values_and_gradients(case.ours, args, grads)[0], expected)
 
 
-@typical_cases
+@typical_gradient_cases
 def test_float32_gradients(case, device):
     assert_trains_alike(case.ours, case.pytorch, *case.args(device, torch.float32))
 
@@ -63,7 +63,7 @@ def penalty_gradients(function, args):
     return torch.autograd.grad(penalty, floating(args), materialize_grads=True)
 
 
-@every_case
+@every_gradient_case
 def test_second_order(case):
     args = case.args("cpu", torch.float64)
     with RecordOps():
@@ -71,7 +71,7 @@ def test_second_order(case):
     torch.testing.assert_close(ours, penalty_gradients(case.pytorch, args))
 
 
-@typical_cases
+@typical_gradient_cases
 def test_second_order_in_half_precision(case, device, on_hopper):
     args = case.args(device, torch.bfloat16)
     if case.op.name in ("attention", "multi_head_attention") and device == "cuda" and not on_hopper:
@@ -86,7 +86,7 @@ def test_second_order_in_half_precision(case, device, on_hopper):
         assert_accurate(ours, penalty_gradients(case.pytorch, args), exact)
 
 
-@typical_cases
+@typical_gradient_cases
 def test_against_finite_differences(case):
     args = with_grad(case.args("cpu", torch.float64))
     with RecordOps():
@@ -104,7 +104,7 @@ def test_second_order_when_one_argument_derives_from_another():
     torch.testing.assert_close(ours, penalty_gradients(tied(pytorch_linear), args))
 
 
-@typical_cases
+@typical_gradient_cases
 def test_each_argument_alone_may_need_a_gradient(case):
     args = case.args("cpu", torch.float64)
 
@@ -144,7 +144,7 @@ def test_shared_incoming_gradient(device):
         assert_trains_alike(our_block, pytorch_block, *block_args(device))
 
 
-@typical_cases
+@typical_gradient_cases
 @pytest.mark.parametrize("incoming", ["stride_0", "transposed"])
 def test_strided_incoming_gradient(case, incoming, device):
     def consumed(function):
@@ -190,7 +190,7 @@ def test_checkpointing_gives_the_same_gradients(use_reentrant, device):
     assert all(torch.equal(a.grad, b.grad) for a, b in zip(plain, checkpointed, strict=True))
 
 
-@typical_cases
+@typical_gradient_cases
 def test_the_output_may_be_modified_in_place(case, device):
     if "attention" in case.op.name:
         pytest.skip("its backward reads the output, as SDPA's does")

@@ -6,7 +6,7 @@ import pytest
 import torch
 from accuracy import assert_accurate, assert_matches, to_float64
 from differentiation import as_tuple, assert_trains_alike, values_and_gradients, with_grad
-from op_table import GELU, Maker, every_case, pytorch_gelu, pytorch_linear, typical_cases
+from op_table import GELU, Maker, every_gradient_case, pytorch_gelu, pytorch_linear, typical_cases
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch.autograd import forward_ad
@@ -55,11 +55,16 @@ def our_nodes(graph):
 
 @typical_cases
 def test_opcheck(case, device):
-    results = torch.library.opcheck(case.ours, with_grad(case.args(device, torch.bfloat16)))
+    args = case.args(device, torch.bfloat16)
+    checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+    if args[0].dtype != torch.float8_e4m3fn:  # This check does arithmetic on the arguments.
+        checks.append("test_schema")
+    args = with_grad(args) if case.op.differentiable else args
+    results = torch.library.opcheck(case.ours, args, test_utils=checks)
     assert set(results.values()) == {"SUCCESS"}
 
 
-@every_case
+@every_gradient_case
 def test_compiled_values_and_gradients(case):
     compiled = torch.compile(Call(case.ours), backend="aot_eager", fullgraph=True)
     assert_trains_alike(compiled, case.pytorch, *case.args("cpu", torch.bfloat16))
@@ -139,10 +144,14 @@ def test_forward_mode_inside_a_compiled_function_is_right_or_an_error():
 @typical_cases
 def test_export_keeps_the_op(case, device):
     args = case.args(device, torch.bfloat16)
-    program = torch.export.export(Call(case.ours), args)
+    # A dtype cannot be an input of a program.
+    count = len(args) - isinstance(args[-1], torch.dtype)
+    module = Call(lambda *inputs: case.ours(*inputs, *args[count:]))
+    program = torch.export.export(module, args[:count])
     assert our_nodes(program.graph) == [case.ours.name()]
     exact = as_tuple(case.pytorch(*map(to_float64, args)))
-    assert_accurate(as_tuple(program.module()(*args)), as_tuple(case.pytorch(*args)), exact)
+    outputs = as_tuple(program.module()(*args[:count]))
+    assert_accurate(outputs, as_tuple(case.pytorch(*args)), exact)
 
 
 @pytest.mark.parametrize("strict", [False, True])

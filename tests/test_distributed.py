@@ -60,6 +60,7 @@ def test_compile(ranks, name):
         sharded_ops.autocast_gives_the_unsharded_dtypes,
         sharded_ops.dropout_keeps_replicas_equal,
         sharded_ops.heads_merge_as_a_view,
+        sharded_ops.batch_norm_sees_the_whole_batch,
         sharded_ops.unused_outputs_leave_no_gradient,
         sharded_ops.modified_saved_tensors_are_noticed,
         sharded_ops.bad_calls_fail_on_every_rank,

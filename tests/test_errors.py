@@ -10,6 +10,12 @@ import torch_kernels
 K = torch.ops.Kernels
 LOSS = "linear_cross_entropy"
 
+
+def _scaled(t, depth=4, scales=()):
+    a, b = (t(rows, 4, dtype=torch.float8_e4m3fn) for rows in (4, depth))
+    return a, b, t(*scales, dtype=t.wide), t(dtype=t.wide)
+
+
 # name: (op, its arguments, what the message must mention)
 BAD_SHAPES = {
     "inner sizes": ("gemm", lambda t: (t(4, 5), t(6, 7)), ("5", "6")),
@@ -31,8 +37,31 @@ BAD_SHAPES = {
     "second weight": ("multi_linear_2", lambda t: (t(4, 4), t(6, 4), t(6, 5)), ("weight1", "5")),
     "targets": (LOSS, lambda t: (t(4, 4), t(6, 4), t.targets(6, 3)), ("target", "3")),
     "soft targets": (LOSS, lambda t: (t(4, 4), t(6, 4), t(4)), ("target", "bfloat16")),
+    "group depth": ("grouped_gemm", lambda t: (t(4, 5), t(2, 6, 7), t.targets(4, 2)), ("b", "5")),
+    "one matrix": ("grouped_gemm", lambda t: (t(4, 5), t(5, 7), t.targets(4, 5)), ("b", "groups")),
+    "offsets": ("grouped_gemm", lambda t: (t(4, 5), t(2, 5, 7), t.targets(4, 3)), ("offsets", "3")),
+    "FP8 depth": ("scaled_gemm", lambda t: _scaled(t, depth=5), ("b", "5")),
+    "row scales": ("scaled_gemm", lambda t: _scaled(t, scales=(3, 1)), ("scale_a", "3")),
+    "channels": ("conv2d", lambda t: (t(1, 3, 5, 5), t(4, 2, 3, 3)), ("weight", "3")),
+    "window": ("conv2d", lambda t: (t(1, 3, 1, 5), t(4, 3, 3, 3)), ("x", "height")),
+    "image residual": (
+        "conv2d",
+        lambda t: (t(1, 3, 5, 5), t(4, 3, 3, 3), None, t(2, 4, 3, 3)),
+        ("residual", "2"),
+    ),
+    "running_var": ("batch_norm", lambda t: (t(2, 3, 4), t(3), t(4)), ("running_var", "4")),
 }
 BAD_CALLS = BAD_SHAPES | {
+    "real offsets": ("grouped_gemm", lambda t: (t(4, 5), t(2, 5, 7), t(2)), ("offsets", "int32")),
+    "unquantised": ("scaled_gemm", lambda t: (t(4, 4), *_scaled(t)[1:]), ("a", "float8_e4m3fn")),
+    "half scale": ("scaled_gemm", lambda t: (*_scaled(t)[:3], t()), ("scale_b", "float32")),
+    "quantised twice": ("quantize", lambda t: _scaled(t)[:1], ("x", "float8_e4m3fn")),
+    "stride": ("conv2d", lambda t: (t(1, 1, 5, 5), t(1, 1, 3, 3), None, None, 0), ("stride_h",)),
+    "statistics dtype": (
+        "batch_norm",
+        lambda t: (t(2, 3), t(3).double(), t(3)),
+        ("running_mean", "float64"),
+    ),
     "w_down dtype": (
         "gated_mlp",
         lambda t: (t(4, 4), t(6, 4), t(6, 4), t(4, 6).float()),

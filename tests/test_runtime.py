@@ -7,7 +7,7 @@ import pytest
 import torch
 from accuracy import assert_accurate, assert_matches, to_float64
 from differentiation import tensors, values_and_gradients
-from op_table import Maker, pytorch_linear, typical_cases
+from op_table import Maker, pytorch_linear, typical_cases, typical_gradient_cases
 
 K = torch.ops.Kernels
 
@@ -28,8 +28,9 @@ def test_work_is_queued_on_the_current_stream(case):
 
 
 @pytest.mark.gpu
-@typical_cases
-def test_forward_and_backward_replay_in_a_cuda_graph(case):
+@typical_gradient_cases
+def test_forward_and_backward_replay_in_a_cuda_graph(case, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)  # For conv2d's gradients.
     args, new_args = (case.args("cuda", torch.bfloat16, seed) for seed in (0, 1))
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())

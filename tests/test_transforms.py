@@ -13,7 +13,7 @@ from differentiation import (
     is_floating,
     our_backward,
 )
-from op_table import Maker, every_case, typical_cases
+from op_table import Maker, every_case, typical_cases, typical_gradient_cases
 from torch.autograd import forward_ad
 
 BATCH = 3
@@ -61,7 +61,7 @@ def test_vmap_over_any_of_the_arguments(case):
         torch.testing.assert_close(ours, looped(case.pytorch, dims)(*args), msg=f"dims {dims}")
 
 
-@typical_cases
+@typical_gradient_cases
 def test_vmap_values_and_gradients_in_half_precision(case, device):
     every_way = mapped_dims(case.args("cpu", torch.bfloat16), 0)
     for dims in (every_way[0], every_way[len(every_way) // 2], every_way[-1]):
@@ -127,7 +127,7 @@ def hessian_vector_product(function, *primals):
     return func_jvp(lambda *args: func_grad(function, *args), *primals)[1]
 
 
-@typical_cases
+@typical_gradient_cases
 @pytest.mark.parametrize("transform", [func_grad, func_jvp, dual_tensors])
 def test_first_order_transforms(case, transform, device):
     args = case.args(device, torch.bfloat16)
@@ -137,7 +137,7 @@ def test_first_order_transforms(case, transform, device):
     assert_accurate(transform(ours, *primals), transform(pytorch, *primals), exact)
 
 
-@typical_cases
+@typical_gradient_cases
 @pytest.mark.parametrize("transform", [per_sample_gradients, hessian_vector_product])
 def test_nested_transforms(case, transform):
     args = case.args("cpu", torch.float64)

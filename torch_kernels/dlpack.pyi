@@ -240,5 +240,63 @@ def multi_head_attention(
 ) -> _T:
     """Attention over `(batch, seq, heads * head_dim)` tensors."""
 
+def grouped_gemm(
+    a: _T,
+    b: _Tensor,
+    offsets: _Tensor,
+    bias: _Tensor | None = None,
+    activation: int = 0,
+    *,
+    stream: _Stream = None,
+) -> _T:
+    """`activation(a[rows] @ b[group] + bias[group])`, where `offsets` has each group's end row."""
+
+def scaled_gemm(
+    a: _T,
+    b: _Tensor,
+    scale_a: _Tensor,
+    scale_b: _Tensor,
+    bias: _Tensor | None = None,
+    out_dtype: object = None,
+    *,
+    stream: _Stream = None,
+) -> _T:
+    """`(a @ b) * scale_a * scale_b + bias` of float8_e4m3fn operands, by default in bfloat16."""
+
+def quantize(x: _T, per_row: bool = True, *, stream: _Stream = None) -> tuple[_T, _T]:
+    """`x / scale` in float8_e4m3fn, and that float32 scale: one for each row, or one for all."""
+
+def conv2d(
+    x: _T,
+    weight: _Tensor,
+    bias: _Tensor | None = None,
+    residual: _Tensor | None = None,
+    stride_h: int = 1,
+    stride_w: int = 1,
+    padding_h: int = 0,
+    padding_w: int = 0,
+    dilation_h: int = 1,
+    dilation_w: int = 1,
+    groups: int = 1,
+    activation: int = 0,
+    residual_first: bool = False,
+    *,
+    stream: _Stream = None,
+) -> _T:
+    """`activation(convolution + bias) + residual`, for x of `(batch, channels, height, width)`."""
+
+def batch_norm(
+    x: _T,
+    running_mean: _Tensor,
+    running_var: _Tensor,
+    weight: _Tensor | None = None,
+    bias: _Tensor | None = None,
+    eps: float = 1e-5,
+    activation: int = 0,
+    *,
+    stream: _Stream = None,
+) -> _T:
+    """Batch norm of `(batch, channels, ...)` by the given statistics, then the activation."""
+
 def synchronize() -> None:
     """Waits for every queued op, and lets go of their inputs."""

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import torch_kernels
-from op_table import attention, layers, norms, products, rope
+from op_table import attention, batch_norm, convolution, fp8, grouped, layers, norms, products, rope
 from op_table.attention import ATTENTION_SAMPLES, pytorch_attention, twice_differentiable
 from op_table.base import ACTIVATIONS, GELU, GELU_TANH, HALF_DTYPES, NONE, RELU, SILU, Maker, Op
 from op_table.products import (
@@ -22,7 +22,9 @@ from op_table.products import (
     pytorch_linear_forward,
 )
 
-OPS = (*products.OPS, *attention.OPS, *layers.OPS, *norms.OPS, *rope.OPS)
+_FAMILIES = products, attention, layers, norms, rope, grouped, fp8, convolution, batch_norm
+OPS = tuple(op for family in _FAMILIES for op in family.OPS)
+DIFFERENTIABLE_OPS = tuple(op for op in (*OPS, *batch_norm.FUNCTIONS) if op.differentiable)
 NATIVE_OPS = tuple(op for op in OPS if op.backend is None)
 
 
@@ -32,7 +34,7 @@ class Case(NamedTuple):
 
     @property
     def ours(self):
-        return getattr(torch.ops.Kernels, self.op.name).default
+        return self.op.function or getattr(torch.ops.Kernels, self.op.name).default
 
     @property
     def pytorch(self):
@@ -49,6 +51,12 @@ def _parametrize(cases):
 every_case = _parametrize([Case(op, name) for op in OPS for name in op.samples])
 native_cases = _parametrize([Case(op, name) for op in NATIVE_OPS for name in op.samples])
 typical_cases = _parametrize([Case(op, name) for op in OPS for name in op.typical])
+every_gradient_case = _parametrize(
+    [Case(op, name) for op in DIFFERENTIABLE_OPS for name in op.samples]
+)
+typical_gradient_cases = _parametrize(
+    [Case(op, name) for op in DIFFERENTIABLE_OPS for name in op.typical]
+)
 
 
 def dtypes(*choices):

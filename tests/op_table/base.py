@@ -53,6 +53,8 @@ class Op(NamedTuple):
     unserved: tuple[str, ...] = ()  # The samples that run the reference even on Hopper.
     backend: str | None = None  # Set for the ops that are not in the native op table.
     mapped_in_one_call: tuple[int, ...] | None = None  # Positions, if vmap cannot map them all so.
+    differentiable: bool = True  # Whether all floating arguments and outputs take gradients.
+    function: Callable | None = None  # Runs in place of the op of that name.
 
     @property
     def needs_hopper(self):

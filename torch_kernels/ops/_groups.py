@@ -58,8 +58,23 @@ def _find_groups(indices: Tensor, ends: Tensor) -> Tensor:
     return (indices[:, None] >= ends).sum(1).clamp(max=ends.shape[0] - 1)
 
 
+def check_shapes(a: Tensor, b: Tensor, offsets: Tensor, bias: Tensor | None) -> None:
+    """For traced and transformed calls, which the core does not see. Gathers would hide these."""
+    if a.dim() != 2 or b.dim() != 3 or a.shape[1] != b.shape[1] or offsets.shape != b.shape[:1]:
+        raise RuntimeError(
+            f"grouped_gemm: a, b and offsets have shapes {list(a.shape)}, {list(b.shape)} and "
+            f"{list(offsets.shape)}, but need (tokens, K), (groups, K, N) and (groups,)"
+        )
+    if bias is not None and bias.shape != (b.shape[2:] if bias.dim() == 1 else b.shape[::2]):
+        raise RuntimeError(
+            f"grouped_gemm: bias has shape {list(bias.shape)}, but needs (groups, N) or (N,) to "
+            f"match b of shape {list(b.shape)}"
+        )
+
+
 def tiled_product(a: Tensor, b: Tensor, offsets: Tensor, bias: Tensor | None) -> Tensor:
     """`a[rows] @ b[group] + bias[group]` for the rows of each group."""
+    check_shapes(a, b, offsets, bias)
     if b.shape[0] == 0:
         return a[:, :0] @ b.flatten(0, 1)
     tiling = _Tiling(offsets, a.shape[0])

@@ -58,10 +58,11 @@ def register(
             _register_autocast(row, autocast, device_type)
 
 
-def register_backward(row: Row) -> None:
+def register_backward(row: Row, fake: Callable[..., Any] | None = None) -> None:
     """Completes a row that only backward formulas call, with operands that are already cast."""
     # A rule that casts nothing still keeps autocast out of the reference.
-    register(row, vmap=functools.partial(map_reference, row), autocast=lambda cast, *args: args)
+    vmap = functools.partial(map_reference, row)
+    register(row, vmap=vmap, autocast=lambda cast, *args: args, fake=fake)
 
 
 def register_composite(schema: str, function: Callable[..., Any]) -> None:

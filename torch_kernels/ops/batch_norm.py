@@ -1,6 +1,5 @@
 """Batch normalisation with a fused activation, for inference and for training."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +16,7 @@ from torch_kernels.ops._autograd import (
     is_transformed,
 )
 from torch_kernels.ops._batch_norm_backward import batch_norm_backward, like_input, wide_dtype
-from torch_kernels.ops._batching import is_any_mapped, map_reference, sample_rank
+from torch_kernels.ops._batching import batch_first, is_any_mapped, map_reference, sample_rank
 from torch_kernels.ops._layer import absent
 from torch_kernels.ops._registration import register
 from torch_kernels.ops._row import NativeRow
@@ -201,12 +200,23 @@ def _inference_vmap(
     return _inference.op(x.flatten(0, 1), *rest).unflatten(0, x.shape[:2]), 0
 
 
+def _training_vmap(info: Any, dims: Sequence[int | None], *args: Any) -> tuple[Any, Any]:
+    """Each sample has statistics of its own, so the mapped dimension joins the channels."""
+    x, *vectors = (
+        None if tensor is None else batch_first(tensor, dim, info.batch_size)
+        for tensor, dim in zip(args[:5], dims, strict=False)
+    )
+    if x is None or x.dim() < 3 or any(each is not None and each.dim() != 2 for each in vectors):
+        raise RuntimeError("batch_norm: x needs a rank of at least 2, and the other tensors of 1")
+    joined = (None if each is None else each.flatten() for each in vectors)
+    out, statistics, *new = _training.op(x.transpose(0, 1).flatten(1, 2), *joined, *args[5:])
+    sizes = info.batch_size, x.shape[2]
+    new = [each.view(sizes[0], 0 if vectors[0] is None else sizes[1]) for each in new]
+    return (out.unflatten(1, sizes), statistics.unflatten(1, sizes), *new), (1, 1, 0, 0)
+
+
 _inference = NativeRow("batch_norm", _inference_reference)
 register(_inference, derivative=Derivative(_inference_forward, _backward), vmap=_inference_vmap)
 
 _training = NativeRow("_batch_norm_training", _training_reference)
-register(
-    _training,
-    derivative=Derivative(_training_forward, _backward),
-    vmap=functools.partial(map_reference, _training),
-)
+register(_training, derivative=Derivative(_training_forward, _backward), vmap=_training_vmap)

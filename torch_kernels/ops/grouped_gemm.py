@@ -132,6 +132,16 @@ def _weight_gradient(
     return products(a, grad, offsets).contiguous()
 
 
+# On symbolic sizes, the tiling would take seconds to tell these shapes.
+def _fake_product(a: Tensor, b: Tensor, offsets: Tensor, bias: Tensor | None) -> Tensor:
+    _groups.check_shapes(a, b, offsets, bias)
+    return a.new_empty(a.shape[0], b.shape[2])
+
+
+def _fake_outer_products(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
+    return left.new_empty(offsets.shape[0], left.shape[1], right.shape[1])
+
+
 def _make_row(name: str, function: Any, tiled: Any, looped: Any) -> NativeRow:
     def reference(*args: Any) -> Any:
         return function(tiled, *args)
@@ -221,10 +231,16 @@ register(
     derivative=Derivative(_forward, _backward, always),
     autocast=_autocast,
     vmap=functools.partial(_vmap, _grouped_gemm),
+    fake=functools.partial(_activated, _fake_product),
 )
 
 _grouped_forward = _make_row("_grouped_gemm_forward", _with_preactivation, *_PRODUCTS)
-register(_grouped_forward, autocast=_autocast, vmap=functools.partial(_vmap, _grouped_forward))
+register(
+    _grouped_forward,
+    autocast=_autocast,
+    vmap=functools.partial(_vmap, _grouped_forward),
+    fake=functools.partial(_with_preactivation, _fake_product),
+)
 
 _weight_backward = _make_row(
     "_grouped_gemm_weight_backward",
@@ -232,4 +248,4 @@ _weight_backward = _make_row(
     _groups.tiled_outer_products,
     _groups.looped_outer_products,
 )
-register_backward(_weight_backward)
+register_backward(_weight_backward, functools.partial(_weight_gradient, _fake_outer_products))
