@@ -17,6 +17,7 @@ from torch.testing import assert_close
 
 import torch_kernels
 from torch_kernels import _native
+from torch_kernels.ops.fp8_linear import fp8_linear
 
 ops = torch.ops.Kernels
 R, P, S = Replicate(), Partial(), Shard
@@ -405,6 +406,26 @@ def batch_norm_sees_the_whole_batch(mesh):
         grads = [make.like(x)]
         gradients = _gradients(out, sharded, incoming_for(out, grads))
         assert_same(gradients, _gradients(expected, whole, grads))
+
+
+def fp8_products_send_nothing(mesh):
+    make = Maker("cpu", torch.float32)
+    x, weight, bias = make(3, 5, 16), make(9, 16), make(9)
+    for placements, expected in (((S(1), R, R), S(1)), ((R, S(0), S(0)), S(2))):
+        sharded = [spread(t, mesh, p) for t, p in zip((x, weight, bias), placements, strict=True)]
+        with counting() as counts:
+            out = fp8_linear(*sharded)
+        assert (out.placements, counts) == ((expected,), {})
+        assert_same(out, fp8_linear(x, weight, bias))
+
+    # One scale is that of all ranks' values.
+    (a, scale_a), (b, scale_b) = (ops.quantize(t, False) for t in (x, weight))
+    assert_same(ops.quantize(spread(x, mesh, S(0)), False)[1], scale_a)
+    rest = [spread(t, mesh, R) for t in (scale_a, scale_b, bias)]
+    operands = spread(a, mesh, S(2)), spread(b.T, mesh, S(0))
+    out = ops.scaled_gemm(*operands, *rest, torch.float32)
+    assert out.placements == (P,)
+    assert_same(out, ops.scaled_gemm(a, b.T, scale_a, scale_b, bias, torch.float32))
 
 
 def unused_outputs_leave_no_gradient(mesh):

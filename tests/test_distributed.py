@@ -12,7 +12,7 @@ if not dist.is_available():
 
 import parallel_models
 import sharded_ops
-from op_table import NATIVE_OPS
+from op_table import NATIVE_OPS, fp8
 from ranks import Ranks
 from sharded_ops import LAYOUTS
 
@@ -39,7 +39,8 @@ def test_a_layout_gives_the_right_values_and_sends_only_what_it_must(ranks, name
     ranks.run(sharded_ops.layout_holds, name)
 
 
-@pytest.mark.parametrize("name", [op.name for op in NATIVE_OPS])
+# gloo cannot send FP8.
+@pytest.mark.parametrize("name", [op.name for op in NATIVE_OPS if op not in fp8.OPS])
 def test_any_placements_are_right(ranks, name):
     ranks.run(sharded_ops.any_placements_are_right, name, 2)
 
@@ -61,6 +62,7 @@ def test_compile(ranks, name):
         sharded_ops.dropout_keeps_replicas_equal,
         sharded_ops.heads_merge_as_a_view,
         sharded_ops.batch_norm_sees_the_whole_batch,
+        sharded_ops.fp8_products_send_nothing,
         sharded_ops.unused_outputs_leave_no_gradient,
         sharded_ops.modified_saved_tensors_are_noticed,
         sharded_ops.bad_calls_fail_on_every_rank,
