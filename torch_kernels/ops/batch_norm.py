@@ -76,12 +76,14 @@ def batch_norm(
 
 
 def _overwrite(buffers: list[Tensor], values: list[Tensor]) -> None:
-    with torch.no_grad():
-        if type(buffers[0]) is Tensor and not torch.compiler.is_compiling():
-            torch._foreach_copy_(buffers, values)  # One launch.
-        else:
-            for buffer, value in zip(buffers, values, strict=True):
-                buffer.copy_(value)
+    if not torch.compiler.is_compiling():
+        # PyTorch's update does not count as a version, which a checkpoint that saved them refuses.
+        buffers = [buffer.data for buffer in buffers]
+        if type(values[0]) is Tensor:  # DTensors lack this op, which takes one launch.
+            torch._foreach_copy_(buffers, values)
+            return
+    for buffer, value in zip(buffers, values, strict=True):
+        buffer.copy_(value)
 
 
 def _widened(x: Tensor, *vectors: Tensor | None) -> list[Any]:
