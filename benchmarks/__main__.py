@@ -3,6 +3,7 @@
 import argparse
 import gc
 import sys
+import time
 import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 
 from benchmarks import recorded, report
 from benchmarks.attention_race import measure_attention, measure_memory
+from benchmarks.family_workers import race_in_workers
 from benchmarks.layer_workers import Worker, compiled_workers
 from benchmarks.suites import DTYPES, HOST, MEMORY, SUITES
 from torch_kernels import _native
@@ -76,6 +78,11 @@ def _show(entry: BenchmarkEntry) -> BenchmarkEntry:
     return entry
 
 
+def _show_variants(variants: Sequence[BenchmarkEntry], *notes: str) -> None:
+    cells = (f"{heading} {cell}" for heading, cell in report.case_row(variants).items())
+    print(variants[0].module_name, *cells, variants[0].kernel, *notes, sep=" | ", flush=True)
+
+
 def _run_attention(group: str) -> list[BenchmarkEntry]:
     # A failed group's tensors must not be freed while this one counts its memory.
     gc.collect()
@@ -99,17 +106,42 @@ def _run_group(group: str, workers: Sequence[Worker]) -> list[BenchmarkEntry]:
         return [_show(entry) for entry in _race(group)]
     entries = []
     for variants in (case for w in workers if w.group == group for case in w.race()):
-        cells = (f"{heading} {cell}" for heading, cell in report.case_row(variants).items())
-        print(group, *cells, variants[0].kernel, sep=" | ", flush=True)
+        _show_variants(variants)
         entries += variants
     return entries
 
 
+def _run_family(groups: Sequence[str], run: BenchmarkReport, output: Path | None) -> int:
+    """Fills `run`, saving it after each case, and returns the exit status."""
+    start, status = time.monotonic(), 0
+    cases = {group: SUITES[group].family_cases for group in groups}
+    for group, case, outcome in race_in_workers(cases):
+        if error := outcome.exception():
+            traceback.print_exception(error)
+            print(f"FAILED, so {group} lacks {case.label}: {error}", file=sys.stderr, flush=True)
+            status = 1
+            continue
+        _show_variants(outcome.result(), f"at {time.monotonic() - start:.1f} s")
+        run.entries += outcome.result()
+        run.entries.sort(key=_place)
+        if output:
+            run.save_json(output)
+    return status
+
+
+def _place(entry: BenchmarkEntry) -> tuple[int, int]:
+    group = entry.module_name
+    return list(SUITES).index(group), SUITES[group].labels(group).index(entry.test_name)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parse_arguments(argv)
-    run, status = BenchmarkReport(), 0
+    run = BenchmarkReport()
     torch.manual_seed(0)
     groups = list(dict.fromkeys(arguments.groups or SUITES))
+    family = [group for group in groups if SUITES[group].family_cases]
+    status = _run_family(family, run, arguments.output)
+    groups = [group for group in groups if group not in family]
     layers = {group: cases for group in groups if (cases := SUITES[group].layer_cases)}
     with compiled_workers(layers) as workers:
         for group in groups:

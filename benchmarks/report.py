@@ -78,12 +78,14 @@ def _layer_row(entries: Sequence[BenchmarkEntry]) -> dict[str, str]:
     row |= {"Our rate": _rate(our), "Speed-up": f"{our.speedup:.2f}x"}
     if STREAM in variants:
         row["Of the stream"] = f"{variants[STREAM].latency_ms / our.latency_ms:.2f}x"
+    if our.memory_mb is None:
+        return row
     if SUITES[our.module_name].layer_cases[0].memory == "saved":
         heading, peer = "Saved, MB: ours / eager's", variants[BASELINE]
     else:
         heading = "Peak, MB: ours / the peer's"
         peer = min((e for e in entries if e.variant in PEERS), key=lambda e: e.latency_ms)
-    if our.memory_mb is not None and peer.memory_mb is not None:
+    if peer.memory_mb is not None:
         share = format_ratio(our.memory_mb / peer.memory_mb if peer.memory_mb else math.nan)
         row[heading] = f"{our.memory_mb:.0f} / {peer.memory_mb:.0f} = {share}"
     return row
@@ -119,7 +121,7 @@ def _memory_row(entries: Sequence[BenchmarkEntry]) -> dict[str, str]:
 def case_row(entries: Sequence[BenchmarkEntry]) -> dict[str, str]:
     """The cells of one case by heading, in a group that has an entry for each variant."""
     group = entries[0].module_name
-    if SUITES[group].layer_cases:
+    if not SUITES[group].attention_cases:
         return _layer_row(entries)
     return _memory_row(entries) if group == MEMORY else _attention_row(entries)
 
@@ -132,7 +134,7 @@ def _variant_details(results: BenchmarkReport, group: str) -> str:
 
 
 def _details(results: BenchmarkReport, group: str) -> str:
-    if SUITES[group].layer_cases or SUITES[group].attention_cases:
+    if SUITES[group].has_variants:
         return _variant_details(results, group)
     rows = [
         [
@@ -201,12 +203,22 @@ def main(argv: Sequence[str] | None = None) -> None:
         metavar="FILE",
         help="first record the groups in these files from `python -m benchmarks --output`",
     )
+    parser.add_argument(
+        "--without",
+        nargs="+",
+        choices=SUITES,
+        default=[],
+        metavar="GROUP",
+        help="leave out these groups of those files, such as one in which a case failed",
+    )
+    arguments = parser.parse_args(argv)
     results = BenchmarkReport.from_json(recorded.PATH)
-    for path in parser.parse_args(argv).merge:
+    for path in arguments.merge:
         try:
             run = BenchmarkReport.from_json(path)
         except (OSError, ValueError) as error:
             parser.error(str(error))
+        run.entries = [e for e in run.entries if e.module_name not in arguments.without]
         try:
             results = recorded.merge(results, run)
         except ValueError as error:

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from benchmarks import attention, layers, workloads
+import torch
+
+from benchmarks import attention, family, layers, workloads
 from torch_kernels.benchmark import Workload
 
 DTYPES = ("bfloat16", "float16")
@@ -23,6 +25,7 @@ class Suite:
         in_readme: Whether it is among the headline figures.
         layer_cases: For a fused layer, these take the place of `cases`.
         attention_cases: And these do for `torch_kernels.attention`.
+        family_cases: And these for grouped and FP8 products, convolution and batch norm.
     """
 
     title: str
@@ -32,13 +35,19 @@ class Suite:
     in_readme: bool = True
     layer_cases: Sequence[layers.LayerCase] = ()
     attention_cases: Sequence[attention.AttentionCase] = ()
+    family_cases: Sequence[family.FamilyCase] = ()
+
+    @property
+    def has_variants(self) -> bool:
+        """Whether a case has an entry for each of its peers."""
+        return bool(self.layer_cases or self.attention_cases or self.family_cases)
 
     @property
     def dtypes(self) -> tuple[str, ...]:
-        return DTYPES[:1] if self.layer_cases or self.attention_cases else DTYPES
+        return DTYPES[:1] if self.has_variants else DTYPES
 
     def labels(self, group: str) -> list[str]:
-        cases = self.layer_cases or self.attention_cases or self.cases(group)
+        cases = self.layer_cases or self.attention_cases or self.family_cases or self.cases(group)
         return [case.label for case in cases]
 
 
@@ -49,6 +58,7 @@ _DENSE = _SHAPES["model"] + _SHAPES["square"]
 # The cost model is never fitted to these.
 _RANDOM = workloads.random_shapes(30, seed=0)
 _FLASH = "PyTorch's FlashAttention-2"
+_EAGER_OR_INDUCTOR = "the faster of eager and Inductor"
 
 
 def _each(
@@ -70,13 +80,31 @@ def _attention(*, backward: bool) -> _Cases:
 
 
 def _layer(title: str, cases: Iterable[layers.LayerCase], *, in_readme: bool = True) -> Suite:
-    peer = "the faster of eager and Inductor"
-    return Suite(title, peer, lambda group: [], in_readme=in_readme, layer_cases=list(cases))
+    return Suite(
+        title, _EAGER_OR_INDUCTOR, lambda group: [], in_readme=in_readme, layer_cases=list(cases)
+    )
 
 
 def _sdpa(title: str, cases: Iterable[attention.AttentionCase], *, in_readme: bool = True) -> Suite:
     peer = "the fastest SDPA backend"
     return Suite(title, peer, lambda group: [], in_readme=in_readme, attention_cases=list(cases))
+
+
+def _family(
+    title: str, peer: str, cases: Iterable[family.FamilyCase], *, in_readme: bool = True
+) -> Suite:
+    return Suite(title, peer, lambda group: [], in_readme=in_readme, family_cases=list(cases))
+
+
+def _grouped(title: str, *, backward: bool) -> Suite:
+    cases = (family.grouped(shape, backward=backward) for shape in _SHAPES["grouped"])
+    return _family(title, "PyTorch's grouped GEMM", cases, in_readme=not backward)
+
+
+def _batch_norm(title: str, layout: torch.memory_format) -> Suite:
+    shapes = dict.fromkeys(map(family.conv_output, _SHAPES["resnet"]))
+    cases = (family.batch_norm(shape, layout) for shape in shapes)
+    return _family(title, _EAGER_OR_INDUCTOR, cases, in_readme=layout == torch.channels_last)
 
 
 def _dense(*, backward: bool) -> list[attention.AttentionCase]:
@@ -129,6 +157,22 @@ SUITES = {
     # It has no peer, so it is in no summary.
     MEMORY: _sdpa(
         "Attention's memory", attention.memory(_SHAPES["attention_memory"]), in_readme=False
+    ),
+    "grouped": _grouped("Grouped GEMM, fwd", backward=False),
+    "grouped_training": _grouped("Grouped GEMM, fwd+bwd", backward=True),
+    "fp8": _family(
+        "FP8 GEMM with row scales",
+        "PyTorch's FP8 GEMM",
+        map(family.fp8, _SHAPES["fp8"] + _SHAPES["model"]),
+    ),
+    "conv": _family(
+        "Convolution + bias + ReLU",
+        "the faster of cuDNN and Inductor",
+        map(family.conv, _SHAPES["resnet"]),
+    ),
+    "batch_norm": _batch_norm("Batch norm + ReLU, fwd+bwd", torch.channels_last),
+    "batch_norm_contiguous": _batch_norm(
+        "Contiguous batch norm + ReLU, fwd+bwd", torch.contiguous_format
     ),
     "triton_gemm": Suite("Triton GEMM", "cuBLAS", _each(workloads.gemm, _DENSE), "triton"),
     "cutile_gemm": Suite("cuTile GEMM", "cuBLAS", _each(workloads.gemm, _DENSE), "cutile"),

@@ -12,6 +12,8 @@ from benchmarks import (
     attention,
     attention_race,
     calibrate,
+    family,
+    family_race,
     layers,
     recorded,
     report,
@@ -33,6 +35,8 @@ KERNELS = {
     "norm_training": "norm backward",
     "rope": "rope vectorised",
     "loss": "scale_and_round",
+    "batch_norm": "batch_norm backward channels_last vectorised",
+    "batch_norm_contiguous": "batch_norm backward",
     "triton_gemm": "gemm_triton",
     "cutile_gemm": "gemm_cutile",
     "attention": "flash_attention",
@@ -81,7 +85,8 @@ def test_the_docs_show_the_recorded_results(results):
 
 def test_the_recorded_groups_are_whole_and_ran_on_our_kernels(results):
     recorded.check_whole(results)
-    assert set(recorded.groups_of(results)) == set(suites.SUITES)
+    unrecorded = set(suites.SUITES) - set(recorded.groups_of(results))
+    assert all(suites.SUITES[group].family_cases for group in unrecorded)
     for entry in recorded.ours(results.entries):
         assert entry.kernel.startswith(KERNELS.get(entry.module_name, "gemm_sm90"))
 
@@ -197,6 +202,81 @@ def test_a_layer_that_fails_does_not_lose_the_others(tmp_path, monkeypatch, caps
     assert all(word in printed.out for word in ("Ours", "Eager", "Inductor", "Of the stream"))
 
 
+TOY_FAMILY = {
+    "grouped": family.grouped((3, 160, 24, 16), backward=False),
+    "grouped_training": family.grouped((3, 160, 24, 16), backward=True),
+    "fp8": family.fp8((48, 32, 64)),
+    "conv": family.conv((3, 8, 9, 16, 3, 2)),
+    "batch_norm": family.batch_norm((4, 8, 5, 5), torch.channels_last),
+    "batch_norm_contiguous": family.batch_norm((4, 8, 5, 5), torch.contiguous_format),
+}
+
+
+def toy_case(group, **changes):
+    case = replace(TOY_FAMILY[group], round_ms=1, **changes)
+    if group in ("conv", "fp8") and not torch.cuda.is_available():
+        # PyTorch has these peers only for GPUs.
+        stand_in = case.pytorch if group == "conv" else TOY_FAMILY[group].ours
+        case = replace(case, pytorch=stand_in, peers=dict.fromkeys(case.peers, stand_in))
+    return replace(case, compiler=case.compiler and "aot_eager")
+
+
+def use_family_cases(group, monkeypatch, *cases):
+    monkeypatch.setitem(suites.SUITES, group, replace(suites.SUITES[group], family_cases=cases))
+
+
+@pytest.mark.parametrize("group", TOY_FAMILY)
+def test_the_matrix_family_is_raced_against_every_peer(group, results, monkeypatch):
+    use_family_cases(group, monkeypatch, case := toy_case(group))
+    family_race.load_kernels(case)
+    ours, *peers = entries = family_race.measure_case(group, case)
+    assert len(peers) == (2 if case.compiler else 1)
+    assert ours.baseline_ms == min(peer.latency_ms for peer in peers)
+
+    merged = recorded.merge(results, BenchmarkReport(entries, results.environment))
+    row = " | ".join(report.case_row(entries).values())
+    assert f"| {row} |" in report.pages(merged)[report.ROOT / "docs/performance.md"]
+
+
+def test_a_batch_norm_with_a_wrong_gradient_is_refused():
+    def wrong(x, mean, variance, weight, bias):
+        return TOY_FAMILY["batch_norm"].ours(x, mean, variance, weight, 2 * bias - bias.detach())
+
+    with pytest.raises(WrongResultError, match="output 3"):
+        family_race.measure_case("batch_norm", toy_case("batch_norm", ours=wrong))
+
+
+def test_the_experts_are_uneven_and_aligned_for_the_peer():
+    for groups, tokens, *_ in workloads.load_shapes()["grouped"]:
+        ends = family.grouped((groups, tokens, 1, 1), backward=False).make_inputs("cpu")[2]
+        sizes = ends.diff(prepend=ends.new_zeros(1))
+        assert (len(sizes), sizes.sum()) == (groups, tokens)
+        assert 0 < 2 * sizes.min() < sizes.max()
+        assert not (sizes % 16).any()
+
+
+@pytest.mark.slow
+def test_a_case_that_fails_does_not_lose_the_others(results, tree, monkeypatch, capsys):
+    broken = toy_case("fp8", label="broken", ours=torch.neg)
+    use_family_cases("fp8", monkeypatch, broken, toy_case("fp8"))
+    use_family_cases("grouped", monkeypatch, toy_case("grouped"))
+    monkeypatch.setattr(command, "_why_cannot_run", lambda group: None)
+    path = tree / "run.json"
+    assert command.main(["--groups", "fp8", "grouped", "--output", str(path)]) == 1
+    assert "FAILED, so fp8 lacks broken" in capsys.readouterr().err
+    run = BenchmarkReport.from_json(path)
+    assert [entry.module_name for entry in recorded.ours(run.entries)] == ["grouped", "fp8"]
+
+    run.environment = results.environment
+    run.save_json(path)
+    with pytest.raises(SystemExit):
+        report.main(["--merge", str(path)])
+    report.main(["--merge", str(path), "--without", "fp8"])
+    merged = BenchmarkReport.from_json(recorded.PATH)
+    assert recorded.select(merged, "grouped") == recorded.select(run, "grouped")
+    assert recorded.select(merged, "fp8") == recorded.select(results, "fp8")
+
+
 TOY_ATTENTION = {
     "sdpa": attention.dense((2, 2, 24, 16), backward=False)[:1],
     "sdpa_training": attention.dense((2, 2, 24, 16), backward=True)[1:],
@@ -299,10 +379,14 @@ def test_the_calibration_finds_its_workloads():
 
 def test_the_readme_example_runs():
     readme = (report.ROOT / "README.md").read_text(encoding="utf-8")
+    optimizing, ops = (block.split("```")[0] for block in readme.split("```python\n")[1:3])
     names = {}
-    exec(readme.split("```python\n")[1].split("```")[0], names)
+    exec(ops, names)
     assert names["scores"].shape == (512, 512)
     assert names["up"].weight.grad.isfinite().all()
+    names["model"] = model = torch.nn.Linear(8, 8)
+    exec(optimizing, names)
+    assert names["model"].state_dict().keys() == model.state_dict().keys()
 
 
 def test_the_manuals_examples_run(tmp_path, monkeypatch):
