@@ -282,6 +282,14 @@ def test_the_command(command, tmp_path, name, sizes, options, inputs):
     assert "No speed-up is expected here" in out
 
 
+def test_the_command_with_fp8(command, tmp_path):
+    llama().save_pretrained(tmp_path)
+    status, out, _ = command("--precision", "fp8")
+    assert status == 0
+    assert "inference in bfloat16 and fp8" in out
+    assert re.search(r"\nscaled_gemm +\d", out)
+
+
 def test_the_command_never_runs_a_models_own_code(command, tmp_path):
     marker = tmp_path / "ran"
     (tmp_path / "custom.py").write_text(f"open({str(marker)!r}, 'w')")

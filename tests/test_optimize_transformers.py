@@ -17,6 +17,7 @@ from optimize_models import (
 from torch import nn
 from torch.testing import assert_close
 
+import torch_kernels
 from torch_kernels.rewrite import _backend
 from torch_kernels.rewrite._optimize import optimize_with, optimized_with
 from torch_kernels.rewrite._target import Target
@@ -118,13 +119,22 @@ def test_generate_compiles_the_encoder_and_records_no_cuda_graph_of_a_growing_ca
 
 def test_generate_over_a_static_cache_uses_our_backend(monkeypatch):
     counting = CountingBackend()
-    monkeypatch.setattr(_backend, "Backend", lambda: counting)
+    monkeypatch.setattr(_backend, "Backend", lambda precision: counting)
     stock, model, _ = stock_and_optimized(tiny("llama"))
     config = transformers.CompileConfig()
     config._compile_all_devices = True
     model.generation_config.update(cache_implementation="static", compile_config=config)
     assert_generates_alike(model, stock, tokens=4)
     assert counting.mlps == [1]
+
+
+@torch.no_grad()
+def test_the_steps_over_a_static_cache_keep_fp8(monkeypatch):
+    model = torch_kernels.optimize(tiny("llama").float(), precision="fp8")
+    steps = _backend.Backend(compiler="eager", precision="fp8")
+    monkeypatch.setattr(_backend, "Backend", lambda precision: {"fp8": steps}[precision])
+    model.get_compiled_call(None)(torch.ones(1, 1, dtype=torch.long), use_cache=False)
+    assert any(each.pattern == "scaled_gemm" and not each.reason for each in steps.graphs[0])
 
 
 def test_generate_of_a_model_inside_the_optimised_one_is_compiled():

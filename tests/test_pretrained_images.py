@@ -85,9 +85,12 @@ def test_on_the_references(name):
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize(
-    ("name", "compiler"), [("resnet18", "inductor"), ("resnet50", "eager"), ("alexnet", "eager")]
-)
-def test_on_the_kernels(name, compiler):
+@pytest.mark.parametrize("name", COUNTS)
+def test_on_the_kernels(name):
     images = torch.randn(4, 3, 64, 64).bfloat16().cuda()
-    check(seeded(name), name, images, Backend(Target.DEVICE, compiler))
+    check(seeded(name), name, images, Backend(Target.DEVICE, "eager"))
+
+
+@pytest.mark.hopper
+def test_under_inductor():
+    check(seeded("resnet18"), "resnet18", torch.randn(4, 3, 64, 64).bfloat16().cuda(), Backend())
