@@ -14,7 +14,8 @@ import parallel_models
 import sharded_ops
 from op_table import NATIVE_OPS, fp8
 from ranks import Ranks
-from sharded_ops import LAYOUTS
+from sharded_ops import LAYOUTS, R, S, spread
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from torch_kernels.ops._registration import ROWS
 from torch_kernels.ops._row import NativeRow
@@ -102,6 +103,24 @@ assert "torch_kernels.ops._sharding_call" not in sys.modules
 
 
 @pytest.fixture
+def square_mesh():
+    """One rank of four, whose collectives send nothing."""
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=4)
+    yield dist.device_mesh.init_device_mesh("cpu", (2, 2))
+    dist.destroy_process_group()
+
+
+def test_weights_that_are_sharded_crosswise_share_an_input(square_mesh):
+    def ones(*placements):
+        return spread(torch.ones(8, 8, requires_grad=True), square_mesh, *placements)
+
+    x, weights = ones(R, R), [ones(S(0), S(1)), ones(S(1), S(0))]
+    outputs = torch.ops.Kernels.multi_linear_2(x, *weights)
+    gradients = torch.autograd.grad(outputs, [x, *weights], [ones(R, R)] * 2)
+    assert [each.placements for each in gradients] == [each.placements for each in (x, *weights)]
+
+
+@pytest.fixture
 def gpu_mesh(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.cuda.set_device(0)
@@ -119,6 +138,8 @@ def test_shards_run_on_our_kernels(gpu_mesh):
         "q, k and v": "gemm_sm90",
         "mlp": "gemm_sm90",
         "gated_mlp": "gemm_sm90",
+        "experts by columns": "gemm_sm90",
+        "conv2d by batch": "gemm_sm90",
         "add_layer_norm": "norm forward",
         "rope by heads": "rope",
         "attention by groups": "attention_sm90",

@@ -196,9 +196,17 @@ def _batch_norm_backward(
     return Rule([dims, dims, *[vector] * 3], outputs, vector, layouts=[like, None, None])
 
 
-def _multi_linear(count: int, x: Tensor, *parameters: Any) -> Rule:
+def _multi_linear(count: int, x: Any, *parameters: Any) -> Rule:
     def unfused() -> tuple[Tensor, ...]:
-        return tuple(_ops.linear(x, *parameters[i::count]) for i in range(count))
+        layers = [parameters[i::count] for i in range(count)]
+        kinds = {tuple(p.placements for p in layer if p is not None) for layer in layers}
+        if x.device_mesh.ndim == 1 or len(kinds) == 1 or not torch.is_grad_enabled():
+            return tuple(_ops.linear(x, *layer) for layer in layers)
+        # DTensor cannot add gradients that are Partial and sharded along opposite dimensions of
+        # the mesh. Through this, each arrives in the placements of x.
+        return tuple(
+            _ops.linear(x.redistribute(placements=x.placements), *layer) for layer in layers
+        )
 
     rows, columns = _rows(x), tuple(f"n{i}" for i in range(count))
     return Rule(

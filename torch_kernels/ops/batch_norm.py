@@ -76,14 +76,19 @@ def batch_norm(
 
 
 def _overwrite(buffers: list[Tensor], values: list[Tensor]) -> None:
-    if not torch.compiler.is_compiling():
-        # PyTorch's update does not count as a version, which a checkpoint that saved them refuses.
+    """Updates the running statistics so that checkpointing treats them as it does PyTorch's."""
+    is_eager = not torch.compiler.is_compiling()
+    if is_eager:
+        # A checkpoint that took them as arguments would refuse a new version.
         buffers = [buffer.data for buffer in buffers]
-        if type(values[0]) is Tensor:  # DTensors lack this op, which takes one launch.
-            torch._foreach_copy_(buffers, values)
-            return
-    for buffer, value in zip(buffers, values, strict=True):
-        buffer.copy_(value)
+    if is_eager and type(values[0]) is Tensor:  # DTensors lack this op, which takes one launch.
+        torch._foreach_copy_(buffers, values)
+    else:
+        for buffer, value in zip(buffers, values, strict=True):
+            buffer.copy_(value)
+    if is_eager and torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
+        # A recomputation stops at the last tensor that is saved, which must follow the update.
+        torch.empty(0, device="cpu", requires_grad=True).exp()
 
 
 def _widened(x: Tensor, *vectors: Tensor | None) -> list[Any]:
