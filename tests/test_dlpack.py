@@ -7,6 +7,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import c_api
 import numpy as np
 import pytest
 import torch
@@ -164,6 +165,7 @@ class TestValues:
 
 
 PUBLIC_OPS = [op for op in NATIVE_OPS if not op.name.startswith("_")]
+HOPPER_ONLY = ("grouped_gemm", "scaled_gemm", "conv2d")  # They have no route through cuBLASLt.
 
 
 def test_the_module_has_exactly_the_public_ops():
@@ -177,7 +179,11 @@ def test_the_module_has_exactly_the_public_ops():
 def test_every_op(op, dtype):
     for sample in op.typical or op.samples:
         args = Case(op, sample).args("cuda", dtype)
-        assert_matches(getattr(dlpack, op.name), op.pytorch, *args)
+        if op.name in HOPPER_ONLY and c_api.plan(op.name, *args).route == c_api.Route.NONE:
+            with pytest.raises(NotImplementedError, match=op.name):
+                getattr(dlpack, op.name)(*args)
+        else:
+            assert_matches(getattr(dlpack, op.name), op.pytorch, *args)
 
 
 @gpu
