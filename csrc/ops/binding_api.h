@@ -10,6 +10,12 @@ extern "C" {
 // Whether this build's kernels can run on any visible GPU. It creates no CUDA context.
 TK_API bool tk_private_serves_a_gpu();
 
+// Whether the newest visible GPU is a Hopper GPU, and TORCH_KERNELS_ARCH lets it act as one.
+TK_API bool tk_private_serves_hopper();
+
+// Whether no other GPU has a route for the op, whatever its arguments.
+TK_API bool tk_private_needs_hopper(const char* name);
+
 TK_API bool tk_private_has_host_kernel(const TkOp* op);
 
 // tk_run for contiguous tensors in host memory. It returns when the outputs are written.

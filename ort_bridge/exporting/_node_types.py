@@ -12,6 +12,7 @@ from torch_kernels.ops._registration import ROWS
 from torch_kernels.ops._row import JitRow, NativeRow, Row
 
 ONNX_DTYPES = {
+    torch.float8_e4m3fn: ir.DataType.FLOAT8E4M3FN,
     torch.float16: ir.DataType.FLOAT16,
     torch.bfloat16: ir.DataType.BFLOAT16,
     torch.float32: ir.DataType.FLOAT,

@@ -22,7 +22,7 @@ from tvm_bridge.importing._interface import signature_of
 from tvm_bridge.importing._lowering import lower
 from tvm_bridge.importing._our_ops import LIBRARY_PREFIX
 from tvm_bridge.importing._schedules import schedule_by_default
-from tvm_bridge.importing._targets import TargetLike, machine_for, resolve_target, runs_our_kernels
+from tvm_bridge.importing._targets import TargetLike, kernels_of, machine_for, resolve_target
 
 
 def compile(
@@ -61,7 +61,7 @@ def compile(
         if params is not None:
             raise ValueError("params is for a Relax module; a PyTorch model has its own weights")
         program, weights = trace(model, args, dynamic_shapes, optimize=optimize), Params()
-        main = import_program(program, weights, None, with_kernels=runs_our_kernels(target))
+        main = import_program(program, weights, None, kernels_of(target))
         mod, params = tvm.IRModule({"main": main}), weights
         rebuild = functools.partial(_rebuild, program.call_spec.out_spec)
 

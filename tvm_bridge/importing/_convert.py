@@ -15,13 +15,24 @@ from torch_kernels.rewrite._exporting import rewritten
 from tvm_bridge._tensors import to_tvm
 from tvm_bridge.importing._decompositions import decompose, expand_our_composites
 from tvm_bridge.importing._interface import INTERFACE, describe_interface
-from tvm_bridge.importing._our_ops import is_served, our_calls, use_native_twins, use_references
+from tvm_bridge.importing._our_ops import (
+    is_served,
+    kernels_needed_by,
+    our_calls,
+    use_native_twins,
+    use_references,
+)
+from tvm_bridge.importing._targets import Kernels
 from tvm_bridge.importing._translation import translate
 
 Params = dict[str, tvm.runtime.Tensor]
 
-# The function that takes the place of `main` on a GPU that runs our kernels.
-MAIN_WITH_KERNELS = "main_with_kernels"
+# The last of these functions that a module has, and that the target can run, becomes its `main`.
+MAINS = {
+    Kernels.NONE: "main",
+    Kernels.ANY_GPU: "main_with_kernels",
+    Kernels.HOPPER: "main_with_hopper_kernels",
+}
 
 
 def convert_to_relax(
@@ -45,7 +56,8 @@ def convert_to_relax(
     Returns:
         The module, and copies of the weights by their names in the model. `main` takes the inputs
         and then the weights, and has our ops as their references. If our library serves any of
-        them, `main_with_kernels` calls it instead, and `lower` picks one of the two.
+        them, `main_with_kernels` calls it instead, and `main_with_hopper_kernels` also for the ops
+        that need that GPU. `lower` picks one.
 
     Raises:
         NotImplementedError: TVM cannot import an operator, which the message names.
@@ -54,10 +66,10 @@ def convert_to_relax(
     names = _input_names(input_name, len(args))
     program = trace(model, args, dynamic_shapes, optimize=optimize)
     functions, params = {}, Params()
-    if any(map(is_served, our_calls(program.graph_module))):
-        function = import_program(program, params, names, with_kernels=True)
-        functions[MAIN_WITH_KERNELS] = function.with_attr("global_symbol", MAIN_WITH_KERNELS)
-    functions["main"] = import_program(program, params, names, with_kernels=False)
+    served = filter(is_served, our_calls(program.graph_module))
+    for kernels in sorted({Kernels.NONE, *map(kernels_needed_by, served)}, reverse=True):
+        function = import_program(program, params, names, kernels)
+        functions[MAINS[kernels]] = function.with_attr("global_symbol", MAINS[kernels])
     return tvm.IRModule(functions), params
 
 
@@ -79,13 +91,13 @@ def trace(
 
 
 def import_program(
-    program: ExportedProgram, params: Params, names: Sequence[str] | None, *, with_kernels: bool
+    program: ExportedProgram, params: Params, names: Sequence[str] | None, kernels: Kernels
 ) -> relax.Function:
     """Translates `program`, and adds the weights that it uses to `params`.
 
-    The ops that become references stay so in `program`: import it with kernels first.
+    The ops that become references stay so in `program`: import it with the most kernels first.
     """
-    use_references(program.graph_module, keep_served=with_kernels)
+    use_references(program.graph_module, kernels)
     with torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
         program = decompose(program)
     _reject_mutation(program)

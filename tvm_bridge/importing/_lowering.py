@@ -7,9 +7,9 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
-from tvm_bridge.importing._convert import MAIN_WITH_KERNELS
+from tvm_bridge.importing._convert import MAINS
 from tvm_bridge.importing._schedules import is_scheduled
-from tvm_bridge.importing._targets import TargetLike, resolve_target, runs_our_kernels
+from tvm_bridge.importing._targets import Kernels, TargetLike, kernels_of, resolve_target
 
 # An attribute of `main`, with the kind of target that it was lowered for.
 _LOWERED_FOR = "torch_kernels.lowered_for"
@@ -66,10 +66,11 @@ def lower(
 
 def _choose_main(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     mod = mod.clone()
-    if MAIN_WITH_KERNELS in mod:
-        if runs_our_kernels(target):
-            mod["main"] = mod[MAIN_WITH_KERNELS].with_attr("global_symbol", "main")
-        del mod[MAIN_WITH_KERNELS]
+    for kernels, name in MAINS.items():
+        if kernels is not Kernels.NONE and name in mod:
+            if kernels <= kernels_of(target):
+                mod["main"] = mod[name].with_attr("global_symbol", "main")
+            del mod[name]
     return mod
 
 

@@ -1,14 +1,17 @@
 """Chooses, for each call of one of our ops, between the native library and the op's reference."""
 
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import fx
 
+from torch_kernels._native import _core
 from torch_kernels.ops._registration import ROWS
 from torch_kernels.ops._routes import has_kernels_for, route_on_hopper
 from torch_kernels.ops._row import JitRow, NativeRow
+from tvm_bridge.importing._targets import Kernels
 
 # Of the packed functions that the native library registers.
 LIBRARY_PREFIX = "torch_kernels."
@@ -23,10 +26,10 @@ def use_native_twins(module: fx.GraphModule) -> None:
             node.target = row.native_twin.op
 
 
-def use_references(module: fx.GraphModule, *, keep_served: bool) -> None:
-    """Makes our ops call their references, which the next trace of `module` spells out."""
+def use_references(module: fx.GraphModule, kernels: Kernels) -> None:
+    """Makes the calls that `kernels` do not serve run references, which a trace spells out."""
     for node in our_calls(module):
-        if not (keep_served and is_served(node)):
+        if kernels < kernels_needed_by(node) or not is_served(node):
             node.args, node.kwargs = tuple(all_arguments(node)), {}
             node.target = _as_function(ROWS[node.target].reference)
     for each in _graph_modules(module):
@@ -58,8 +61,14 @@ def all_arguments(node: fx.Node) -> list[Any]:
     ]
 
 
+def kernels_needed_by(node: fx.Node) -> Kernels:
+    needs_hopper = _core().tk_private_needs_hopper
+    needs_hopper.restype = ctypes.c_bool
+    return Kernels.HOPPER if needs_hopper(op_name(node).encode()) else Kernels.ANY_GPU
+
+
 def is_served(node: fx.Node) -> bool:
-    """Whether the library serves the call at every size that the graph allows.
+    """Whether the library serves the call on Hopper, at every size that the graph allows.
 
     The core's choices tell a size of 1 from the larger ones, and a dynamic size is traced at 2 or
     more, so the traced sizes speak for all.

@@ -1,5 +1,6 @@
 """Completes the targets that users name."""
 
+import enum
 import os
 import platform
 from typing import Any, TypeAlias
@@ -8,6 +9,7 @@ import torch
 import tvm
 from tvm.target import Target, codegen
 
+from torch_kernels._gpu import HOPPER
 from tvm_bridge._machine import Machine, compute_capability, gpu_architecture
 
 TargetLike: TypeAlias = str | dict[str, Any] | Target
@@ -23,6 +25,14 @@ _CUDA_LIMITS = {
 
 # The vector extensions that LLVM and Linux call by the same names.
 _X86_FEATURES = ("avx", "avx2", "f16c", "fma", "avx512f", "avx512bw", "avx512dq", "avx512vl")
+
+
+class Kernels(enum.IntEnum):
+    """Which of our ops the library serves. Each level includes those before it."""
+
+    NONE = 0
+    ANY_GPU = 1
+    HOPPER = 2
 
 
 def resolve_target(target: TargetLike = "auto") -> Target:
@@ -44,10 +54,11 @@ def resolve_target(target: TargetLike = "auto") -> Target:
     return Target(_CUDA_LIMITS | {"host": {"kind": "llvm"}} | options)
 
 
-def runs_our_kernels(target: Target) -> bool:
-    if target.kind.name != "cuda":
-        return False
-    return compute_capability(target.attrs["arch"]) >= _OLDEST_GPU_WITH_KERNELS
+def kernels_of(target: Target) -> Kernels:
+    arch = compute_capability(target.attrs["arch"]) if target.kind.name == "cuda" else 0
+    if arch == HOPPER and os.environ.get("TORCH_KERNELS_ARCH", "") in ("", f"sm_{HOPPER}"):
+        return Kernels.HOPPER
+    return Kernels.ANY_GPU if arch >= _OLDEST_GPU_WITH_KERNELS else Kernels.NONE
 
 
 def machine_for(target: Target, calls_our_kernels: bool) -> Machine:
