@@ -2,7 +2,18 @@
 
 import torch
 from differentiation import as_tuple
-from op_table import OPS, Case, attention, layers, norms, rope
+from op_table import (
+    OPS,
+    Case,
+    attention,
+    batch_norm,
+    convolution,
+    fp8,
+    grouped,
+    layers,
+    norms,
+    rope,
+)
 
 from torch_kernels.ops._registration import ROWS
 
@@ -16,7 +27,13 @@ NATIVE_TWIN = {
 
 # An export or a compilation takes seconds. So on the CPU the fused layers share one model per
 # family, with a few samples each, where any other op has a model of all its samples.
-FAMILIES = {"layers": layers.OPS, "norms": norms.OPS, "rope": rope.OPS, "attention": attention.OPS}
+FAMILIES = {
+    "layers": layers.OPS,
+    "norms": norms.OPS,
+    "rope": rope.OPS,
+    "attention": attention.OPS,
+    "matrices": (*grouped.OPS, *fp8.OPS, *convolution.OPS, *batch_norm.OPS),
+}
 FUSED_OPS = tuple(op for family in FAMILIES.values() for op in family)
 BASIC_OPS = tuple(op for op in OPS if op not in FUSED_OPS)
 
@@ -35,6 +52,11 @@ _MORE_SAMPLES = {
     "attention": ("wide_bias", "empty_keys"),
     "multi_head_attention": ("packed_bounds", "empty_keys"),
     "flash_attention": ("unaligned_width", "negative_scale"),
+    "grouped_gemm": ("bad_offsets",),
+    "scaled_gemm": ("per_tensor", "odd"),
+    "quantize": ("per_tensor", "zero_row"),
+    "conv2d": ("resnet", "odd_dilated", "empty_batch"),
+    "batch_norm": ("wide_parameters", "plain", "odd_volume"),
 }
 
 
@@ -45,6 +67,13 @@ def native_name(op):
 def is_in_library(op):
     """Whether a stored model may call the native library for it."""
     return not op.name.startswith("_") and OPS_BY_NAME[native_name(op)].backend is None
+
+
+def has_route(op, dtype, on_hopper):
+    """Whether the library serves any of its samples. cuBLASLt stands in for none of these three."""
+    if op.name == "scaled_gemm":
+        return on_hopper
+    return op.name not in ("grouped_gemm", "conv2d") or (on_hopper and dtype != torch.float32)
 
 
 def few_cases(family):
@@ -68,6 +97,10 @@ def _defaults(op):
     return [parameter.default_value for parameter in op._schema.arguments]
 
 
+def _comparable(tensor):
+    return tensor.view(torch.uint8) if tensor.dtype == torch.float8_e4m3fn else tensor
+
+
 def count_served(cases, arguments, results):
     """How many calls launch our kernels in PyTorch. Asserts that `results` has their bits."""
     count = 0
@@ -79,8 +112,8 @@ def count_served(cases, arguments, results):
         if getattr(torch.ops.Kernels, f"_{name}_supported")(*args):
             expected = as_tuple(getattr(torch.ops.Kernels, name)(*args))
             torch.testing.assert_close(
-                as_tuple(result),
-                expected,
+                [*map(_comparable, as_tuple(result))],
+                [*map(_comparable, expected)],
                 rtol=0,
                 atol=0,
                 equal_nan=True,

@@ -14,8 +14,10 @@ from bridge_table import contiguous
 from op_table import Case
 
 import ort_bridge
+from ort_bridge._format import DOMAIN
 
 ELEMENT_TYPES = {
+    torch.float8_e4m3fn: onnx.TensorProto.FLOAT8E4M3FN,
     torch.float16: onnx.TensorProto.FLOAT16,
     torch.bfloat16: onnx.TensorProto.BFLOAT16,
     torch.float32: onnx.TensorProto.FLOAT,
@@ -106,7 +108,7 @@ def export_block(block, path, *, is_dynamic=True):
 
 
 def node_type_of(row):
-    return row.title().replace("_", "")
+    return "".join(map(str.capitalize, row.split("_")))
 
 
 def cpu_session(path, *, with_library=False, disabled_optimizers=()):
@@ -120,6 +122,23 @@ def cpu_session(path, *, with_library=False, disabled_optimizers=()):
         providers=["CPUExecutionProvider"],
         disabled_optimizers=set(disabled_optimizers),
     )
+
+
+def stock_cuda_session(path):
+    onnxruntime.preload_dlls()
+    providers = [("CUDAExecutionProvider", {"use_tf32": "0"}), "CPUExecutionProvider"]
+    session = onnxruntime.InferenceSession(path, providers=providers, enable_fallback=0)
+    assert session.get_providers()[0] == "CUDAExecutionProvider"
+    return session
+
+
+def kept_by_cuda_session(path):
+    """A session, and the types of our nodes that it has kernels for. It inlines any others."""
+    optimized = path.with_suffix(".optimized.onnx")
+    options = {"use_tf32": False, "optimized_model_filepath": str(optimized)}
+    session = ort_bridge.create_session(path, "cuda", **options)
+    nodes = onnx.load(optimized).graph.node
+    return session, [node.op_type for node in nodes if node.domain == DOMAIN]
 
 
 def run_session(session, feeds):

@@ -1,13 +1,12 @@
 """Exported files on ONNX Runtime's CUDA provider."""
 
 import c_api
-import onnx
 import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
 from accuracy import assert_matches
-from bridge_table import BASIC_OPS, FUSED_OPS, NATIVE_TWIN, count_served, is_in_library
+from bridge_table import BASIC_OPS, FUSED_OPS, NATIVE_TWIN, count_served, has_route, is_in_library
 from onnx_models import (
     ELEMENT_TYPES,
     Function,
@@ -15,6 +14,7 @@ from onnx_models import (
     export_block,
     export_quietly,
     export_samples,
+    kept_by_cuda_session,
     node_type_of,
     run_session,
 )
@@ -23,7 +23,6 @@ from transformer_blocks import every_block
 
 import ort_bridge
 import torch_kernels
-from ort_bridge._format import DOMAIN
 
 pytestmark = [pytest.mark.ort_cuda, pytest.mark.slow]
 
@@ -38,7 +37,8 @@ def kernels_launched_by(function):
     "op", [*BASIC_OPS, *filter(is_in_library, FUSED_OPS)], ids=lambda op: op.name
 )
 @dtypes(*HALF_DTYPES, torch.float32)
-def test_every_sample(op, dtype, tmp_path):
+@pytest.mark.parametrize("device", ["cuda"])
+def test_every_sample(op, dtype, device, on_hopper, tmp_path):
     names = op.typical if op.name in NATIVE_TWIN else None
     samples = export_samples(op, dtype, tmp_path / "samples.onnx", samples=names)
     samples = samples._replace(
@@ -49,7 +49,7 @@ def test_every_sample(op, dtype, tmp_path):
     )
     session = ort_bridge.create_session(samples.path, "cuda", use_tf32=False)
     samples.assert_accurate(session)
-    if not is_in_library(op):
+    if not is_in_library(op) or not has_route(op, dtype, on_hopper):
         return
 
     served = count_served(samples.cases, samples.arguments, samples.run(session))
@@ -158,12 +158,9 @@ def test_a_cpu_session_on_a_machine_with_a_gpu(block_file):
 @dtypes(*HALF_DTYPES, torch.float32)
 @pytest.mark.parametrize("device", ["cuda"])
 def test_a_transformer_runs_our_kernels(block_type, dtype, device, on_hopper, tmp_path):
-    model, path, optimized = block_type("cpu", dtype), tmp_path / "in.onnx", tmp_path / "out.onnx"
+    model, path = block_type("cpu", dtype), tmp_path / "model.onnx"
     export_block(model, path)
-    options = {"use_tf32": False, "optimized_model_filepath": str(optimized)}
-    session = ort_bridge.create_session(path, device, **options)
-    # The session would have inlined a node that it has no kernel for.
-    kept = [node.op_type for node in onnx.load(optimized).graph.node if node.domain == DOMAIN]
+    session, kept = kept_by_cuda_session(path)
     assert kept == list(map(node_type_of, model.rows))
 
     model.to(device)

@@ -15,6 +15,7 @@ from onnx_ir.passes.common import InlinePass, NameFixPass, ShapeInferencePass
 
 from ort_bridge._format import DOMAIN, VERSION
 from ort_bridge.exporting._call import Call, has_typed_inputs, read_call
+from ort_bridge.exporting._float8 import widen_float8_moves
 from ort_bridge.exporting._node_types import node_types
 from ort_bridge.exporting._routes import Route, route_of
 from ort_bridge.exporting._tracing import trace_bodies
@@ -58,6 +59,7 @@ def complete(model: ir.Model) -> None:
     model.ir_version = max(model.ir_version, _IR_VERSION_WITH_OVERLOADS)
     _inline_callers(model)
     _name_nodes(model)
+    widen_float8_moves(all_nodes(model), model.opset_imports[""])
 
     routes: dict[Call, Route] = {}
     while nodes := bare_nodes(model):

@@ -16,6 +16,7 @@ from torch._decomp.decompositions import silu_backward
 from torch.overrides import TorchFunctionMode
 
 from ort_bridge.exporting._call import Call
+from torch_kernels.ops._channels import per_channel
 
 
 def run_portably(
@@ -102,6 +103,31 @@ def _rms_norm(
     return (out if weight is None else out * weight.to(wide.dtype)).to(x.dtype)
 
 
+def _batch_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The exporter's translation normalises by the running statistics even in training."""
+    if not training:
+        return torch.native_batch_norm(x, weight, bias, running_mean, running_var, False, 0, eps)
+    dims, count = [0, *range(2, x.dim())], x.shape[0] * math.prod(x.shape[2:])
+    mean = x.mean(dims)
+    centred = x - per_channel(mean, x.dim())
+    variance = (centred * centred).mean(dims)
+    scale = (variance + eps).rsqrt()
+    out = centred * per_channel(scale if weight is None else scale * weight, x.dim())
+    if running_mean is not None and running_var is not None:
+        running_mean.add_((mean - running_mean) * momentum)
+        running_var.add_((variance * count / (count - 1) - running_var) * momentum)
+    return out if bias is None else out + per_channel(bias, x.dim()), mean, scale
+
+
 def _gather(x: Tensor, dim: int, index: Tensor) -> Tensor:
     """A bad index gives NaN. ONNX counts a negative one from the end, and a GPU checks none."""
     if not x.is_floating_point():
@@ -110,9 +136,34 @@ def _gather(x: Tensor, dim: int, index: Tensor) -> Tensor:
     return x.gather(dim, index.where(is_valid, 0)).where(is_valid, math.nan)
 
 
+def _index(x: Tensor, index: Any) -> Tensor:
+    """Rows become a Gather. ONNX Runtime cannot replay a GatherND in a CUDA graph."""
+    if not isinstance(index, Tensor) or index.dtype != torch.int64:
+        return x[index]
+    return x.index_select(0, index.contiguous().view(index.numel())).view(
+        *index.shape, *x.shape[1:]
+    )
+
+
 def _any(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """ONNX Runtime does not reduce an empty tensor along an axis that is counted from the end."""
     return x.any() if dim is None else x.any(dim % x.dim(), keepdim)
+
+
+def _amax(x: Tensor, dim: int | Sequence[int] = (), keepdim: bool = False) -> Tensor:
+    """ONNX Runtime's maximum passes over NaNs. Axes are counted as for `_any`."""
+    dims = [each % x.dim() for each in ([dim] if isinstance(dim, int) else dim) if x.dim()]
+    peak = x.amax(dims, keepdim) if x.dim() else x
+    if not x.is_floating_point():
+        return peak
+    return peak + x.where(x.isnan(), 0).sum(dims, keepdim)
+
+
+def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    """ONNX takes an absent bound for the largest finite number."""
+    if not x.is_floating_point() or isinstance(min, Tensor) or isinstance(max, Tensor):
+        return x.clamp(min, max)
+    return x.clamp(-math.inf if min is None else min, math.inf if max is None else max)
 
 
 def _scaled(tensor: Tensor, factor: float) -> Tensor:
@@ -136,8 +187,12 @@ _REPLACEMENTS: dict[Callable[..., Any], Callable[..., Tensor]] = {
     F.silu: _silu,
     F.layer_norm: _layer_norm,
     F.rms_norm: _rms_norm,
+    torch.native_batch_norm: _batch_norm,
     Tensor.gather: _gather,
+    Tensor.__getitem__: _index,
     Tensor.any: _any,
+    Tensor.clamp: _clamp,
+    Tensor.amax: _amax,
     torch.ops.aten.gelu_backward: _gelu_backward,
     torch.ops.aten.silu_backward: silu_backward,  # The exporter has no translation for it.
     Tensor.reshape: _with_explicit_sizes(Tensor.reshape),

@@ -5,6 +5,7 @@ import enum
 import torch
 
 from ort_bridge.exporting._call import Call
+from ort_bridge.exporting._sizes import least_sizes
 from torch_kernels.ops._routes import has_kernels_for, route_on_hopper
 
 # The core's choices tell a size of 1, which broadcasts, from all the larger ones.
@@ -26,5 +27,5 @@ def route_of(call: Call) -> Route:
     if not call.node_type.may_be_stored or not has_kernels_for(dtypes):
         return Route.NONE
 
-    arguments = call.bind(call.examples([_ANY_SIZE] * call.symbol_count))
+    arguments = call.bind(call.examples(least_sizes(call, _ANY_SIZE)))
     return Route(route_on_hopper(call.node_type.op_name, arguments))

@@ -1,6 +1,5 @@
 """Traces the references of calls into ONNX functions."""
 
-import itertools
 from collections.abc import Iterable, Sequence
 
 import onnx
@@ -15,9 +14,7 @@ from torch import Tensor
 from ort_bridge._format import DOMAIN
 from ort_bridge.exporting._call import Call, Symbol
 from ort_bridge.exporting._portable import exact_translations, run_portably
-
-# What a symbol is traced with. It has many divisors, as a number of query heads needs to.
-_TRACED_SIZE = 120
+from ort_bridge.exporting._sizes import sizes_to_trace
 
 # In elements: a shape is worth storing, and a causal mask is not.
 _LARGEST_CONSTANT = 16
@@ -39,7 +36,7 @@ class _References(torch.nn.Module):
     def __init__(self, calls: Sequence[Call]) -> None:
         super().__init__()
         self.calls = calls
-        self.examples = [call.examples(_sizes_to_trace(call)) for call in calls]
+        self.examples = [call.examples(sizes_to_trace(call)) for call in calls]
         self.output_dtypes = [
             [out.dtype for out in call.node_type.run(*call.bind(tensors))]
             for call, tensors in zip(calls, self.examples, strict=True)
@@ -51,30 +48,6 @@ class _References(torch.nn.Module):
             _equate_symbols(call, tensors)
             outputs.append(run_portably(call, tensors, dtypes))
         return outputs
-
-
-def _sizes_to_trace(call: Call) -> list[int]:
-    """Sizes that differ wherever the op lets them.
-
-    A reference takes shortcuts where two sizes are equal, so they must not be equal by chance.
-    Yet one size can have two names in a file.
-    """
-    fixed = {size for operand in call.operands.values() for size in operand.shape}
-    unused = (size for size in itertools.count(_TRACED_SIZE, _TRACED_SIZE) if size not in fixed)
-    sizes = [next(unused)] * call.symbol_count
-    for index in range(call.symbol_count):
-        changed = [*sizes[:index], next(unused), *sizes[index + 1 :]]
-        if _accepts(call, changed):
-            sizes = changed
-    return sizes
-
-
-def _accepts(call: Call, sizes: Sequence[int]) -> bool:
-    try:
-        call.node_type.run(*call.bind(call.examples(sizes)))
-    except RuntimeError:
-        return False
-    return True
 
 
 def _equate_symbols(call: Call, tensors: Sequence[Tensor]) -> None:

@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from torch.fx.experimental import _config as shape_config
 from torch.utils._pytree import tree_leaves
 
+from torch_kernels.rewrite._constants import store_computed_weights
 from torch_kernels.rewrite._effects import Mode
 from torch_kernels.rewrite._finding import Declined
 from torch_kernels.rewrite._graph import Graph
@@ -30,6 +31,7 @@ def rewritten(program: ExportedProgram) -> ExportedProgram:
         _apply(shared_embeddings, program.graph_module)
         rewrite(program.graph_module, Target.EXPORT)
         _drop_copies(program)
+    store_computed_weights(program)
     return program
 
 

@@ -16,6 +16,7 @@ from tvm import relax
 from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
 
 from torch_kernels.ops._registration import ROWS
+from tvm_bridge.importing._float8 import FLOAT8, from_float8, to_float8
 from tvm_bridge.importing._our_ops import LIBRARY_PREFIX, all_arguments, op_name
 
 aten = torch.ops.aten
@@ -95,6 +96,8 @@ class _Translator:
             aten.silu_backward.default: self.silu_backward,
             aten.embedding.default: self.embedding,
             aten.gather.default: self.gather,
+            aten.amax.default: self.amax,
+            aten.scalar_tensor.default: self.scalar_tensor,
             aten.clamp.default: self.clamp,
             aten.slice.Tensor: self.slice,
             aten.select.int: self.select,
@@ -151,14 +154,26 @@ class _Translator:
             if isinstance(traced, torch.SymInt):
                 return self.size(traced)
             if not isinstance(traced, Tensor):
-                return self.converters.get(node.target, self.convert_with_tvm)(node)
+                return self.call(node)
             if _is_empty(traced):
                 return self.empty(traced)
-            result = self.converters.get(node.target, self.convert_with_tvm)(node)
-            return self.as_traced(self.builder.normalize(result), traced)
+            return self.as_traced(self.builder.normalize(self.call(node)), traced)
         # TVM's converters fail with errors of every type, which do not say where.
         except Exception as error:
             raise NotImplementedError(f"TVM cannot import {_describe(node)}: {error}") from error
+
+    def call(self, node: fx.Node) -> Any:
+        """Only our library gets FP8 operands. TVM's kernels convert even those that they move."""
+        narrow = {
+            operand: self.values[operand]
+            for operand in node.all_input_nodes
+            if getattr(operand.meta.get("val"), "dtype", None) == torch.float8_e4m3fn
+            if node.target not in ROWS
+        }
+        self.values.update({each: self.cast(value, "float32") for each, value in narrow.items()})
+        result = self.converters.get(node.target, self.convert_with_tvm)(node)
+        self.values.update(narrow)
+        return result
 
     def as_traced(self, value: Any, traced: Tensor) -> Any:
         """TVM's own formula for a dynamic size may be one that it cannot compare with others."""
@@ -271,10 +286,31 @@ class _Translator:
         nan = relax.const(math.nan, _dtype_of(values))
         return self.emit(relax.op.where(condition, values, nan))
 
+    def amax(self, node: fx.Node) -> Any:
+        """TVM has no converter for it. Its maximum passes over NaNs, and starts above -inf."""
+        given = list(self.importer.retrieve_args(node))
+        x, dims, keepdim = given + [None, [], False][len(given) :]
+        x, axes = self.cast(x, _accumulator(_dtype_of(x))), list(dims) or None
+        peak = self.emit(relax.op.max(x, axes, keepdim))
+        if not node.meta["val"].is_floating_point():
+            return peak
+
+        def is_any(condition: Any) -> Any:
+            return self.cast(
+                self.emit(relax.op.max(self.cast(self.emit(condition), "int32"), axes, keepdim)),
+                "bool",
+            )
+
+        lowest = relax.const(-math.inf, _dtype_of(x))
+        peak = self.emit(relax.op.where(is_any(x > lowest), peak, lowest))
+        return self.nan_unless(self.emit(relax.op.logical_not(is_any(relax.op.isnan(x)))), peak)
+
     def clamp(self, node: fx.Node) -> Any:
-        """TVM's converter makes an infinity of an absent or dynamic bound, even for integers."""
+        """TVM's converter drops NaNs, and makes an infinity of an absent or dynamic bound."""
         if node.meta["val"].is_floating_point():
-            return self.convert_with_tvm(node)
+            x, out = self.first_argument(node), self.convert_with_tvm(node)
+            x = self.cast(x, _dtype_of(out))
+            return self.emit(relax.op.where(self.emit(relax.op.isnan(x)), x, out))
         x, *bounds = self.importer.retrieve_args(node)
         x = self.cast(x, "int64")
         for limit, bound in zip((relax.op.maximum, relax.op.minimum), bounds, strict=False):
@@ -319,6 +355,12 @@ class _Translator:
         one, sigmoid = relax.const(1, _dtype_of(x)), self.emit(relax.op.sigmoid(x))
         return self.emit(grad * sigmoid * (one + x * (one - sigmoid)))
 
+    def scalar_tensor(self, node: fx.Node) -> Any:
+        """TVM's converter takes no dynamic size."""
+        if isinstance(node.args[0], fx.Node):
+            return self.scalar(self.first_argument(node))
+        return self.convert_with_tvm(node)
+
     def first_argument(self, node: fx.Node) -> Any:
         return self.importer.retrieve_args(node)[0]
 
@@ -347,7 +389,13 @@ class _Translator:
         return self.emit(relax.op.multiply(value, relax.const(factor, _dtype_of(value))))
 
     def cast(self, value: Any, dtype: str) -> Any:
-        return value if _dtype_of(value) == dtype else self.emit(relax.op.astype(value, dtype))
+        if _dtype_of(value) == dtype:
+            return value
+        if _dtype_of(value) == FLOAT8:
+            return self.cast(from_float8(self.builder, value), dtype)
+        if dtype == FLOAT8:
+            return to_float8(self.builder, self.cast(value, "float32"))
+        return self.emit(relax.op.astype(value, dtype))
 
     def emit(self, expression: Any) -> Any:
         return self.builder.emit(expression)
