@@ -115,7 +115,8 @@ class Images(Layers):
         options = {"activation": "gelu", "residual": skip, "residual_first": True}
         out = torch_kernels.conv2d(x, self.strided.weight, self.strided.bias, 2, 1, **options)
         pixels = out.permute(0, 2, 3, 1).view(-1, 16)
-        return [out, pixels, F.adaptive_avg_pool2d(out, 1)]
+        # ONNX Runtime's CPU provider has no mean in bfloat16.
+        return [out, pixels, F.adaptive_avg_pool2d(out.float(), 1).to(out.dtype)]
 
     def inputs(self, batch=2, height=13, width=17):
         return (Maker("cpu", self.dtype)(batch, 3, height, width),)

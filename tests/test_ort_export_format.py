@@ -134,7 +134,7 @@ def test_every_node_has_a_standard_function(path):
             "dropout_p is_causal scale enable_gqa window_left window_right lower_right",
         )
     stored = {name for name, each in node_types().items() if each.may_be_stored}
-    assert stored == {*signatures, *LAYER_SIGNATURES, "MultiHeadAttention"}
+    assert stored == {*signatures, *LAYER_SIGNATURES, *MATRIX_FAMILY, "MultiHeadAttention"}
     onnx.checker.check_model(path, full_check=True)
     model = onnx.load(path)
     functions = {(each.domain, each.name, each.overload): each for each in model.functions}
@@ -271,6 +271,52 @@ def test_the_stored_multi_head_attention_has_the_ops_signature_and_runs(device):
     assert_accurate(ours, pytorch(*inputs), pytorch(*map(to_float64, inputs)))
 
 
+MATRIX_FAMILY = {"Quantize", "GroupedGemm", "ScaledGemm", "Conv2d", "BatchNorm"}
+
+
+def matrix_family_calls(find_op, x, experts, ends, images, filters, vector):
+    q, scale = find_op("quantize")(x, True)
+    return [
+        find_op("grouped_gemm")(x, experts, ends, vector, SILU),
+        find_op("scaled_gemm")(q, q.T, scale, scale.T, None, torch.float16),
+        find_op("conv2d")(images, filters, vector, images, 1, 1, 1, 2, 1, 2, 1, GELU, True),
+        find_op("batch_norm")(images, vector, vector.abs(), vector, None, 0.25, SILU),
+    ]
+
+
+def matrix_family_inputs_of(batch):
+    t, ends = Maker("cpu", torch.float16), torch.tensor([1, batch - 1])
+    return t(batch, 16), t(2, 16, 8), ends, t(batch, 8, 5, 6), t(8, 8, 3, 3), t(8)
+
+
+def export_the_matrix_family(path):
+    batch = {0: torch.export.Dim("batch")}
+    export_quietly(
+        Function(lambda *tensors: matrix_family_calls(KERNELS.__getattr__, *tensors)),
+        matrix_family_inputs_of(3),
+        path,
+        input_names=["x", "experts", "ends", "images", "filters", "vector"],
+        dynamic_shapes=((batch, None, None, batch, None, None),),
+    )
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.ort_cuda)])
+def test_the_stored_matrix_family_has_the_ops_signatures_and_runs(device):
+    path = FIXTURES / "version_1_matrix_family.onnx"
+    functions = {each.name: each for each in onnx.load(path).functions}
+    assert functions.keys() == MATRIX_FAMILY
+    for name, stored in functions.items():
+        assert stored.input == [parameter.name for parameter in node_types()[name].inputs]
+        assert stored.attribute == [parameter.name for parameter in node_types()[name].attributes]
+
+    pytorch = functools.partial(matrix_family_calls, lambda name: OPS_BY_NAME[name].pytorch)
+    inputs = matrix_family_inputs_of(7)
+    ours = run_session(ort_bridge.create_session(path, device), inputs)
+    assert_accurate(
+        ours, pytorch(*inputs), list(map(to_float64, pytorch(*map(to_float64, inputs))))
+    )
+
+
 def test_shapes_are_inferred_through_the_bodies(path):
     model = onnx.load(path)
     declared = [output.type.SerializeToString() for output in model.graph.output]
@@ -390,3 +436,4 @@ if __name__ == "__main__":
     export_every_node_type(FIXTURES / f"version_{VERSION}.onnx")
     export_every_layer(FIXTURES / f"version_{VERSION}_layers.onnx")
     export_multi_head_attention(FIXTURES / f"version_{VERSION}_multi_head.onnx")
+    export_the_matrix_family(FIXTURES / f"version_{VERSION}_matrix_family.onnx")

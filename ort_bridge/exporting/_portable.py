@@ -180,7 +180,7 @@ def _with_explicit_sizes(reshape: Callable[..., Tensor]) -> Callable[..., Tensor
     return view
 
 
-_REPLACEMENTS: dict[Callable[..., Any], Callable[..., Tensor]] = {
+_REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
     torch.addmm: _add_product,
     torch.baddbmm: _add_product,
     torch.add: _add,

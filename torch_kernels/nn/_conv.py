@@ -60,4 +60,5 @@ class Conv2d(torch.nn.Conv2d):
 
     def extra_repr(self) -> str:
         fused = f", activation={self.activation!r}" if self.activation else ""
-        return super().extra_repr() + fused + ", residual_first=True" * self.residual_first
+        stock: str = super().extra_repr()  # type: ignore[no-untyped-call]
+        return stock + fused + ", residual_first=True" * self.residual_first

@@ -67,9 +67,10 @@ def batch_norm(
         # torch.func lets PyTorch's op write to buffers that it would not let us write to.
         out = F.batch_norm(input, running_mean, running_var, weight, bias, True, momentum, eps)
         return activate(out, code)
-    out, _, new_mean, new_var = _training.op(
+    outputs: tuple[Tensor, Tensor, Tensor, Tensor] = _training.op(
         input, running_mean, running_var, weight, bias, momentum, eps, code
     )
+    out, _, new_mean, new_var = outputs
     if running_mean is not None and running_var is not None:
         _overwrite([running_mean, running_var], [new_mean, new_var])
     return out
@@ -111,7 +112,9 @@ def _inference_reference(
         operands[1:3] = running_mean.clone(), running_var.clone()
     if any(each is not None and each.dtype != x.dtype for each in operands):
         operands = _widened(*operands)  # PyTorch takes only some mixtures.
-    return like_input(activate(F.batch_norm(*operands, eps=eps).to(x.dtype), activation), x)
+    wide, mean, variance, scale, shift = operands
+    out = F.batch_norm(wide, mean, variance, scale, shift, eps=eps)
+    return like_input(activate(out.to(x.dtype), activation), x)
 
 
 def _training_reference(

@@ -61,8 +61,8 @@ def conv2d(
     """
     code = activation_code("conv2d", activation)
     if not x.is_floating_point() or x.is_mkldnn or weight.numel() == 0:
-        out = F.conv2d(x, weight, bias, stride, padding, dilation, groups)
-        return _epilogue(out, residual, code, residual_first)
+        sums = F.conv2d(x, weight, bias, stride, padding, dilation, groups)
+        return _epilogue(sums, residual, code, residual_first)
 
     stride, dilation = _pair("stride", stride), _pair("dilation", dilation)
     is_batched = x.dim() != 3
@@ -76,7 +76,7 @@ def conv2d(
     if isinstance(padding, str):
         x, padding = _named_padding(padding, x, weight, stride, dilation)
     window = *stride, *_pair("padding", padding), *dilation, groups
-    out = conv_row.op(x, weight, bias, residual, *window, code, residual_first)
+    out: Tensor = conv_row.op(x, weight, bias, residual, *window, code, residual_first)
     return out if is_batched else out.squeeze(0)
 
 

@@ -92,7 +92,7 @@ def _add_buffer(program: ExportedProgram, name: str, tensor: Tensor, like: fx.No
     specs = program.graph_signature.input_specs
     position = sum(spec.kind in (InputKind.TOKEN, InputKind.PARAMETER) for spec in specs)
     with program.graph.inserting_before(list(program.graph.nodes)[position]):
-        node = program.graph.placeholder(f"b_{name.replace('.', '_')}")
+        node: fx.Node = program.graph.placeholder(f"b_{name.replace('.', '_')}")
     node.target, node.meta["val"] = node.name, value(like)
     specs.insert(position, InputSpec(InputKind.BUFFER, TensorArgument(node.name), name, True))
     program.state_dict[name] = tensor
