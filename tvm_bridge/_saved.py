@@ -34,20 +34,21 @@ class CompiledModel(Model):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one library for `load`. `path` keeps its old content if that fails."""
-        path = Path(path)
-        if not path.parent.is_dir():
-            raise FileNotFoundError(f"cannot save to {path}: its folder does not exist")
-        metadata = {
-            "signature": dataclasses.asdict(self.signature),
-            "machine": dataclasses.asdict(self._machine),
-            "tvm_version": tvm.__version__,
-        }
-        # Beside the destination, as a rename is atomic only within one file system.
-        with tempfile.TemporaryDirectory(prefix=".saving-", dir=path.parent) as folder:
-            draft = Path(folder, "model.so")
-            self._module.export_library(str(draft))
-            _append_metadata(draft, metadata)
-            draft.replace(path)
+        metadata = {"signature": dataclasses.asdict(self.signature)}
+        write_library(self._module, self._machine, metadata, Path(path))
+
+
+def write_library(module: Any, machine: Machine, metadata: dict[str, Any], path: Path) -> None:
+    """`metadata` starts with the key "signature". `path` keeps its old content if this fails."""
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"cannot save to {path}: its folder does not exist")
+    metadata = metadata | {"machine": dataclasses.asdict(machine), "tvm_version": tvm.__version__}
+    # Beside the destination, as a rename is atomic only within one file system.
+    with tempfile.TemporaryDirectory(prefix=".saving-", dir=path.parent) as folder:
+        draft = Path(folder, "model.so")
+        module.export_library(str(draft))
+        _append_metadata(draft, metadata)
+        draft.replace(path)
 
 
 def load(path: str | os.PathLike[str]) -> Model:
@@ -59,7 +60,13 @@ def load(path: str | os.PathLike[str]) -> Model:
         ValueError: The file is not a saved model, is damaged, or has a newer format.
         RuntimeError: This machine cannot run it.
     """
-    library, metadata = _read(Path(path))
+    module, machine, metadata = open_library(Path(path))
+    return Model(module, Signature.from_json(metadata["signature"]), machine)
+
+
+def open_library(path: Path) -> tuple[Any, Machine, dict[str, Any]]:
+    """The module, the machine and the metadata that `write_library` was given."""
+    library, metadata = _read(path)
     machine = Machine(**metadata["machine"])
     machine.check()
     # From a copy: the dynamic loader answers a path that it has seen with the old library.
@@ -73,7 +80,7 @@ def load(path: str | os.PathLike[str]) -> Model:
                 f"TVM {tvm.__version__} cannot load {path}, which TVM {metadata['tvm_version']} "
                 f"compiled: {error}"
             ) from error
-    return Model(module, Signature.from_json(metadata["signature"]), machine)
+    return module, machine, metadata
 
 
 def _append_metadata(path: Path, metadata: dict[str, Any]) -> None:

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -38,16 +38,40 @@ def as_torch_op(
         backward: Maps the outputs' gradients and then the inputs to one gradient, or None, per
             tensor input. It is written in PyTorch ops, which may be others of this kind.
     """
+    name = qualified_name("as_torch_op", name)
+    function = _find_function(module, name.partition("::")[2])
+    descriptions = output_functions("as_torch_op", outputs)
+
+    def write(inputs: Sequence[Any], results: Sequence[Tensor]) -> None:
+        arguments = [to_tvm(arg) if isinstance(arg, Tensor) else arg for arg in inputs]
+        with on_current_stream(results[0].device):
+            function(*arguments, *(to_tvm(result, copy=False) for result in results))
+
+    return register_op(name, _parameters_of(descriptions[0]), descriptions, write, backward)
+
+
+def qualified_name(caller: str, name: str) -> str:
     parts = re.fullmatch(r"(?:([A-Za-z_]\w*)::)?([A-Za-z_]\w*)", name, re.ASCII)
     if parts is None:
-        raise ValueError(f"as_torch_op: name is {name!r}, but needs to be 'op' or 'namespace::op'")
-    namespace, op_name = parts[1] or _DEFAULT_NAMESPACE, parts[2]
-    name = f"{namespace}::{op_name}"
-    function = _find_function(module, op_name)
+        raise ValueError(f"{caller}: name is {name!r}, but needs to be 'op' or 'namespace::op'")
+    return f"{parts[1] or _DEFAULT_NAMESPACE}::{parts[2]}"
+
+
+def output_functions(caller: str, outputs: Output | Sequence[Output]) -> list[Output]:
     descriptions = list(outputs) if isinstance(outputs, Sequence) else [outputs]
     if not descriptions or not all(map(callable, descriptions)):
-        raise TypeError(f"as_torch_op: outputs is {outputs!r}, but needs a function per output")
-    parameters = _parameters_of(descriptions[0])
+        raise TypeError(f"{caller}: outputs is {outputs!r}, but needs a function per output")
+    return descriptions
+
+
+def register_op(
+    name: str,
+    parameters: Mapping[str, str],
+    descriptions: Sequence[Output],
+    write: Callable[[Sequence[Any], Sequence[Tensor]], None],
+    backward: Callable[..., Any] | None,
+) -> Any:
+    """`parameters` has each one's type in a schema. `write` fills new outputs from the inputs."""
     is_tensor = [kind == "Tensor" for kind in parameters.values()]
 
     def allocate(*args: Any) -> Any:
@@ -63,9 +87,7 @@ def as_torch_op(
             # PyTorch would drop the tangents silently.
             raise NotImplementedError(f"{name} has no forward-mode derivative")
         results = allocate(*args)
-        inputs = [to_tvm(arg) if isinstance(arg, Tensor) else arg for arg in args]
-        with on_current_stream(_device_of(name, args)):
-            function(*inputs, *(to_tvm(result, copy=False) for result in _as_tuple(results)))
+        write(args, _as_tuple(results))
         return results
 
     arguments = ", ".join(f"{kind} {parameter}" for parameter, kind in parameters.items())
@@ -75,6 +97,7 @@ def as_torch_op(
     definition.register_fake(allocate)
     if backward is not None:
         _register_backward(name, definition, backward, is_tensor)
+    namespace, _, op_name = name.partition("::")
     return getattr(getattr(torch.ops, namespace), op_name)
 
 

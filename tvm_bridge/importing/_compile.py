@@ -1,10 +1,7 @@
 """From a model to a callable."""
 
-import contextlib
 import functools
-import os
-import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,12 +14,13 @@ from tvm.relax.backend.cuda import pipeline as cuda_pipeline
 from tvm.target import Target
 
 from tvm_bridge._saved import CompiledModel
+from tvm_bridge._targets import TargetLike, exact_cuda_math, machine_for, resolve_target
 from tvm_bridge.importing._convert import Params, import_program, trace
 from tvm_bridge.importing._interface import signature_of
+from tvm_bridge.importing._kernels import kernels_of
 from tvm_bridge.importing._lowering import lower
 from tvm_bridge.importing._our_ops import LIBRARY_PREFIX
 from tvm_bridge.importing._schedules import schedule_by_default
-from tvm_bridge.importing._targets import TargetLike, kernels_of, machine_for, resolve_target
 
 
 def compile(
@@ -77,21 +75,8 @@ def compile(
 def _build(mod: tvm.IRModule, target: Target) -> Any:
     backend = cuda_pipeline if target.kind.name == "cuda" else cpu_pipeline
     passes = [*backend.dataflow_lower_passes(target), *backend.finalize_passes(target)]
-    with target, _exact_cuda_math():
+    with target, exact_cuda_math():
         return relax.build(mod, target, relax_pipeline=tvm.transform.Sequential(passes)).jit()
-
-
-@contextlib.contextmanager
-def _exact_cuda_math() -> Iterator[None]:
-    """TVM compiles with fast math, which only its nvcc mode can turn off. Users' settings stay."""
-    settings = {"TVM_CUDA_COMPILE_MODE": "nvcc", "TVM_CUDA_NVCC_NO_FAST_MATH": "1"}
-    added = settings.keys() - os.environ.keys() if shutil.which("nvcc") else set()
-    os.environ.update({name: settings[name] for name in added})
-    try:
-        yield
-    finally:
-        for name in added:
-            os.environ.pop(name, None)
 
 
 def _calls_our_kernels(mod: tvm.IRModule) -> bool:

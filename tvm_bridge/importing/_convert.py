@@ -15,6 +15,7 @@ from torch_kernels.rewrite._exporting import rewritten
 from tvm_bridge._tensors import to_tvm
 from tvm_bridge.importing._decompositions import decompose, expand_our_composites
 from tvm_bridge.importing._interface import INTERFACE, describe_interface
+from tvm_bridge.importing._kernels import Kernels
 from tvm_bridge.importing._our_ops import (
     is_served,
     kernels_needed_by,
@@ -22,7 +23,6 @@ from tvm_bridge.importing._our_ops import (
     use_native_twins,
     use_references,
 )
-from tvm_bridge.importing._targets import Kernels
 from tvm_bridge.importing._translation import translate
 
 Params = dict[str, tvm.runtime.Tensor]

@@ -7,9 +7,10 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
+from tvm_bridge._targets import TargetLike, resolve_target
 from tvm_bridge.importing._convert import MAINS
+from tvm_bridge.importing._kernels import Kernels, kernels_of
 from tvm_bridge.importing._schedules import is_scheduled
-from tvm_bridge.importing._targets import Kernels, TargetLike, kernels_of, resolve_target
 
 # An attribute of `main`, with the kind of target that it was lowered for.
 _LOWERED_FOR = "torch_kernels.lowered_for"

@@ -11,7 +11,7 @@ from torch_kernels._native import _core
 from torch_kernels.ops._registration import ROWS
 from torch_kernels.ops._routes import has_kernels_for, route_on_hopper
 from torch_kernels.ops._row import JitRow, NativeRow
-from tvm_bridge.importing._targets import Kernels
+from tvm_bridge.importing._kernels import Kernels
 
 # Of the packed functions that the native library registers.
 LIBRARY_PREFIX = "torch_kernels."

@@ -7,8 +7,8 @@ import tvm
 from tvm.s_tir import dlight
 from tvm.target import Target
 
+from tvm_bridge._targets import TargetLike, resolve_target
 from tvm_bridge.importing._cpu_schedule import schedule_for_cpu
-from tvm_bridge.importing._targets import TargetLike, resolve_target
 
 _IS_SCHEDULED = "tirx.is_scheduled"
 

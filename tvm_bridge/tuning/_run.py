@@ -8,8 +8,8 @@ from typing import Any
 
 import tvm
 
+from tvm_bridge._targets import TargetLike, resolve_target
 from tvm_bridge.importing import lower
-from tvm_bridge.importing._targets import TargetLike, resolve_target
 from tvm_bridge.schedules._matmul import check_sizes
 from tvm_bridge.tuning._log import TuningLog
 from tvm_bridge.tuning._tasks import apply_best, extract_tasks

@@ -1,20 +1,20 @@
-"""Completes the targets that users name."""
+"""Completes the targets that users name. Imports no torch."""
 
-import enum
+import contextlib
 import os
 import platform
+import shutil
+import sys
+import threading
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
-import torch
 import tvm
 from tvm.target import Target, codegen
 
-from torch_kernels._gpu import HOPPER
-from tvm_bridge._machine import Machine, compute_capability, gpu_architecture
+from tvm_bridge._machine import Machine, gpu_architecture
 
 TargetLike: TypeAlias = str | dict[str, Any] | Target
-
-_OLDEST_GPU_WITH_KERNELS = 80
 
 # True of every CUDA GPU. TVM's schedules read them, and a bare target lacks some.
 _CUDA_LIMITS = {
@@ -25,14 +25,6 @@ _CUDA_LIMITS = {
 
 # The vector extensions that LLVM and Linux call by the same names.
 _X86_FEATURES = ("avx", "avx2", "f16c", "fma", "avx512f", "avx512bw", "avx512dq", "avx512vl")
-
-
-class Kernels(enum.IntEnum):
-    """Which of our ops the library serves. Each level includes those before it."""
-
-    NONE = 0
-    ANY_GPU = 1
-    HOPPER = 2
 
 
 def resolve_target(target: TargetLike = "auto") -> Target:
@@ -52,13 +44,6 @@ def resolve_target(target: TargetLike = "auto") -> Target:
     if "arch" not in options:
         options["arch"] = _current_gpu()
     return Target(_CUDA_LIMITS | {"host": {"kind": "llvm"}} | options)
-
-
-def kernels_of(target: Target) -> Kernels:
-    arch = compute_capability(target.attrs["arch"]) if target.kind.name == "cuda" else 0
-    if arch == HOPPER and os.environ.get("TORCH_KERNELS_ARCH", "") in ("", f"sm_{HOPPER}"):
-        return Kernels.HOPPER
-    return Kernels.ANY_GPU if arch >= _OLDEST_GPU_WITH_KERNELS else Kernels.NONE
 
 
 def machine_for(target: Target, calls_our_kernels: bool) -> Machine:
@@ -89,4 +74,38 @@ def _current_gpu() -> str:
             "the target is CUDA, but TVM finds no GPU to take the architecture from. To compile "
             'for another machine, name it: target={"kind": "cuda", "arch": "sm_90"}.'
         )
-    return gpu_architecture(torch.cuda.current_device() if torch.cuda.is_available() else 0)
+    torch = sys.modules.get("torch")
+    index = torch.cuda.current_device() if torch and torch.cuda.is_available() else 0
+    return gpu_architecture(index)
+
+
+class _ExactCudaMath:
+    """TVM compiles with fast math, which only its nvcc mode can turn off. Users' settings stay.
+
+    The settings are the process's, so they last until the last thread has compiled.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._added: set[str] = set()
+
+    @contextlib.contextmanager
+    def __call__(self) -> Iterator[None]:
+        settings = {"TVM_CUDA_COMPILE_MODE": "nvcc", "TVM_CUDA_NVCC_NO_FAST_MATH": "1"}
+        with self._lock:
+            if not self._users:
+                self._added = settings.keys() - os.environ.keys() if shutil.which("nvcc") else set()
+                os.environ.update({name: settings[name] for name in self._added})
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    for name in self._added:
+                        os.environ.pop(name, None)
+
+
+exact_cuda_math = _ExactCudaMath()

@@ -1,0 +1,26 @@
+"""Which of our kernels a target can run."""
+
+import enum
+import os
+
+from tvm.target import Target
+
+from torch_kernels._gpu import HOPPER
+from tvm_bridge._machine import compute_capability
+
+_OLDEST_GPU_WITH_KERNELS = 80
+
+
+class Kernels(enum.IntEnum):
+    """Which of our ops the library serves. Each level includes those before it."""
+
+    NONE = 0
+    ANY_GPU = 1
+    HOPPER = 2
+
+
+def kernels_of(target: Target) -> Kernels:
+    arch = compute_capability(target.attrs["arch"]) if target.kind.name == "cuda" else 0
+    if arch == HOPPER and os.environ.get("TORCH_KERNELS_ARCH", "") in ("", f"sm_{HOPPER}"):
+        return Kernels.HOPPER
+    return Kernels.ANY_GPU if arch >= _OLDEST_GPU_WITH_KERNELS else Kernels.NONE
