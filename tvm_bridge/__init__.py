@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from tvm_bridge._tensors import to_torch, to_tvm
     from tvm_bridge._torch_op import as_torch_op
     from tvm_bridge.importing import compile, convert_to_relax, load_pytorch_model
+    from tvm_bridge.loops._errors import KernelError
+    from tvm_bridge.loops._hints import optimize_hint, precision
+    from tvm_bridge.loops._kernel import Kernel, kernel
     from tvm_bridge.schedules import (
         apply_gpu_schedule,
         apply_schedule_primitives,
@@ -22,6 +25,8 @@ if TYPE_CHECKING:
     from tvm_bridge.tuning import run_auto_scheduler
 
 __all__ = [
+    "Kernel",
+    "KernelError",
     "apply_gpu_schedule",
     "apply_schedule_primitives",
     "as_torch_op",
@@ -29,10 +34,13 @@ __all__ = [
     "compile",
     "convert_to_relax",
     "create_matmul_module",
+    "kernel",
     "library_path",
     "load",
     "load_library",
     "load_pytorch_model",
+    "optimize_hint",
+    "precision",
     "run_auto_scheduler",
     "to_torch",
     "to_tvm",
@@ -45,6 +53,9 @@ _NAMES_BY_MODULE = {
     "_tensors": ("to_torch", "to_tvm"),
     "_torch_op": ("as_torch_op",),
     "importing": ("compile", "convert_to_relax", "load_pytorch_model"),
+    "loops._errors": ("KernelError",),
+    "loops._hints": ("optimize_hint", "precision"),
+    "loops._kernel": ("Kernel", "kernel"),
     "schedules": (
         "apply_gpu_schedule",
         "apply_schedule_primitives",

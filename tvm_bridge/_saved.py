@@ -1,4 +1,4 @@
-"""Saved models. Imports no torch.
+"""Saved models and kernels. Imports no torch.
 
 A file is a shared library from TVM, which holds the code and the weights, followed by bytes that
 the dynamic loader ignores: metadata as JSON, then `_FOOTER`. Those are read first, because loading
@@ -11,6 +11,7 @@ import json
 import os
 import struct
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,11 @@ import tvm
 from tvm_bridge._machine import Machine
 from tvm_bridge._model import Model
 from tvm_bridge._signature import Signature
+from tvm_bridge._targets import exact_cuda_math
 
 FORMAT_VERSION = 1
+# Of the metadata and the calling convention of a kernel that was written as Python loops.
+KERNEL_FORMAT_VERSION = 1
 
 _MAGIC = b"TKTVMLIB"
 
@@ -51,8 +55,8 @@ def write_library(module: Any, machine: Machine, metadata: dict[str, Any], path:
         draft.replace(path)
 
 
-def load(path: str | os.PathLike[str]) -> Model:
-    """The model that `compile(...).save(path)` wrote. It needs neither torch nor tuning.
+def load(path: str | os.PathLike[str]) -> Any:
+    """The `Model` or the kernel that `save(path)` wrote. It needs neither torch nor tuning.
 
     The file is machine code, so load only what you trust.
 
@@ -61,12 +65,17 @@ def load(path: str | os.PathLike[str]) -> Model:
         RuntimeError: This machine cannot run it.
     """
     module, machine, metadata = open_library(Path(path))
+    if "kernel_format_version" in metadata:
+        from tvm_bridge.loops._compiled import SavedKernel
+
+        return SavedKernel(module, machine, metadata)
     return Model(module, Signature.from_json(metadata["signature"]), machine)
 
 
 def open_library(path: Path) -> tuple[Any, Machine, dict[str, Any]]:
     """The module, the machine and the metadata that `write_library` was given."""
     library, metadata = _read(path)
+    _check_version(path, metadata.get("kernel_format_version", 1), KERNEL_FORMAT_VERSION)
     machine = Machine(**metadata["machine"])
     machine.check()
     # From a copy: the dynamic loader answers a path that it has seen with the old library.
@@ -74,7 +83,9 @@ def open_library(path: Path) -> tuple[Any, Machine, dict[str, Any]]:
         copy = Path(folder, "model.so")
         copy.write_bytes(library)
         try:
-            module = tvm.runtime.load_module(str(copy))
+            # CUDA code that was saved without a GPU is compiled now.
+            with exact_cuda_math() if "kernel_format_version" in metadata else nullcontext():
+                module = tvm.runtime.load_module(str(copy))
         except RuntimeError as error:
             raise RuntimeError(
                 f"TVM {tvm.__version__} cannot load {path}, which TVM {metadata['tvm_version']} "
@@ -100,14 +111,18 @@ def _read(path: Path) -> tuple[memoryview, dict[str, Any]]:
         raise ValueError(f"{path} is not a model that tvm_bridge saved, or its end was cut off")
     body = content[: -_FOOTER.size]
     digest, length, version, _ = _FOOTER.unpack(content[-_FOOTER.size :])
-    if version > FORMAT_VERSION:
-        raise ValueError(
-            f"{path} has format version {version}, but this release reads up to "
-            f"{FORMAT_VERSION}. Upgrade torch_kernels."
-        )
+    _check_version(path, version, FORMAT_VERSION)
     if hashlib.sha256(body).digest() != digest or not _is_metadata(body, length):
         raise ValueError(f"{path} is damaged: its content does not match its checksum")
     return body[:-length], json.loads(bytes(body[-length:]))
+
+
+def _check_version(path: Path, version: int, newest: int) -> None:
+    if version > newest:
+        raise ValueError(
+            f"{path} has format version {version}, but this release reads up to {newest}. Upgrade "
+            "torch_kernels."
+        )
 
 
 def _is_metadata(body: memoryview, length: int) -> bool:

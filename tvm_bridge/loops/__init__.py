@@ -1,0 +1,1 @@
+"""Kernels written as Python loops. `_kernel` has the public classes, and names the stages."""

@@ -1,0 +1,133 @@
+"""From scheduled programs to TIR functions, and from those to machine code."""
+
+import shutil
+from collections.abc import Callable
+from typing import Any
+
+import tvm
+from tvm import tirx
+from tvm.ir import PointerType, PrimType
+from tvm.target import Target
+from tvm.tirx import compilation_pipeline
+
+from tvm_bridge._targets import exact_cuda_math
+from tvm_bridge.loops._arithmetic import DTYPES, number, storage_of
+from tvm_bridge.loops._emit import emit, identifier
+from tvm_bridge.loops._expressions import size
+from tvm_bridge.loops._statements import SCRATCH, Program, loads_in, scalar, stores_in
+
+# The name of a pipeline that lowers our functions in our way, and all others in TVM's.
+PIPELINE = "tvm_bridge.loops"
+
+_PREFIX = "python_kernel_"
+_DEVICE_TYPES = {"cpu": 1, "cuda": 2}
+
+
+def device_of(target: Target) -> str:
+    return "cuda" if target.kind.name == "cuda" else "cpu"
+
+
+def function_name(role: str) -> str:
+    """Such a name sends a function through our passes, with the GPU kernels that are cut from it."""
+    return _PREFIX + role
+
+
+def index_type(device: str, *, is_fast: bool) -> str | None:
+    return None if not is_fast else "int32" if device == "cuda" else "int64"
+
+
+def scratch_words(program: Program) -> int:
+    """How many it needs beyond the one for errors."""
+    elements = (*loads_in(program.body), *stores_in(program.body))
+    return max((x.args[0].data for x in elements if x.tensor == SCRATCH), default=0)
+
+
+def pointer_type(dtype: str) -> Any:
+    return PointerType(PrimType(storage_of(dtype)), "global")
+
+
+def to_function(program: Program, device: str, indices: str | None) -> Any:
+    """Takes the device's number, the scratch memory, and each scalar or address with its sizes.
+
+    Addresses cost less to pass than TVM's tensors, and need no alignment.
+    """
+    device_number = tirx.Var("device", "int32")
+    pointers = {SCRATCH: tirx.Var("scratch", pointer_type("int64"))}
+    parameters, inputs = [device_number, pointers[SCRATCH]], {}
+    for each in program.parameters:
+        if each.rank is None:
+            inputs[scalar(each)] = tirx.Var(identifier(each.name), DTYPES[scalar(each).type])
+            parameters.append(inputs[scalar(each)])
+        elif each.same_as is None:
+            pointers[each.name] = tirx.Var(identifier(each.name), pointer_type(each.dtype))
+            sizes = [
+                tirx.Var(identifier(f"{each.name}_size{i}"), "int64") for i in range(each.rank)
+            ]
+            inputs |= {size(each.name, i): variable for i, variable in enumerate(sizes)}
+            parameters += [pointers[each.name], *sizes]
+
+    body, device_type = emit(program, pointers, inputs, indices), _DEVICE_TYPES[device]
+    if device == "cuda":
+        # As TVM does for a function of tensors. It also gives a new thread its CUDA context.
+        select = tirx.call_packed("__tvm_set_device", number(device_type, "int32"), device_number)
+        body = tirx.SeqStmt([tirx.Evaluate(select), body])
+    body = tirx.AttrStmt("default", "device_type", number(device_type, "int32"), body)
+    body = tirx.AttrStmt("default", "device_id", device_number, body)
+    return tirx.PrimFunc(parameters, body).with_attr("tirx.noalias", True)
+
+
+def to_module(fast: Program, general: Program, device: str, indices_of: str | None = None) -> Any:
+    """`indices_of` names another device, whose type of indices the fast version is to have."""
+    functions = {
+        "fast": to_function(fast, device, index_type(indices_of or device, is_fast=True)),
+        "general": to_function(general, device, None),
+    }
+    named = {function_name(role): function for role, function in functions.items()}
+    return tvm.IRModule({name: x.with_attr("global_symbol", name) for name, x in named.items()})
+
+
+def build(mod: tvm.IRModule, target: Target) -> Any:
+    if device_of(target) == "cuda" and tvm.cuda().exist and not shutil.which("nvcc"):
+        raise RuntimeError("compiling a kernel for a GPU needs nvcc, which is not on PATH")
+    with target, exact_cuda_math():
+        return tirx.build(mod, target, pipeline=PIPELINE)
+
+
+def _has_barrier(function: Any) -> bool:
+    return "tvm_storage_sync" in function.script()
+
+
+def _lower(mod: tvm.IRModule) -> tvm.IRModule:
+    """Without TVM's simplifier, which treats floats as real numbers and fails on unsigned ones."""
+    transform = tirx.transform
+    for step in transform.VectorizeLoop(), transform.UnrollLoop(), transform.SplitHostDevice():
+        mod = step(mod)
+    for name, function in mod.functions_items():
+        # The compiler may move accesses through a restricted pointer across a barrier.
+        if function.attrs["target"].kind.name == "cuda" and _has_barrier(function):
+            mod[name] = function.without_attr("tirx.noalias")
+    return transform.MakePackedAPI()(mod)
+
+
+def _by_origin(for_ours: Callable[[Any], Any], for_others: Callable[[Any], Any]) -> Any:
+    def run(mod: tvm.IRModule, context: Any) -> tvm.IRModule:
+        result = tvm.IRModule({}, attrs=mod.attrs)
+        for wanted, step in (True, for_ours), (False, for_others):
+            items = mod.functions_items()
+            if part := {x: y for x, y in items if x.name_hint.startswith(_PREFIX) == wanted}:
+                result.update(step(tvm.IRModule(part, attrs=mod.attrs)))
+        return result
+
+    return tvm.transform.module_pass(run, opt_level=0, name="LowerPythonKernels")
+
+
+def _pipeline() -> tuple[Any, Any, Any]:
+    lower, finish_host, finish_device = compilation_pipeline.get_tir_pipeline("default")
+    return (
+        _by_origin(_lower, lower),
+        lambda: _by_origin(tirx.transform.LowerTVMBuiltin(), finish_host()),
+        lambda: _by_origin(lambda mod: mod, finish_device()),
+    )
+
+
+compilation_pipeline.register_tir_pipeline(PIPELINE, _pipeline)

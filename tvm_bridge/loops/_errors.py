@@ -1,0 +1,43 @@
+"""Errors that point at the user's source."""
+
+import dataclasses
+
+# A kernel reports an error in one word: the site's number plus one, then the value in these bits.
+REPORTED_BITS = 48
+
+_ERRORS = {error.__name__: error for error in (IndexError, ValueError, ZeroDivisionError)}
+
+
+class KernelError(ValueError):
+    """A kernel is outside the language, or has a hint that would change its result."""
+
+
+def read_report(word: int) -> tuple[int, int | str]:
+    """The site's number, and the value."""
+    half = 2 ** (REPORTED_BITS - 1)
+    value = word % (2 * half) - half
+    return word // (2 * half) - 1, value if -half < value < half - 1 else f"{value} or beyond"
+
+
+def describe(file: str, line: int, text: str, message: str) -> str:
+    return f"{file}:{line}: {message}\n    {text}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """A place where a running kernel can fail.
+
+    Attributes:
+        error: The name of the exception that Python raises there.
+        message: It may have fields for the offending `value` and the `shapes` of the arguments.
+    """
+
+    file: str
+    line: int
+    text: str
+    error: str
+    message: str
+
+    def exception(self, value: object, shapes: dict[str, list[int]]) -> Exception:
+        message = self.message.format(value=value, shapes=shapes)
+        return _ERRORS[self.error](describe(self.file, self.line, self.text, message))

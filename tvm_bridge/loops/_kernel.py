@@ -1,0 +1,248 @@
+"""`kernel`, and what it returns.
+
+A first call goes through `_parse`, `_versions`, `_nests`, `_cpu` or `_gpu`, `_emit` and `_build`.
+Every call goes through `_arguments`, `_bounds` and `_compiled`.
+"""
+
+import functools
+import operator
+import os
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, overload
+
+import numpy as np
+from tvm.target import Target
+
+from tvm_bridge._machine import gpu_architecture
+from tvm_bridge._targets import TargetLike, resolve_target
+from tvm_bridge.loops._arguments import CPU, Call, describe_call
+from tvm_bridge.loops._build import build, device_of
+from tvm_bridge.loops._compiled import bind, shapes_and_scalars
+from tvm_bridge.loops._hints import Annotated, Settings
+from tvm_bridge.loops._source import Source
+from tvm_bridge.loops._statements import Parameter
+from tvm_bridge.loops._variables import Variables
+from tvm_bridge.loops._variant import Pass, Variant
+
+if TYPE_CHECKING:
+    from torch_kernels.benchmark import Roofline
+    from tvm_bridge.loops._profile import Profile
+    from tvm_bridge.loops._tune import Tuning
+
+
+@overload
+def kernel(function: Callable[..., Any], *, passes: Sequence[Pass] = ()) -> "Kernel": ...
+@overload
+def kernel(*, passes: Sequence[Pass] = ()) -> Callable[[Callable[..., Any]], "Kernel"]: ...
+def kernel(function: Callable[..., Any] | None = None, *, passes: Sequence[Pass] = ()) -> Any:
+    """Compiles a function of `range` loops over tensors, which stores its results in them.
+
+    Args:
+        function: It may already have `optimize_hint` and `precision`.
+        passes: TVM passes, or functions from an `IRModule` to one. They get the scheduled TIR.
+
+    Raises:
+        KernelError: The function is outside the language. The message has its file and line.
+    """
+    if not isinstance(passes, Sequence) or not all(map(callable, passes)):
+        raise TypeError(f"kernel: passes is {passes!r}, but needs to be a list of TVM passes")
+    if function is None:
+        return functools.partial(kernel, passes=passes)
+    if isinstance(function, Annotated | Kernel):
+        return Kernel(function.function, function.settings, passes)
+    return Kernel(function, Settings(), passes)
+
+
+class Kernel:
+    """Call it as the function, with torch tensors or NumPy arrays, and Python numbers.
+
+    It is compiled once for each device and each set of dtypes, whatever the sizes.
+
+    Attributes:
+        function: The plain Python function.
+    """
+
+    def __init__(self, function: Any, settings: Settings, passes: Sequence[Pass]) -> None:
+        self._source = Source(function)
+        Variables(self._source)  # Refuses a name that may be unset now, rather than at a call.
+        functools.update_wrapper(self, function, updated=())
+        self.function, self.settings, self._passes = function, settings, tuple(passes)
+        self._lock = threading.RLock()
+        self._variants: dict[Any, Variant] = {}
+        # The globals as they last were, and a key for them.
+        self._outer: tuple[list[Any], str] = [], ""
+
+    def __repr__(self) -> str:
+        return f"<kernel {self._source.name} of {self._source.file}>"
+
+    def with_settings(self, settings: Settings) -> "Kernel":
+        return Kernel(self.function, settings, self._passes)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        torch = sys.modules.get("torch")
+        if torch and torch.compiler.is_dynamo_compiling():
+            torch.compiler.disable(self._call)(args, kwargs)
+        else:
+            self._call(args, kwargs)
+
+    def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        call = self._describe(args, kwargs)
+        self._run(self._variant(call.parameters), call)
+
+    def _describe(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+        source, precision = self._source, self.settings.precision
+        arguments = bind(source.name, source.signature, args, kwargs)
+        dtypes = precision.input, precision.output
+        return describe_call(source.name, arguments, source.written, dtypes)
+
+    def _variant(self, parameters: tuple[Parameter, ...]) -> Variant:
+        outer_values = self._source.outer_values()
+        values, (earlier, outer_key) = list(outer_values.values()), self._outer
+        if len(values) != len(earlier) or not all(map(operator.is_, values, earlier)):
+            outer_key = repr(list(map(_identity, values)))
+            self._outer = values, outer_key
+        key = parameters, outer_key
+        if (variant := self._variants.get(key)) is None:
+            variant = Variant(self._source, self.settings, self._passes, parameters, outer_values)
+            variant = self._variants.setdefault(key, variant)
+        return variant
+
+    def _run(self, variant: Variant, call: Call) -> None:
+        if variant.tuned and (tuned := variant.tuned.get(tuning_key(call))):
+            tuned(call)
+            return
+        if call.device not in variant.compiled:
+            with self._lock:
+                if call.device not in variant.compiled:
+                    variant.compiled[call.device] = variant.load_or_build(target_of(call))
+        variant.compiled[call.device].run(call)
+
+    def source(self, *args: Any, target: TargetLike | None = None, tir: bool = False) -> str:
+        """The code for arguments like these: CUDA C++ for a GPU, and LLVM IR for a CPU.
+
+        Args:
+            args: As for a call. Nothing runs.
+            target: As for `tvm_bridge.compile`; by default, the device of the arguments.
+            tir: Gives the scheduled TIR instead, after the kernel's `passes`.
+        """
+        call = self._describe(args, {})
+        resolved = target_of(call) if target is None else resolve_target(target)
+        mod, _ = self._variant(call.parameters).lowered(resolved)
+        if tir:
+            return str(mod.script())
+        module = build(mod, resolved)
+        if device_of(resolved) == "cuda":
+            return "\n".join(str(each.inspect_source()) for each in module.imports)
+        return str(module.inspect_source("ll"))
+
+    def save(self, path: str | os.PathLike[str], target: TargetLike = "auto", *args: Any) -> None:
+        """Compiles ahead of time, into one library for `tvm_bridge.load`.
+
+        Args:
+            path: It keeps its old content if this fails.
+            target: As for `tvm_bridge.compile`.
+            args: Arguments with the dtypes to compile for, of any size and on any device. Without
+                them, tensors are float32, or as `precision` says.
+        """
+        parameters = self._describe(args, {}).parameters if args else self._guess_parameters()
+        defaults = {
+            name: each.default
+            for name, each in self._source.signature.parameters.items()
+            if isinstance(each.default, int | float)
+        }
+        compiled = self._variant(parameters).build(resolve_target(target))
+        call_form = {"defaults": defaults, "input_dtype": self.settings.precision.input}
+        compiled.save(Path(path), call_form)
+
+    def _guess_parameters(self) -> tuple[Parameter, ...]:
+        source, precision, parameters = self._source, self.settings.precision, []
+        for name in source.parameters:
+            if name in source.tensors:
+                dtype = precision.output if name in source.written else precision.input
+                parameters.append(Parameter(name, dtype or "float32", source.guess_rank(name)))
+            else:
+                parameters.append(Parameter(name, source.guess_scalar_type(name), None))
+        return tuple(parameters)
+
+    def as_op(self, name: str, outputs: Any, backward: Callable[..., Any] | None = None) -> Any:
+        """Registers the kernel under `torch.ops`, and returns that op.
+
+        The op takes the parameters that the kernel only reads, and returns new tensors for those
+        that it stores to. These start as zeros.
+
+        Args:
+            name: `"namespace::op"`, or `"op"` for `torch.ops.tvm_bridge.op`.
+            outputs: Maps the op's arguments to a tensor with the output's shape and dtype; for
+                several outputs, a list with one such function each.
+            backward: Maps the outputs' gradients and then the op's arguments to one gradient, or
+                None, per tensor argument.
+        """
+        from tvm_bridge.loops._op import register
+
+        return register(self, name, outputs, backward)
+
+    def profile(self, *args: Any, roofline: "Roofline | None" = None) -> "Profile":
+        """Counts a call's operations and bytes, times it on copies, and finds it on the roofline.
+
+        Args:
+            args: As for a call. They are not changed.
+            roofline: The device's ceilings. By default they are measured, once a process.
+        """
+        from tvm_bridge.loops._profile import profile
+
+        call = self._describe(args, {})
+        variant = self._variant(call.parameters)
+        return profile(variant, call, functools.partial(self._run, variant), roofline)
+
+    def tune(
+        self,
+        *args: Any,
+        num_trials: int = 64,
+        time_limit: float | None = None,
+        log_file: str | os.PathLike[str] | None = None,
+    ) -> "Tuning":
+        """Searches with MetaSchedule for a faster kernel at these shapes and scalars.
+
+        If it finds one, later calls with the same shapes and scalars run it.
+
+        Args:
+            args: As for a call. They are not changed.
+            num_trials: How many schedules to measure in all, counting those in the log.
+            time_limit: Start nothing new after this many seconds.
+            log_file: Where measurements are kept, and whence a later call resumes. By default it
+                is in the cache's folder.
+        """
+        from tvm_bridge.loops._tune import tune
+
+        call = self._describe(args, {})
+        variant = self._variant(call.parameters)
+        variant.tuned.pop(tuning_key(call), None)
+        default = functools.partial(self._run, variant)
+        result, tuned = tune(
+            variant, call, target_of(call), default, num_trials, time_limit, log_file
+        )
+        if result.is_used:
+            variant.tuned[tuning_key(call)] = tuned
+        return result
+
+
+def _identity(value: Any) -> Any:
+    """Equal for values that give the same code. Of an object, only its attributes can be used."""
+    if isinstance(value, tuple):
+        return tuple(map(_identity, value))
+    if isinstance(value, int | float | np.generic):
+        return value
+    return id(value) if callable(value) else type(value)
+
+
+def tuning_key(call: Call) -> tuple[Any, ...]:
+    return call.device, repr(shapes_and_scalars(call))
+
+
+def target_of(call: Call) -> Target:
+    if call.device == CPU:
+        return resolve_target("llvm")
+    return resolve_target({"kind": "cuda", "arch": gpu_architecture(call.device[1])})

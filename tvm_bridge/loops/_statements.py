@@ -1,0 +1,298 @@
+"""Statements, and the program that they make."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TypeAlias
+
+from tvm_bridge.loops._errors import Site
+from tvm_bridge.loops._expressions import Expr, Type, less, negation, substitute
+
+# A kernel's own tensor of 64-bit words. The first reports an error; others pass locals on.
+SCRATCH = "_scratch"
+
+
+@dataclasses.dataclass(frozen=True)
+class Assign:
+    local: Expr
+    value: Expr
+
+
+@dataclasses.dataclass(frozen=True)
+class Store:
+    """`element` is a load of the place. Nothing is stored where that is out of bounds."""
+
+    element: Expr
+    value: Expr
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    """Reports `value` as an error at the program's site number `site`, unless `holds`.
+
+    `usual` is the narrower condition that the fast version relies on.
+    """
+
+    site: int
+    holds: Expr
+    usual: Expr
+    value: Expr
+
+
+@dataclasses.dataclass(frozen=True)
+class If:
+    condition: Expr
+    body: "Block"
+    orelse: "Block" = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Loop:
+    """Runs `counter` from 0 to `extent`, which may be negative.
+
+    Attributes:
+        carried: The name of a local that takes a value out of an iteration, if any does.
+        is_parallel: Whether it is shared among the CPU's threads.
+    """
+
+    counter: Expr
+    extent: Expr
+    body: "Block"
+    carried: str | None = None
+    is_parallel: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Nest:
+    """Loops, as pairs of a counter and an extent, whose iterations may run in any order."""
+
+    axes: tuple[tuple[Expr, Expr], ...]
+    body: "Block"
+
+
+@dataclasses.dataclass(frozen=True)
+class Define:
+    """Gives a counter its value for the rest of the block."""
+
+    counter: Expr
+    value: Expr
+
+
+@dataclasses.dataclass(frozen=True)
+class VectorLoad:
+    """Reads `element`, which is aligned, and those after it."""
+
+    locals: tuple[Expr, ...]
+    element: Expr
+
+
+@dataclasses.dataclass(frozen=True)
+class VectorStore:
+    element: Expr
+    values: tuple[Expr, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """A GPU kernel. Outside its `Threads`, all the threads of a block do the same."""
+
+    block: Expr
+    blocks: Expr
+    thread: Expr
+    threads: int
+    body: "Block"
+
+
+@dataclasses.dataclass(frozen=True)
+class Threads:
+    """Work that differs from thread to thread."""
+
+    body: "Block"
+
+
+@dataclasses.dataclass(frozen=True)
+class Barrier:
+    """Waits for the threads of the block."""
+
+
+_Scheduled: TypeAlias = Define | VectorLoad | VectorStore | Launch | Threads | Barrier
+Statement: TypeAlias = Assign | Store | Check | If | Loop | Nest | _Scheduled
+Block: TypeAlias = tuple[Statement, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Parameter:
+    """A tensor, or with a `rank` of None a Python "int", "float" or "bool".
+
+    `same_as` names an earlier parameter that is the same tensor.
+    """
+
+    name: str
+    dtype: str
+    rank: int | None
+    same_as: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """With `keeps_sums_wide`, an element that is held in a register is rounded only when stored."""
+
+    name: str
+    parameters: tuple[Parameter, ...]
+    body: Block
+    sites: tuple[Site, ...]
+    keeps_sums_wide: bool
+
+    def dtype_of(self, tensor: str) -> str:
+        return next((x.dtype for x in self.parameters if x.name == tensor), "int64")
+
+
+def scalar(parameter: Parameter) -> Expr:
+    type = Type.FLOAT if parameter.dtype == "float" else Type.INT
+    return Expr("argument", type, data=parameter.name)
+
+
+def blocks_of(statement: Statement) -> tuple[Block, ...]:
+    if isinstance(statement, If):
+        return statement.body, statement.orelse
+    return (statement.body,) if isinstance(statement, Loop | Nest | Launch | Threads) else ()
+
+
+def with_blocks(statement: Statement, change: Callable[[Block], Iterable[Statement]]) -> Statement:
+    if isinstance(statement, If):
+        body, orelse = (tuple(change(block)) for block in blocks_of(statement))
+        return If(statement.condition, body, orelse)
+    if isinstance(statement, Loop | Nest | Launch | Threads):
+        return dataclasses.replace(statement, body=tuple(change(statement.body)))
+    return statement
+
+
+def walk(block: Iterable[Statement]) -> Iterator[Statement]:
+    for statement in block:
+        yield statement
+        for inner in blocks_of(statement):
+            yield from walk(inner)
+
+
+def contains(block: Iterable[Statement], kind: type) -> bool:
+    return any(isinstance(statement, kind) for statement in walk(block))
+
+
+def in_context(
+    block: Block, conditions: tuple[Expr, ...] = ()
+) -> Iterator[tuple[Statement, tuple[Expr, ...]]]:
+    """Each statement, with what holds whenever it runs."""
+    for statement in block:
+        yield statement, conditions
+        for inner, more in zip(blocks_of(statement), entry_conditions(statement), strict=False):
+            yield from in_context(inner, conditions + more)
+
+
+def entry_conditions(statement: Statement) -> list[tuple[Expr, ...]]:
+    """What holds in each of the statement's blocks."""
+    if isinstance(statement, If):
+        return [(statement.condition,), (negation(statement.condition),)]
+    return [tuple(less(*axis) for axis in axes_of(statement))]
+
+
+def axes_of(statement: Statement) -> tuple[tuple[Expr, Expr], ...]:
+    if isinstance(statement, Loop):
+        return ((statement.counter, statement.extent),)
+    return statement.axes if isinstance(statement, Nest) else ()
+
+
+def operands(statement: Statement) -> tuple[Expr, ...]:
+    """The expressions that the statement itself evaluates."""
+    match statement:
+        case Assign() | Define():
+            return (statement.value,)
+        case Store():
+            return (*statement.element.args, statement.value)
+        case VectorLoad():
+            return (statement.element,)
+        case VectorStore():
+            return (*statement.element.args, *statement.values)
+        case Check():
+            return statement.holds, statement.value
+        case If():
+            return (statement.condition,)
+        case Launch():
+            return (statement.blocks,)
+    return tuple(extent for _, extent in axes_of(statement))
+
+
+def loads_in(block: Iterable[Statement]) -> list[Expr]:
+    return [x for statement in walk(block) for value in operands(statement) for x in value.loads()]
+
+
+def stores_in(block: Iterable[Statement]) -> list[Expr]:
+    return [x.element for x in walk(block) if isinstance(x, Store | VectorStore)]
+
+
+def locals_read(statement: Statement) -> set[Expr]:
+    return {leaf for value in operands(statement) for leaf in value.leaves if leaf.op == "local"}
+
+
+def locals_assigned(block: Iterable[Statement]) -> set[Expr]:
+    return {x.local for x in walk(block) if isinstance(x, Assign)}
+
+
+def locals_needed(block: Iterable[Statement], assigned: set[Expr] | None = None) -> set[Expr]:
+    """Those that it may read before it assigns them. Adds those it surely assigns to `assigned`."""
+    assigned = set() if assigned is None else assigned
+    needed = set()
+    for statement in block:
+        needed |= locals_read(statement) - assigned
+        branches = [(inner, set(assigned)) for inner in blocks_of(statement)]
+        for inner, inside in branches:
+            needed |= locals_needed(inner, inside)
+        if isinstance(statement, If):
+            assigned |= branches[0][1] & branches[1][1]
+        elif isinstance(statement, Assign):
+            assigned.add(statement.local)
+    return needed
+
+
+def guarded(condition: Expr, body: Iterable[Statement], orelse: Iterable[Statement] = ()) -> Block:
+    body, orelse = tuple(body), tuple(orelse)
+    if condition.is_constant:
+        return body if condition.data else orelse
+    return (If(condition, body, orelse),) if body or orelse else ()
+
+
+def map_expressions(block: Iterable[Statement], change: Callable[[Expr], Expr]) -> Block:
+    """Applies `change` to every expression of statements that are not yet scheduled."""
+    result: list[Statement] = []
+    for original in block:
+        statement = with_blocks(original, lambda inner: map_expressions(inner, change))
+        match statement:
+            case Assign():
+                result.append(Assign(change(statement.local), change(statement.value)))
+            case Store():
+                result.append(Store(change(statement.element), change(statement.value)))
+            case Check():
+                parts = map(change, (statement.holds, statement.usual, statement.value))
+                result.append(Check(statement.site, *parts))
+            case If():
+                result += guarded(change(statement.condition), statement.body, statement.orelse)
+            case Loop():
+                result.append(dataclasses.replace(statement, extent=change(statement.extent)))
+            case Nest():
+                axes = tuple((counter, change(extent)) for counter, extent in statement.axes)
+                result.append(Nest(axes, statement.body))
+            case _:
+                raise AssertionError(f"{statement} is already scheduled")
+    return tuple(result)
+
+
+def substitute_in(block: Iterable[Statement], values: Mapping[Expr, Expr]) -> Block:
+    return map_expressions(block, lambda value: substitute(value, values))
+
+
+def as_loops(axes: Iterable[tuple[Expr, Expr]], body: Block) -> Block:
+    for counter, extent in reversed(tuple(axes)):
+        body = (Loop(counter, extent, body),)
+    return body
+
+
+def item_size(dtype: str) -> int:
+    return 1 if dtype == "bool" else int("".join(filter(str.isdigit, dtype))) // 8

@@ -1,0 +1,107 @@
+"""A kernel for one set of argument types, and the steps that compile it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm.target import Target
+
+from tvm_bridge._targets import machine_for
+from tvm_bridge.loops import _cache
+from tvm_bridge.loops._bounds import Contract, contract_of
+from tvm_bridge.loops._build import build, device_of, function_name, scratch_words, to_module
+from tvm_bridge.loops._compiled import CompiledKernel, Interface, Judge
+from tvm_bridge.loops._hints import Settings
+from tvm_bridge.loops._parse import parse
+from tvm_bridge.loops._schedule import schedule, with_nests
+from tvm_bridge.loops._source import Source
+from tvm_bridge.loops._statements import Parameter, Program
+
+Pass = Callable[[tvm.IRModule], tvm.IRModule]
+
+_FUNCTIONS = function_name("fast"), function_name("general")
+
+
+class Variant:
+    """
+    Attributes:
+        compiled: By device, once it has been called there.
+        tuned: What runs instead, by device and by the call's shapes and scalars.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        settings: Settings,
+        passes: Sequence[Pass],
+        parameters: Sequence[Parameter],
+        outer_values: Mapping[tuple[str, ...], Any],
+    ) -> None:
+        self.source, self._hints, self._passes = source, settings.hints, passes
+        self.program = parse(source, parameters, outer_values, settings.precision.accumulator)
+        self.compiled: dict[tuple[str, int], CompiledKernel] = {}
+        self.tuned: dict[Any, Callable[[Any], None]] = {}
+
+    @functools.cached_property
+    def contract(self) -> Contract:
+        return contract_of(self.program)
+
+    def judge(self, device: str) -> Judge:
+        return Judge(self.program.parameters, self.contract, self.program.sites, device)
+
+    def with_nests(self) -> Program:
+        return with_nests(self.program, self._hints, self.source, is_fast=True)
+
+    def scheduled(self, device: str, *, is_fast: bool, program: Program | None = None) -> Program:
+        return schedule(program or self.program, self._hints, self.source, device, is_fast=is_fast)
+
+    def after_passes(self, mod: tvm.IRModule, target: Target) -> tvm.IRModule:
+        names = [each.name_hint for each in mod.get_global_vars()]
+        for step in self._passes:
+            with target:
+                mod = step(mod)
+            if not isinstance(mod, tvm.IRModule) or not all(name in mod for name in names):
+                raise TypeError(
+                    f"{self.source.name}: the pass {step} needs to return an IRModule that still "
+                    f"has the functions {names}"
+                )
+        return mod
+
+    def lowered(self, target: Target) -> tuple[tvm.IRModule, int]:
+        """The module after the user's passes, and the words of scratch memory that it needs."""
+        device = device_of(target)
+        fast, general = (self.scheduled(device, is_fast=flag) for flag in (True, False))
+        mod = self.after_passes(to_module(fast, general, device), target)
+        return mod, max(scratch_words(fast), scratch_words(general))
+
+    def build(self, target: Target) -> CompiledKernel:
+        mod, words = self.lowered(target)
+        return self._package(build(mod, target), words, target)
+
+    def load_or_build(self, target: Target) -> CompiledKernel:
+        # Nothing but its result tells what a pass does.
+        lowered = self.lowered(target) if self._passes else None
+        content = tvm_ffi.structural_hash(lowered[0]) if lowered else self._hints
+        key = _cache.key_for([dataclasses.replace(self.program, sites=()), content, target])
+        if found := _cache.read(key):
+            return self._package(found[0], found[1]["scratch_words"], target)
+        mod, words = lowered or self.lowered(target)
+        module = build(mod, target)
+        _cache.write(key, module, machine_for(target, False), {"scratch_words": words})
+        return self._package(module, words, target)
+
+    def _package(self, module: Any, words: int, target: Target) -> CompiledKernel:
+        program, written = self.program, tuple(self.source.written)
+        interface = Interface(
+            program.name,
+            program.parameters,
+            written,
+            program.sites,
+            self.contract,
+            _FUNCTIONS,
+            words,
+        )
+        return CompiledKernel(module, interface, machine_for(target, False))
