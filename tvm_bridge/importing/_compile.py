@@ -21,6 +21,7 @@ from tvm_bridge.importing._kernels import kernels_of
 from tvm_bridge.importing._lowering import lower
 from tvm_bridge.importing._our_ops import LIBRARY_PREFIX
 from tvm_bridge.importing._schedules import schedule_by_default
+from tvm_bridge.loops._build import PIPELINE
 
 
 def compile(
@@ -59,8 +60,9 @@ def compile(
         if params is not None:
             raise ValueError("params is for a Relax module; a PyTorch model has its own weights")
         program, weights = trace(model, args, dynamic_shapes, optimize=optimize), Params()
-        main = import_program(program, weights, None, kernels_of(target))
-        mod, params = tvm.IRModule({"main": main}), weights
+        callees: dict[Any, Any] = {}
+        main = import_program(program, weights, callees, None, kernels_of(target))
+        mod, params = tvm.IRModule(callees | {"main": main}), weights
         rebuild = functools.partial(_rebuild, program.call_spec.out_spec)
 
     mod = lower(mod, params, target)
@@ -76,7 +78,8 @@ def _build(mod: tvm.IRModule, target: Target) -> Any:
     backend = cuda_pipeline if target.kind.name == "cuda" else cpu_pipeline
     passes = [*backend.dataflow_lower_passes(target), *backend.finalize_passes(target)]
     with target, exact_cuda_math():
-        return relax.build(mod, target, relax_pipeline=tvm.transform.Sequential(passes)).jit()
+        steps = tvm.transform.Sequential(passes)
+        return relax.build(mod, target, relax_pipeline=steps, tir_pipeline=PIPELINE).jit()
 
 
 def _calls_our_kernels(mod: tvm.IRModule) -> bool:

@@ -65,10 +65,11 @@ def convert_to_relax(
     args = _examples(model, input_shape)
     names = _input_names(input_name, len(args))
     program = trace(model, args, dynamic_shapes, optimize=optimize)
-    functions, params = {}, Params()
+    functions: dict[Any, Any] = {}
+    params = Params()
     served = filter(is_served, our_calls(program.graph_module))
     for kernels in sorted({Kernels.NONE, *map(kernels_needed_by, served)}, reverse=True):
-        function = import_program(program, params, names, kernels)
+        function = import_program(program, params, functions, names, kernels)
         functions[MAINS[kernels]] = function.with_attr("global_symbol", MAINS[kernels])
     return tvm.IRModule(functions), params
 
@@ -91,9 +92,13 @@ def trace(
 
 
 def import_program(
-    program: ExportedProgram, params: Params, names: Sequence[str] | None, kernels: Kernels
+    program: ExportedProgram,
+    params: Params,
+    callees: dict[Any, Any],
+    names: Sequence[str] | None,
+    kernels: Kernels,
 ) -> relax.Function:
-    """Translates `program`, and adds the weights that it uses to `params`.
+    """Translates `program`. Adds its weights to `params`, and its TIR functions to `callees`.
 
     The ops that become references stay so in `program`: import it with the most kernels first.
     """
@@ -116,7 +121,7 @@ def import_program(
     if clashes := inputs.keys() & weights.keys():
         raise ValueError(f"an input and a weight are both named {clashes.pop()!r}")
     attrs = {"num_input": len(inputs), INTERFACE: describe_interface(program)}
-    return translate(graph, inputs | weights, attrs)
+    return translate(graph, inputs | weights, attrs, callees)
 
 
 def _collect_weights(

@@ -11,6 +11,7 @@ from tvm_bridge._targets import TargetLike, resolve_target
 from tvm_bridge.importing._convert import MAINS
 from tvm_bridge.importing._kernels import Kernels, kernels_of
 from tvm_bridge.importing._schedules import is_scheduled
+from tvm_bridge.loops._inline import choose_forms
 
 # An attribute of `main`, with the kind of target that it was lowered for.
 _LOWERED_FOR = "torch_kernels.lowered_for"
@@ -36,6 +37,7 @@ def lower(
         return mod
 
     mod = _choose_main(mod, target)
+    choose_forms(mod, target)
     mod["main"] = _bind_weights(mod["main"], params or {})
     with target:
         mod = tvm.transform.Sequential(

@@ -18,6 +18,7 @@ from tvm.relax.frontend.torch.exported_program_translator import ExportedProgram
 from torch_kernels.ops._registration import ROWS
 from tvm_bridge.importing._float8 import FLOAT8, from_float8, to_float8
 from tvm_bridge.importing._our_ops import LIBRARY_PREFIX, all_arguments, op_name
+from tvm_bridge.loops._inline import inline
 
 aten = torch.ops.aten
 
@@ -66,13 +67,17 @@ _SIZE_OPERATORS = {
 
 
 def translate(
-    graph: fx.Graph, inputs: Mapping[str, Sequence[fx.Node]], attrs: Mapping[str, Any]
+    graph: fx.Graph,
+    inputs: Mapping[str, Sequence[fx.Node]],
+    attrs: Mapping[str, Any],
+    callees: dict[Any, Any],
 ) -> relax.Function:
     """A function that returns the graph's output tensors: one alone, or several as a tuple.
 
-    `inputs` names each parameter, and lists the placeholders that stand for it.
+    `inputs` names each parameter, and lists the placeholders that stand for it. The TIR
+    functions that it calls are added to `callees`.
     """
-    translator = _Translator()
+    translator = _Translator(callees)
     translator.reject_unsupported(graph)
     return translator.translate(graph, inputs, attrs)
 
@@ -82,7 +87,8 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 class _Translator:
-    def __init__(self) -> None:
+    def __init__(self, callees: dict[Any, Any]) -> None:
+        self.callees = callees
         self.builder = relax.BlockBuilder()
         self.importer = ExportedProgramImporter()
         self.importer.block_builder = self.builder
@@ -117,6 +123,8 @@ class _Translator:
 
     def supports(self, node: fx.Node) -> bool:
         target: Any = node.target
+        if hasattr(target, "python_kernel"):
+            return True
         if target in self.converters or isinstance(node.meta.get("val"), torch.SymInt):
             return True
         # TVM looks converters up by name alone, so it would take any `linear` for aten's.
@@ -171,7 +179,10 @@ class _Translator:
             if node.target not in ROWS
         }
         self.values.update({each: self.cast(value, "float32") for each, value in narrow.items()})
-        result = self.converters.get(node.target, self.convert_with_tvm)(node)
+        is_kernel = hasattr(node.target, "python_kernel")
+        result = self.converters.get(
+            node.target, self.inline if is_kernel else self.convert_with_tvm
+        )(node)
         self.values.update(narrow)
         return result
 
@@ -218,6 +229,27 @@ class _Translator:
         types = self.type_of(traced) if isinstance(traced, Tensor) else [*map(self.type_of, traced)]
         arguments = list(map(self.packed_argument, all_arguments(node)))
         return self.emit(relax.call_dps_packed(LIBRARY_PREFIX + op_name(node), arguments, types))
+
+    def inline(self, node: fx.Node) -> Any:
+        target: Any = node.target
+        arguments = [
+            *node.args,
+            *map(node.kwargs.get, target.python_kernel.inputs[len(node.args) :]),
+        ]
+        inputs = [x.meta["val"] if isinstance(x, fx.Node) else x for x in arguments]
+        operands = [self.values[x] for x in arguments if isinstance(x, fx.Node)]
+        traced = node.meta["val"]
+        outputs = [traced] if isinstance(traced, Tensor) else traced
+        results = inline(
+            target.python_kernel,
+            self.builder,
+            self.callees,
+            inputs,
+            operands,
+            outputs,
+            self.type_of,
+        )
+        return results[0] if isinstance(traced, Tensor) else self.emit(relax.Tuple(results))
 
     def packed_argument(self, argument: Any) -> Any:
         if isinstance(argument, fx.Node):

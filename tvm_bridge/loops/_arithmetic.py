@@ -76,7 +76,13 @@ def is_index_into(index: Any, length: Any) -> Any:
 def _on_bits(node: Any, left: Any, right: Any) -> Any:
     """In unsigned arithmetic. TVM's analyser would raise for a cast of a negative constant."""
     dtype = dtype_of(left)
-    return tirx.reinterpret(dtype, node(*(tirx.reinterpret(f"u{dtype}", x) for x in (left, right))))
+
+    def bits(value: Any) -> Any:
+        if isinstance(value, tirx.IntImm) and value.value >= 0:
+            return tirx.IntImm(f"u{dtype}", value.value)
+        return tirx.reinterpret(f"u{dtype}", value)
+
+    return tirx.reinterpret(dtype, node(bits(left), bits(right)))
 
 
 def _like(model: Any, value: float) -> Any:

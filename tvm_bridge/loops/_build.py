@@ -20,6 +20,7 @@ from tvm_bridge.loops._statements import SCRATCH, Program, loads_in, scalar, sto
 PIPELINE = "tvm_bridge.loops"
 
 _PREFIX = "python_kernel_"
+FUNCTIONS = f"{_PREFIX}fast", f"{_PREFIX}general"
 _DEVICE_TYPES = {"cpu": 1, "cuda": 2}
 
 
@@ -76,14 +77,9 @@ def to_function(program: Program, device: str, indices: str | None) -> Any:
     return tirx.PrimFunc(parameters, body).with_attr("tirx.noalias", True)
 
 
-def to_module(fast: Program, general: Program, device: str, indices_of: str | None = None) -> Any:
-    """`indices_of` names another device, whose type of indices the fast version is to have."""
-    functions = {
-        "fast": to_function(fast, device, index_type(indices_of or device, is_fast=True)),
-        "general": to_function(general, device, None),
-    }
-    named = {function_name(role): function for role, function in functions.items()}
-    return tvm.IRModule({name: x.with_attr("global_symbol", name) for name, x in named.items()})
+def to_module(fast: Any, general: Any) -> tvm.IRModule:
+    named = zip(FUNCTIONS, (fast, general), strict=True)
+    return tvm.IRModule({name: x.with_attr("global_symbol", name) for name, x in named})
 
 
 def build(mod: tvm.IRModule, target: Target) -> Any:
@@ -111,6 +107,8 @@ def _lower(mod: tvm.IRModule) -> tvm.IRModule:
 
 def _by_origin(for_ours: Callable[[Any], Any], for_others: Callable[[Any], Any]) -> Any:
     def run(mod: tvm.IRModule, context: Any) -> tvm.IRModule:
+        if not any(each.name_hint.startswith(_PREFIX) for each in mod.get_global_vars()):
+            return for_others(mod)
         result = tvm.IRModule({}, attrs=mod.attrs)
         for wanted, step in (True, for_ours), (False, for_others):
             items = mod.functions_items()

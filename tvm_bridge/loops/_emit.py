@@ -14,11 +14,11 @@ from tvm_bridge.loops._arithmetic import (
     DTYPES,
     Arithmetic,
     cast,
+    divide_naturals,
     dtype_of,
+    is_index_into,
     number,
     storage_of,
-    divide_naturals,
-    is_index_into,
 )
 from tvm_bridge.loops._errors import REPORTED_BITS
 from tvm_bridge.loops._expressions import FALSE, ONE, TRUE, Expr, Type, size, terms
@@ -47,7 +47,7 @@ _WIDE = "int64"
 
 def identifier(name: str) -> str:
     """A name that C allows, and that none of its keywords, macros or functions has."""
-    return re.sub(r"[^A-Za-z0-9]+", "_", f"v_{name}")
+    return re.sub(r"[^A-Za-z0-9]+", "_", f"v_{name}").rstrip("_")
 
 
 def emit(
@@ -199,6 +199,10 @@ class _Emitter:
         self._is_on_gpu = True
         body = self._own_block(launch.body, {launch.block: block, launch.thread: thread})
         self._is_on_gpu = False
+        # Without this bound, ptxas saves registers by starting the loads in several batches.
+        body = tirx.AttrStmt(
+            "default", "tirx.launch_bounds_min_blocks_per_sm", number(1, "int32"), body
+        )
         for variable, (tag, extent) in zip(variables, extents.items(), strict=True):
             span = tvm.ir.Range.from_min_extent(number(0, "int32"), extent)
             axis = tirx.IterVar(span, variable, tirx.IterVar.ThreadIndex, tag)
@@ -319,7 +323,8 @@ class _Emitter:
             if key not in self._invariants:
                 outer = self._statements, self._is_on_gpu
                 self._statements, self._is_on_gpu = self._prelude, False
-                self._invariants[key] = self._share(self._compute(node, is_index, dtype))
+                name = str(node.data) if node.op in ("size", "argument") else "invariant"
+                self._invariants[key] = self._share(self._compute(node, is_index, dtype), name)
                 self._statements, self._is_on_gpu = outer
             return self._invariants[key]
         if not node.is_static or node.type is Type.BOOL:

@@ -12,7 +12,15 @@ from tvm.target import Target
 from tvm_bridge._targets import machine_for
 from tvm_bridge.loops import _cache
 from tvm_bridge.loops._bounds import Contract, contract_of
-from tvm_bridge.loops._build import build, device_of, function_name, scratch_words, to_module
+from tvm_bridge.loops._build import (
+    FUNCTIONS,
+    build,
+    device_of,
+    index_type,
+    scratch_words,
+    to_function,
+    to_module,
+)
 from tvm_bridge.loops._compiled import CompiledKernel, Interface, Judge
 from tvm_bridge.loops._hints import Settings
 from tvm_bridge.loops._parse import parse
@@ -21,8 +29,6 @@ from tvm_bridge.loops._source import Source
 from tvm_bridge.loops._statements import Parameter, Program
 
 Pass = Callable[[tvm.IRModule], tvm.IRModule]
-
-_FUNCTIONS = function_name("fast"), function_name("general")
 
 
 class Variant:
@@ -74,7 +80,9 @@ class Variant:
         """The module after the user's passes, and the words of scratch memory that it needs."""
         device = device_of(target)
         fast, general = (self.scheduled(device, is_fast=flag) for flag in (True, False))
-        mod = self.after_passes(to_module(fast, general, device), target)
+        indices = index_type(device, is_fast=True)
+        mod = to_module(to_function(fast, device, indices), to_function(general, device, None))
+        mod = self.after_passes(mod, target)
         return mod, max(scratch_words(fast), scratch_words(general))
 
     def build(self, target: Target) -> CompiledKernel:
@@ -93,15 +101,10 @@ class Variant:
         _cache.write(key, module, machine_for(target, False), {"scratch_words": words})
         return self._package(module, words, target)
 
+    def interface(self, words: int) -> Interface:
+        name, parameters, sites = self.program.name, self.program.parameters, self.program.sites
+        written = tuple(self.source.written)
+        return Interface(name, parameters, written, sites, self.contract, FUNCTIONS, words)
+
     def _package(self, module: Any, words: int, target: Target) -> CompiledKernel:
-        program, written = self.program, tuple(self.source.written)
-        interface = Interface(
-            program.name,
-            program.parameters,
-            written,
-            program.sites,
-            self.contract,
-            _FUNCTIONS,
-            words,
-        )
-        return CompiledKernel(module, interface, machine_for(target, False))
+        return CompiledKernel(module, self.interface(words), machine_for(target, False))

@@ -1,0 +1,199 @@
+"""Generates programs in the language of `tvm_bridge.kernel`, with arguments for them.
+
+Floats are small multiples of a quarter, so that sums and products are exact and no comparison
+depends on rounding. Most programs stay in bounds; some do not, or divide by zero.
+"""
+
+import random
+
+import numpy as np
+
+PARAMETERS = "a, v, k, out, row, counts, n, s"
+_HINTS = (
+    *[{}] * 5,
+    {"tile": (8,)},
+    {"tile": (3, 32), "per_thread": (3, 1)},
+    {"per_thread": (2, 2)},
+    {"vectorize": False},
+    {"fuse": False},
+)
+
+
+class Generator:
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.names = iter(f"t{number}" for number in range(1000))
+        # The loop variables in scope, each with the size that it stays below, and other locals.
+        self.loops, self.ints, self.floats = {}, [], []
+        self.hints = self.random.choice(_HINTS)
+        lines = ["H, W = out.shape"]
+        for _ in range(self.random.randint(1, 3)):
+            lines += self.pick((8, self.nest), (1, self.declaration), (1, self.statement))()
+        lines += ["row[0] += 1"] * all("] " not in x.partition("=")[0] for x in lines)
+        self.text = "\n    ".join([f"def f({PARAMETERS}):", *lines]) + "\n"
+
+    def pick(self, *options):
+        weights, values = zip(*options, strict=True)
+        return self.random.choices(values, weights)[0]
+
+    def arguments(self):
+        height, width = (self.random.choice(x) for x in ((1, 3, 9, 18), (2, 5, 16, 37)))
+        random = np.random.default_rng(self.random.randrange(2**32))
+
+        def floats(*shape):
+            return random.integers(-8, 9, shape) / 4
+
+        indices = random.integers(-min(height, width), min(height, width), width)
+        return (
+            *(floats(height + 2, width + 2), floats(width + 2), indices),
+            *(floats(height, width), floats(max(height, width)), random.integers(-9, 9, width)),
+            *(self.random.choice((1, 2, 3, 3, -2)), self.random.choice((0.5, -1.25))),
+        )
+
+    def nest(self):
+        sizes = self.pick((5, "HW"), (2, "W"), (1, "H"), (1, "WH"))
+        return self.loop(sizes)
+
+    def loop(self, sizes):
+        name, size = next(self.names), sizes[0]
+        outer = [x for x, limit in self.loops.items() if limit == size]
+        bounds = self.pick(
+            (12, size),
+            (2, f"1, {size} - 1"),
+            (1, f"{size} - 1, -1, -1"),
+            (1, f"0, {size}, 2"),
+            (1, f"{size} - 1, 0, -3"),
+            (1, f"0, {size}, n"),
+            (3 * bool(outer), f"{outer and outer[-1]} + 1, {size}"),
+            (0.5, f"min(abs(k[0]), {size})"),
+        )
+        bounds = self.random.choice(("3", "n", "2")) if size == "3" else bounds
+        scope = dict(self.loops), list(self.ints), list(self.floats)
+        self.loops[name] = size
+        body = self.declaration() if sizes[1:] and self.random.random() < 0.25 else []
+        body += self.loop(sizes[1:]) if sizes[1:] else self.block()
+        self.loops, self.ints, self.floats = scope
+        return [f"for {name} in range({bounds}):", *indented(body)]
+
+    def block(self):
+        scope = list(self.ints), list(self.floats)
+        lines = self.declaration() if self.random.random() < 0.4 else []
+        for _ in range(self.pick((3, 1), (1, 2))):
+            lines += self.statement()
+        self.ints, self.floats = scope
+        return lines
+
+    def declaration(self):
+        name, is_int = next(self.names), self.random.random() < 0.3
+        line = f"{name} = {self.integer(2) if is_int else self.number(1)}"
+        (self.ints if is_int else self.floats).append(name)
+        return [line]
+
+    def statement(self):
+        has_room = len(self.loops) < 3
+        return self.pick(
+            (8, self.store),
+            (1.5, self.branch),
+            (2 * has_room, lambda: self.loop(self.pick((3, "3"), (1, "W")))),
+            (2 * bool(self.floats), self.update),
+            (0.5 * bool(self.ints), lambda: [f"{self.ints[-1]} = {self.integer(2)} % 7"]),
+        )()
+
+    def update(self):
+        name = self.random.choice(self.floats)
+        return [
+            f"{name} += {self.bounded()}",
+            f"out[{self.index('H')}, {self.index('W')}] = {name}",
+        ]
+
+    def branch(self):
+        lines = [f"if {self.condition(2)}:", *indented(self.block())]
+        return lines + (["else:", *indented(self.block())] if self.random.random() < 0.4 else [])
+
+    def store(self):
+        has_rows = "H" in self.loops.values()
+        target, value = self.pick(
+            (6 * has_rows + 1, (f"out[{self.index('H')}, {self.index('W')}]", self.bounded())),
+            (2, (f"row[{self.index(self.random.choice('HW'))}]", self.bounded())),
+            (1, (f"counts[{self.index('W')}]", f"{self.integer(2)} % 11")),
+        )
+        return [f"{target} {self.random.choice(('=', '=', '+=', '-='))} {value}"]
+
+    def index(self, size, slack=0):
+        """Usually below `size` plus `slack`."""
+        own = [name for name, limit in self.loops.items() if limit == size]
+        small = [name for name, limit in self.loops.items() if limit == "3"]
+        if not own:
+            return self.random.choice(("0", "-1", f"{size} // 2"))
+        name = self.random.choice(own)
+        return self.pick(
+            (24, name),
+            (8 * bool(slack), f"{name} + {self.random.randint(1, 2)}"),
+            (30 * bool(slack and small), f"{name} + {small and small[-1]}"),
+            (1, f"{name} - 1"),
+            (1, f"{size} - 1 - {name}"),
+            (1, f"{name} // 2"),
+            (1, f"({name} + n) % {size}"),
+            (1, f"min({name} + 1, {size} - 1)"),
+            (1, f"k[{name} % W]"),
+            (0.15, f"{name} + n"),
+        )
+
+    def bounded(self):
+        """Small and exact, however often it is fed back."""
+        value = self.number(2)
+        is_fed_back = any(word in value for word in ("out[", "row[", *self.floats))
+        return f"math.floor(max(min({value}, 9), -9) * 4) / 4" if is_fed_back else value
+
+    def number(self, depth):
+        if not depth:
+            return self.pick(
+                (6, lambda: f"a[{self.index('H', 2)}, {self.index('W', 2)}]"),
+                (2, lambda: f"v[{self.index('W', 2)}]"),
+                (1.5, lambda: f"out[{self.index('H')}, {self.index('W')}]"),
+                (0.5, lambda: f"row[{self.index('W')}]"),
+                (2, lambda: self.random.choice(("s", "0.75", "-2.0", *self.floats))),
+                (1, lambda: f"({self.integer(1)} / 4)"),
+                (1, self.padded),
+            )()
+        x, y = self.number(depth - 1), self.number(self.random.randrange(depth))
+        return self.pick(
+            (6, f"({x} {self.random.choice('+-*')} {y})"),
+            (2, f"{self.random.choice(('min', 'max'))}({x}, {y})"),
+            (1, f"abs(-{x})"),
+            (1, f"({x} {self.random.choice(('//', '%'))} {self.random.choice((0.75, -1.5))})"),
+            (1, f"({x} if {self.condition(0)} else {y})"),
+            (0.5, f"({x} {self.random.choice(('and', 'or'))} {y})"),
+            (0.5, f"math.copysign({x} ** 2, 0.125 + {y})"),
+        )
+
+    def padded(self):
+        index = f"{self.index('W')} + {self.random.choice((-3, 3, 'n'))}"
+        return f"(v[{index}] if 0 <= {index} < len(v) else 0.0)"
+
+    def integer(self, depth):
+        if not depth:
+            names = ("n", "W", "3", "-5", *self.loops, *self.loops, *self.ints)
+            return self.pick((5, self.random.choice(names)), (1, f"k[{self.index('W')}]"))
+        x, y = self.integer(depth - 1), self.integer(0)
+        return self.pick(
+            (5, f"({x} {self.random.choice('+-*')} {y})"),
+            (3, f"({x} {self.random.choice(('//', '%'))} {self.random.choice((3, -4, 'n'))})"),
+            (0.2, f"({x} // {y})"),
+            (1, f"{self.random.choice(('min', 'max'))}({x}, {y})"),
+            (1, f"({x} {self.random.choice('&|^')} {y})"),
+            (0.5, f"({x} {self.random.choice(('<<', '>>', '**'))} abs(n))"),
+            (0.5, f"{self.random.choice(('int', 'round', 'math.ceil'))}({self.number(0)})"),
+        )
+
+    def condition(self, depth):
+        if depth and self.random.random() < 0.4:
+            word = self.random.choice(("and", "or", "and not"))
+            return f"({self.condition(depth - 1)} {word} {self.condition(0)})"
+        operand = self.pick((1, self.integer), (1, self.number))
+        relation = self.random.choice(("<", "<=", ">", ">=", "==", "!="))
+        return f"{operand(self.random.randint(0, 1))} {relation} {operand(0)}"
+
+
+def indented(lines):
+    return [f"    {line}" for line in lines]

@@ -1,0 +1,140 @@
+"""A kernel's op as a TIR function of a Relax module."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import tvm
+from tvm import relax, tirx
+from tvm.target import Target
+
+from tvm_bridge.loops._arithmetic import DTYPES, number
+from tvm_bridge.loops._build import function_name, index_type, pointer_type, scratch_words
+from tvm_bridge.loops._emit import emit, identifier
+from tvm_bridge.loops._errors import KernelError
+from tvm_bridge.loops._expressions import constant, counter, load, size
+from tvm_bridge.loops._op import KernelOp, is_overwritten
+from tvm_bridge.loops._parse import element_type
+from tvm_bridge.loops._statements import SCRATCH, Block, Parameter, Program, Store, as_loops, scalar
+from tvm_bridge.loops._variant import Variant
+
+# A module is imported for any target. So the CPU's function holds the GPU's, or why there is none.
+_FOR_GPU = "torch_kernels.for_gpu"
+_OPAQUE_PATTERN = 8  # Of TVM's OpPatternKind: never fused.
+
+
+def inline(
+    op: KernelOp,
+    builder: relax.BlockBuilder,
+    callees: dict[Any, Any],
+    inputs: Sequence[Any],
+    operands: Sequence[Any],
+    outputs: Sequence[torch.Tensor],
+    type_of: Callable[[torch.Tensor], Any],
+) -> list[Any]:
+    """Emits the call, and returns its outputs.
+
+    Args:
+        op: The kernel's.
+        builder: Of the function that calls it.
+        callees: The module's TIR functions by their variables. It gets the kernel's.
+        inputs: The traced tensors and the scalars that it is given.
+        operands: The Relax value of each tensor among those.
+        outputs: The traced tensors that it returns.
+        type_of: Gives the Relax type of a traced tensor.
+    """
+    values = op.in_order(inputs, outputs)
+    if any(isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool) for x in values):
+        raise NotImplementedError("a kernel's scalars must be constants; read a size from .shape")
+    stand_ins = [
+        torch.empty([1] * x.ndim, dtype=x.dtype) if isinstance(x, torch.Tensor) else x
+        for x in values
+    ]
+    variant = op.kernel._variant(op.kernel._describe(stand_ins, {}).parameters)
+    parameters = {each.name: each for each in variant.program.parameters}
+    named = dict(zip(parameters, values, strict=True))
+    tensors = [parameters[x] for x in (*op.inputs, *op.outputs) if parameters[x].rank is not None]
+    is_static = all(isinstance(x, int) for each in tensors for x in named[each.name].shape)
+    traced = [tuple(map(_hint, x.shape)) if isinstance(x, torch.Tensor) else x for x in values]
+
+    unset = [x for x in op.outputs if not (is_static and is_overwritten(variant, x, traced))]
+    zeros = [statement for name in unset for statement in _zero_fill(parameters[name])]
+    program = dataclasses.replace(variant.program, body=(*zeros, *variant.program.body))
+    is_fast = {x: variant.judge(x)(traced).is_fast and is_static for x in ("cpu", "cuda")}
+    forms = {"cpu": variant.scheduled("cpu", is_fast=is_fast["cpu"], program=program)}
+    try:
+        forms["cuda"] = variant.scheduled("cuda", is_fast=is_fast["cuda"], program=program)
+        for_gpu = None
+    except KernelError as error:
+        for_gpu = str(error)
+
+    words = 1 + max(map(scratch_words, forms.values()))
+    functions = {
+        device: _function(variant, form, tensors, named, words, device, is_fast[device])
+        for device, form in forms.items()
+    }
+    function = functions["cpu"].with_attr(_FOR_GPU, for_gpu or functions["cuda"])
+    arguments = [
+        x if str(x.ty.dtype) == each.dtype else builder.emit(relax.op.astype(x, each.dtype))
+        for x, each in zip(operands, tensors, strict=False)
+    ]
+    types = [*map(type_of, outputs), relax.TensorType([words], "int64")]
+    callee = builder.add_func(function, function_name(identifier(f"{program.name}{len(callees)}")))
+    callees[callee] = function
+    results = builder.emit(relax.call_tir(callee, relax.Tuple(arguments), types))
+    return [builder.emit(relax.TupleGetItem(results, i)) for i in range(len(outputs))]
+
+
+def choose_forms(mod: tvm.IRModule, target: Target) -> None:
+    """Leaves in `mod` only the target's form of each inlined kernel."""
+    for name, function in mod.functions_items():
+        if _FOR_GPU not in function.attrs:
+            continue
+        chosen = function.attrs[_FOR_GPU] if target.kind.name == "cuda" else function
+        if isinstance(chosen, str):
+            raise KernelError(chosen)
+        mod[name] = chosen.without_attr(_FOR_GPU)
+
+
+def _hint(length: Any) -> int:
+    return int(length.node.hint if isinstance(length, torch.SymInt) else length)
+
+
+def _zero_fill(tensor: Parameter) -> Block:
+    axes = [
+        (counter(f"{tensor.name}.{i}_0"), size(tensor.name, i)) for i in range(tensor.rank or 0)
+    ]
+    type = element_type(tensor.dtype)
+    store = Store(load(tensor.name, type, (axis for axis, _ in axes)), constant(0, type))
+    return as_loops(axes, (store,))
+
+
+def _function(
+    variant: Variant,
+    program: Program,
+    tensors: Sequence[Parameter],
+    values: dict[str, Any],
+    words: int,
+    device: str,
+    is_fast: bool,
+) -> Any:
+    scalars = (each for each in program.parameters if each.rank is None)
+    inputs = {scalar(x): number(values[x.name], DTYPES[scalar(x).type]) for x in scalars}
+    buffers = {}
+    for each in tensors:
+        shape = [
+            number(x, "int64") if isinstance(x, int) else tirx.Var(f"size{i}", "int64")
+            for i, x in enumerate(values[each.name].shape)
+        ]
+        inputs |= {size(each.name, i): length for i, length in enumerate(shape)}
+        buffers[each.name] = tirx.decl_buffer(shape, each.dtype, identifier(each.name), layout=None)
+    buffers[SCRATCH] = tirx.decl_buffer([number(words, "int64")], "int64", "scratch", layout=None)
+    pointers = {
+        name: tirx.reinterpret(pointer_type(program.dtype_of(name)), tirx.buffer_data(buffer))
+        for name, buffer in buffers.items()
+    }
+    body = emit(program, pointers, inputs, index_type(device, is_fast=is_fast))
+    attrs = {"tirx.noalias": True, "tirx.is_scheduled": True, "op_pattern": _OPAQUE_PATTERN}
+    mod = tvm.IRModule({"main": tirx.PrimFunc(list(buffers.values()), body).with_attr(attrs)})
+    return variant.after_passes(mod, Target("llvm" if device == "cpu" else device))["main"]
