@@ -26,6 +26,8 @@ class Generator:
         # The loop variables in scope, each with the size that it stays below, and other locals.
         self.loops, self.ints, self.floats = {}, [], []
         self.hints = self.random.choice(_HINTS)
+        # Plain indices keep loops independent, and so reach the tiled and vectorised code.
+        self.oddness = self.random.choice((0, 0, 1))
         lines = ["H, W = out.shape"]
         for _ in range(self.random.randint(1, 3)):
             lines += self.pick((8, self.nest), (1, self.declaration), (1, self.statement))()
@@ -114,8 +116,11 @@ class Generator:
         has_rows = "H" in self.loops.values()
         target, value = self.pick(
             (6 * has_rows + 1, (f"out[{self.index('H')}, {self.index('W')}]", self.bounded())),
-            (2, (f"row[{self.index(self.random.choice('HW'))}]", self.bounded())),
-            (1, (f"counts[{self.index('W')}]", f"{self.integer(2)} % 11")),
+            (
+                0.5 + self.oddness + 4 * (not has_rows),
+                (f"row[{self.index(self.random.choice('HW'))}]", self.bounded()),
+            ),
+            (0.5 + (not has_rows), (f"counts[{self.index('W')}]", f"{self.integer(2)} % 11")),
         )
         return [f"{target} {self.random.choice(('=', '=', '+=', '-='))} {value}"]
 
@@ -130,13 +135,13 @@ class Generator:
             (24, name),
             (8 * bool(slack), f"{name} + {self.random.randint(1, 2)}"),
             (30 * bool(slack and small), f"{name} + {small and small[-1]}"),
-            (1, f"{name} - 1"),
-            (1, f"{size} - 1 - {name}"),
-            (1, f"{name} // 2"),
-            (1, f"({name} + n) % {size}"),
-            (1, f"min({name} + 1, {size} - 1)"),
-            (1, f"k[{name} % W]"),
-            (0.15, f"{name} + n"),
+            (self.oddness, f"{name} - 1"),
+            (self.oddness, f"{size} - 1 - {name}"),
+            (self.oddness, f"{name} // 2"),
+            (self.oddness, f"({name} + n) % {size}"),
+            (self.oddness, f"min({name} + 1, {size} - 1)"),
+            (self.oddness, f"k[{name} % W]"),
+            (self.oddness / 5, f"{name} + n"),
         )
 
     def bounded(self):

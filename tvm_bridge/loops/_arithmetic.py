@@ -73,8 +73,8 @@ def is_index_into(index: Any, length: Any) -> Any:
     return tirx.And(tirx.LE(_like(index, 0), index), tirx.LT(index, length))
 
 
-def _on_bits(node: Any, left: Any, right: Any) -> Any:
-    """In unsigned arithmetic. TVM's analyser would raise for a cast of a negative constant."""
+def in_unsigned(node: Any, left: Any, right: Any) -> Any:
+    """Reinterprets, as TVM's analyser would raise for a cast of a negative constant."""
     dtype = dtype_of(left)
 
     def bits(value: Any) -> Any:
@@ -83,6 +83,11 @@ def _on_bits(node: Any, left: Any, right: Any) -> Any:
         return tirx.reinterpret(f"u{dtype}", value)
 
     return tirx.reinterpret(dtype, node(bits(left), bits(right)))
+
+
+def in_double_width(node: Any, left: Any, right: Any) -> Any:
+    """For LLVM, to which TVM promises that even unsigned integers do not overflow."""
+    return tirx.Cast(dtype_of(left), node(tirx.Cast("int128", left), tirx.Cast("int128", right)))
 
 
 def _like(model: Any, value: float) -> Any:
@@ -105,10 +110,14 @@ def _call(name: str, *args: Any) -> Any:
 
 
 class Arithmetic:
-    """`share` returns an expression that may be used several times at no further cost."""
+    """
+    Args:
+        share: Returns an expression that may be used several times at no further cost.
+        wrap: Applies a kind of node to two integers, with a result that wraps around.
+    """
 
-    def __init__(self, share: Callable[[Any], Any]) -> None:
-        self._share = share
+    def __init__(self, share: Callable[[Any], Any], wrap: Callable[[Any, Any, Any], Any]) -> None:
+        self._share, self._wrap = share, wrap
 
     def apply(self, node: Expr, args: Sequence[Any], *, may_overflow: bool = True) -> Any:
         op = node.op
@@ -162,10 +171,9 @@ class Arithmetic:
                 return self._shift(a, b, op == "shift_left")
         raise AssertionError(f"no code for {op}")
 
-    @staticmethod
-    def wrapping(op: str, left: Any, right: Any) -> Any:
-        """Signed overflow would be undefined."""
-        return _on_bits(_NODES[op], left, right)
+    def wrapping(self, op: str, left: Any, right: Any) -> Any:
+        """Plain overflow would be undefined."""
+        return self._wrap(_NODES[op], left, right)
 
     def _convert(self, value: Any, dtype: str) -> Any:
         if dtype != "int64" or not dtype_of(value).startswith("float"):
@@ -220,7 +228,7 @@ class Arithmetic:
         count = tirx.Select(fits, count, _like(value, bits - 1))
         if not is_left:
             return tirx.RShift(value, count)
-        return tirx.Select(fits, _on_bits(tirx.LShift, value, count), _like(value, 0))
+        return tirx.Select(fits, in_unsigned(tirx.LShift, value, count), _like(value, 0))
 
     def from_storage(self, stored: Any, dtype: str, type: Type) -> Any:
         if dtype == "bool":

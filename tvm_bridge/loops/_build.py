@@ -21,7 +21,7 @@ PIPELINE = "tvm_bridge.loops"
 
 _PREFIX = "python_kernel_"
 FUNCTIONS = f"{_PREFIX}fast", f"{_PREFIX}general"
-_DEVICE_TYPES = {"cpu": 1, "cuda": 2}
+_CUDA = 2  # As DLPack numbers devices.
 
 
 def device_of(target: Target) -> str:
@@ -67,12 +67,11 @@ def to_function(program: Program, device: str, indices: str | None) -> Any:
             inputs |= {size(each.name, i): variable for i, variable in enumerate(sizes)}
             parameters += [pointers[each.name], *sizes]
 
-    body, device_type = emit(program, pointers, inputs, indices), _DEVICE_TYPES[device]
+    body = emit(program, pointers, inputs, indices)
     if device == "cuda":
         # As TVM does for a function of tensors. It also gives a new thread its CUDA context.
-        select = tirx.call_packed("__tvm_set_device", number(device_type, "int32"), device_number)
+        select = tirx.call_packed("__tvm_set_device", number(_CUDA, "int32"), device_number)
         body = tirx.SeqStmt([tirx.Evaluate(select), body])
-    body = tirx.AttrStmt("default", "device_type", number(device_type, "int32"), body)
     body = tirx.AttrStmt("default", "device_id", device_number, body)
     return tirx.PrimFunc(parameters, body).with_attr("tirx.noalias", True)
 

@@ -16,6 +16,8 @@ from tvm_bridge.loops._arithmetic import (
     cast,
     divide_naturals,
     dtype_of,
+    in_double_width,
+    in_unsigned,
     is_index_into,
     number,
     storage_of,
@@ -43,6 +45,7 @@ from tvm_bridge.loops._statements import (
 )
 
 _WIDE = "int64"
+_CPU = 1  # As DLPack numbers devices.
 
 
 def identifier(name: str) -> str:
@@ -94,7 +97,7 @@ class _Emitter:
     ) -> None:
         self._program, self._inputs = program, inputs
         self._index_type, self._may_overflow = index_type or _WIDE, index_type is None
-        self._arithmetic = Arithmetic(self._share)
+        self._arithmetic = Arithmetic(self._share, self._wrap)
         # What is the same throughout a call is computed once, on the host.
         self._prelude: list[Any] = []
         self._invariants: dict[Any, Any] = {}
@@ -111,7 +114,10 @@ class _Emitter:
 
     def function_body(self) -> Any:
         body = self._own_block(self._program.body)
-        return _sequence([*self._prelude, body])
+        # Even in a GPU's function, what the host allocates is in the host's memory.
+        return tirx.AttrStmt(
+            "default", "device_type", number(_CPU, "int32"), _sequence([*self._prelude, body])
+        )
 
     @contextlib.contextmanager
     def _scope(self) -> Iterator[list[Any]]:
@@ -146,8 +152,16 @@ class _Emitter:
         if isinstance(value, tirx.Var | tirx.IntImm | tirx.FloatImm):
             return value
         variable = tirx.Var(identifier(name), dtype_of(value))
+        if not self._is_on_gpu:
+            # TVM's LLVM backend expands and simplifies what is bound, in exponential time.
+            slot = self._allocate(f"{name}_slot", dtype_of(value))
+            self._set(slot, value)
+            value = tirx.BufferLoad(slot, [number(0, "int32")])
         self._statements.append(tirx.Bind(variable, value))
         return variable
+
+    def _wrap(self, node: Any, left: Any, right: Any) -> Any:
+        return (in_unsigned if self._is_on_gpu else in_double_width)(node, left, right)
 
     def _set(self, buffer: Any, value: Any, position: int = 0) -> None:
         self._statements.append(tirx.BufferStore(buffer, value, [number(position, "int32")]))
@@ -357,7 +371,7 @@ class _Emitter:
         add, multiply = (
             (tirx.Add, tirx.Mul)
             if is_index
-            else (functools.partial(Arithmetic.wrapping, op) for op in ("add", "mul"))
+            else (functools.partial(self._arithmetic.wrapping, op) for op in ("add", "mul"))
         )
         dtype, parts = self._index_type if is_index else _WIDE, []
         for monomial, factor in terms(node).items():

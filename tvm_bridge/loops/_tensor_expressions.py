@@ -39,7 +39,7 @@ from tvm_bridge.loops._statements import (
 )
 
 _Locals = dict[Expr, Expr]
-_ARITHMETIC = Arithmetic(lambda value: value)
+_ARITHMETIC = Arithmetic(lambda value: value, lambda node, left, right: node(left, right))
 
 
 class NotExpressibleError(Exception):
