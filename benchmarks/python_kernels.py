@@ -173,10 +173,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     for case, kernels in entrants:
         for entry in measure(case, kernels, round_ms=1 if options.tiny else 20):
             report.add_entry(entry)
+            bandwidth = entry.bytes_moved / entry.latency_ms / 1e6
             print(
                 f"| {entry.module_name}, {entry.test_name}, {entry.hardware} | {entry.variant} | "
-                f"{1000 * entry.latency_ms:.1f} | {entry.bytes_moved / entry.latency_ms / 1e6:.0f} | "
-                f"{entry.speedup:.2f}x |",
+                f"{1000 * entry.latency_ms:.1f} | {bandwidth:.0f} | {entry.speedup:.2f}x |",
                 flush=True,
             )
         if options.output:

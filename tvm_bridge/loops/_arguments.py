@@ -12,8 +12,8 @@ import numpy as np
 
 from tvm_bridge.loops._statements import Parameter, item_size
 
-_DTYPES = ("float16", "bfloat16", "float32", "float64", "bool", "uint8")
-_DTYPES += ("int8", "int16", "int32", "int64")
+_FLOAT_DTYPES = "float16", "bfloat16", "float32", "float64"
+_DTYPES = *_FLOAT_DTYPES, "bool", "uint8", "int8", "int16", "int32", "int64"
 # NumPy's search for a common element is exponential at worst.
 _MAX_OVERLAP_WORK = 10**5
 

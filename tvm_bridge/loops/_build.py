@@ -29,7 +29,7 @@ def device_of(target: Target) -> str:
 
 
 def function_name(role: str) -> str:
-    """Such a name sends a function through our passes, with the GPU kernels that are cut from it."""
+    """Such a name sends a function through our passes, with the GPU kernels cut from it."""
     return _PREFIX + role
 
 

@@ -1,7 +1,7 @@
 """Compiled kernels on disk, in the format of saved libraries.
 
-An entry appears whole or not at all, and is verified before it is loaded. So processes need no lock:
-two that miss at once both compile, and either result serves.
+An entry appears whole or not at all, and is verified before it is loaded. So processes need no
+lock: two that miss at once both compile, and either result serves.
 """
 
 import functools

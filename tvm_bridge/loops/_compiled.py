@@ -135,8 +135,8 @@ class CompiledKernel:
             and sys.modules["torch"].cuda.is_current_stream_capturing()
         ):
             raise RuntimeError(
-                f"{self.interface.name} cannot be captured in a CUDA graph: it checks an index or a "
-                "divisor as it runs, and the host has to wait for the outcome"
+                f"{self.interface.name} cannot be captured in a CUDA graph: it checks an index or "
+                "a divisor as it runs, and the host has to wait for the outcome"
             )
 
         scratch = self._scratch(call) if verdict.may_fail or self.interface.scratch_words else None

@@ -1,6 +1,7 @@
 """The CPU's schedule: tiles for the threads, and a contiguous loop for LLVM to vectorise."""
 
 import math
+from functools import partial
 
 from tvm_bridge.loops._expressions import ONE, Expr, Type, all_of, apply, at_most, constant, less
 from tvm_bridge.loops._hints import Hints
@@ -46,7 +47,7 @@ def schedule_for_cpu(program: Program, hints: Hints, *, is_fast: bool) -> Block:
                 result += _schedule_nest(statement, hints, registers, is_fast, is_repeated)
             else:
                 inside = is_repeated or isinstance(statement, Loop)
-                result.append(with_blocks(statement, lambda x, inside=inside: visit(x, inside)))
+                result.append(with_blocks(statement, partial(visit, is_repeated=inside)))
         return tuple(result)
 
     return visit(registers.promote(program.body), False)

@@ -217,7 +217,8 @@ FUNCTIONS: dict[Any, tuple[int, float, Callable[..., Expr]]] = {
     math.isnan: (1, 1, lambda x: negation(TRUE if x.type <= Type.INT else equal(x, x))),
     math.isinf: (1, 1, functools.partial(_against_infinity, equal)),
     math.isfinite: (1, 1, functools.partial(_against_infinity, less)),
-} | {
+}
+FUNCTIONS |= {
     getattr(math, name): (count, count, functools.partial(_c_function, name))
     for count, names in _C_FUNCTIONS.items()
     for name in names.split()

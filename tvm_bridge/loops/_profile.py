@@ -67,10 +67,12 @@ class Profile:
         return BenchmarkReport([self.entry], rooflines={self.entry.dtype: self.roofline})
 
     def __str__(self) -> str:
+        about = "" if self.is_exact else "about "
+        limit = "memory" if self.is_memory_bound else "compute"
         return (
-            f"{self.entry.module_name}: {'' if self.is_exact else 'about '}{self.flops:,} FLOPs and "
-            f"{self.bytes_moved:,} bytes in {1000 * self.entry.latency_ms:.1f} us, {self.share:.0%} "
-            f"of the roofline ({'memory' if self.is_memory_bound else 'compute'}-bound)"
+            f"{self.entry.module_name}: {about}{self.flops:,} FLOPs and {self.bytes_moved:,} bytes "
+            f"in {1000 * self.entry.latency_ms:.1f} us, {self.share:.0%} of the roofline "
+            f"({limit}-bound)"
         )
 
 

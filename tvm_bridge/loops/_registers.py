@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 
 from tvm_bridge.loops._expressions import (
     ZERO,
@@ -83,7 +84,7 @@ class Registers:
             elif isinstance(statement, Loop) and not contains(region, Nest):
                 region = self._promote_in(region, axes)
             for each in region:
-                result.append(with_blocks(each, lambda x, inside=inside: self.promote(x, inside)))
+                result.append(with_blocks(each, partial(self.promote, axes=inside)))
         return tuple(result)
 
     def _promote_in(self, region: Block, axes: Axes) -> Block:
@@ -213,7 +214,7 @@ class Registers:
                         If(read(each.condition), *blocks_of(each)) if isinstance(each, If) else each
                     )
                     inside = axes + axes_of(each)
-                    yield with_blocks(head, lambda x, inside=inside: self.hoist_loads(x, inside))
+                    yield with_blocks(head, partial(self.hoist_loads, axes=inside))
                 else:
                     yield from map_expressions([each], read)
                 stored.update(element.tensor for element in stores_in([each]))

@@ -1,4 +1,4 @@
-"""A program of fixed sizes as tensor expressions, the form in which MetaSchedule can schedule it."""
+"""A program of fixed sizes as tensor expressions, the form that MetaSchedule can schedule."""
 
 import functools
 from collections.abc import Mapping, Sequence
