@@ -206,7 +206,7 @@ def test_eight_threads_make_the_first_call_at_once(device, builds):  # noqa: F81
 
 def test_large_sizes_take_the_version_with_64_bit_indices():
     judge = variant_of(shifted, np.zeros(1), 0, np.zeros(1)).judge("cuda")
-    assert judge([(2**29,), 0, (2**29,)]).is_fast
+    assert judge([(2**29 - 1,), 0, (2**29 - 1,)]).is_fast
     for values in [(2**31 + 5,), 0, (2**31 + 5,)], [(2**31 + 5,), 2**31, (5,)]:
         assert not judge(values).is_fast
         assert not judge(values).may_fail

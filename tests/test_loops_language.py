@@ -57,10 +57,10 @@ CALLS = [
     *(f"math.{name}(x)" for name in ["acos", "asin", "asinh", "atan", "atanh", "ceil", "cos"]),
     *(f"math.{name}(x)" for name in ["cosh", "degrees", "erf", "erfc", "exp", "expm1", "fabs"]),
     *(f"math.{name}(x)" for name in ["floor", "gamma", "lgamma", "log", "log10", "log1p", "log2"]),
-    *(f"math.{name}(x)" for name in ["radians", "sin", "sinh", "sqrt", "tan", "tanh", "trunc"]),
+    *(f"math.{name}(x)" for name in ["radians", "sin", "sinh", "sqrt", "tan", "tanh"]),
     *(f"math.{name}(x, 0.3)" for name in ["atan2", "fmod", "hypot", "log", "nextafter", "pow"]),
     *("math.acosh(1 + x)", "math.ldexp(x, i)", "math.remainder(x, 0.3)", "x**-2", "2**x"),
-    *("pow(x, 3)", "math.pi * math.sqrt(i)", "2**-1 * float(i)"),
+    *("pow(x, 3)", "math.pi * math.sqrt(i)", "2**-1 * float(i)", "math.trunc(float(-9 * x))"),
 ]
 
 
@@ -103,7 +103,7 @@ def test_python_floats_keep_their_64_bits_until_they_meet_a_tensor():
     @kernel
     def resize(x, out, scale):
         for i in range(len(out)):
-            out[i] = x[int(i * scale)] * scale + 0.1
+            out[i] = (x[int(i * scale)] + 0.1) * scale
 
     x = np.arange(100, dtype=np.float32)
     assert int(np.float32(90) * np.float32(0.7)) != int(90 * 0.7)

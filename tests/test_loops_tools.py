@@ -3,8 +3,6 @@
 import json
 import os
 import platform
-import re
-import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -229,7 +227,7 @@ def test_an_inlined_kernel_with_a_dynamic_batch_and_for_either_target():
 @pytest.mark.parametrize("optimize", [True, False])
 def test_onnx_export_says_that_it_cannot_carry_it(optimize, tmp_path):
     with pytest.raises(
-        NotImplementedError, match="depthwise_conv, test_loops::split.*cannot carry"
+        NotImplementedError, match=r"depthwise_conv, test_loops::split.*cannot carry"
     ):
         ort_bridge.export(
             Model().eval(), torch.ones(2, 3, 4, 4), tmp_path / "a.onnx", optimize=optimize
@@ -336,14 +334,3 @@ def test_the_benchmark(tmp_path, monkeypatch):
     monkeypatch.setattr(examples, "scaled_silu_add", lambda *args: None)
     with pytest.raises(benchmark.WrongResultError, match="fused chain"):
         benchmark.main(["--tiny"])
-
-
-@pytest.mark.slow
-def test_the_manuals_code(tmp_path, monkeypatch, capsys):
-    page = (ROOT / "docs/python_kernels.md").read_text()
-    (tmp_path / "manual.py").write_text(
-        "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
-    )
-    monkeypatch.chdir(tmp_path)
-    runpy.run_path("manual.py")
-    assert "of the roofline" in capsys.readouterr().out

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import tvm
-from tvm import tirx
+from tvm import s_tir, tirx
 from tvm.ir import PointerType, PrimType
 from tvm.target import Target
 from tvm.tirx import compilation_pipeline
@@ -95,6 +95,9 @@ def _has_barrier(function: Any) -> bool:
 def _lower(mod: tvm.IRModule) -> tvm.IRModule:
     """Without TVM's simplifier, which treats floats as real numbers and fails on unsigned ones."""
     transform = tirx.transform
+    for name, function in mod.functions_items():
+        if isinstance(function.body, s_tir.SBlockRealize):  # An inlined kernel's root.
+            mod[name] = function.with_body(function.body.block.body)
     for step in transform.VectorizeLoop(), transform.UnrollLoop(), transform.SplitHostDevice():
         mod = step(mod)
     for name, function in mod.functions_items():

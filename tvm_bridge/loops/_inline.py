@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import tvm
-from tvm import relax, tirx
+from tvm import relax, s_tir, tirx
 from tvm.target import Target
 
 from tvm_bridge.loops._arithmetic import DTYPES, number
@@ -135,6 +135,8 @@ def _function(
         for name, buffer in buffers.items()
     }
     body = emit(program, pointers, inputs, index_type(device, is_fast=is_fast))
+    # Relax's search for reshapes insists on a root block.
+    body = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", body))
     attrs = {"tirx.noalias": True, "tirx.is_scheduled": True, "op_pattern": _OPAQUE_PATTERN}
     mod = tvm.IRModule({"main": tirx.PrimFunc(list(buffers.values()), body).with_attr(attrs)})
     return variant.after_passes(mod, Target("llvm" if device == "cpu" else device))["main"]

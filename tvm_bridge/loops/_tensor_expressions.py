@@ -139,7 +139,7 @@ class TensorExpressions:
             new = _ARITHMETIC.to_storage(value, self._program.dtype_of(name))
             if (condition := all_of(inside)) == TRUE:
                 return new
-            return tirx.if_then_else(self._translate(condition, counters), new, old[indices])
+            return tirx.if_then_else(self._translate(condition, counters), new, old(*indices))
 
         return te.compute(_sizes(self._shapes[name]), compute, f"{old.op.name}_new")
 
@@ -160,7 +160,7 @@ class TensorExpressions:
                     for monomial, factor in terms(node).items()
                 )
             case "load" if node.tensor in self._sums:
-                return self._sums[node.tensor][tuple(map(inner, node.args))]
+                return self._sums[node.tensor](*map(inner, node.args))
             case "load":
                 return self._load(node, counters)
             case "select":
@@ -172,9 +172,7 @@ class TensorExpressions:
         return _ARITHMETIC.apply(node, list(map(inner, node.args)), may_overflow=not node.is_static)
 
     def _load(self, element: Expr, counters: Mapping[Expr, Any]) -> Any:
-        stored = self.after[element.tensor][
-            tuple(self._translate(x, counters) for x in element.args)
-        ]
+        stored = self.after[element.tensor](*(self._translate(x, counters) for x in element.args))
         places = zip(element.args, self._shapes[element.tensor], element.data[1], strict=True)
         inside = all_of(
             all_of([at_most(constant(0), index), less(index, constant(length))])
