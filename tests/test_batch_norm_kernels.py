@@ -46,6 +46,8 @@ def pytorch(grad, x, mean, variance, weight, bias, activation, training):
     wide = torch.promote_types(x.dtype, FP32)
     leaves = [None if t is None else t.detach().requires_grad_() for t in (x, weight, bias)]
     operands = [None if t is None else t.to(wide, copy=True) for t in (*leaves, mean, variance)]
+    if weight is None:  # PyTorch's CUDA backward pass fails on a bias without a weight.
+        operands[1] = x.new_ones(x.shape[1], dtype=wide)
     y, *statistics = torch.native_batch_norm(*operands, training, MOMENTUM, EPS)
     y = ACTIVATIONS[activation](y.to(x.dtype))
     y.backward(grad)

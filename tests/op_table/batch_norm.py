@@ -105,8 +105,13 @@ def _ours(*args, activation):
     return torch_kernels.batch_norm(*args, activation=_NAMES[activation])
 
 
-def _pytorch(*args, activation):
-    return ACTIVATIONS[activation](F.batch_norm(*args))
+def _pytorch(x, mean, variance, weight, bias, training, *, activation):
+    # On a GPU, `F.batch_norm` fails under vmap if it takes cuDNN, and else gives a half-precision
+    # output a float32 tangent.
+    wide = torch.promote_types(x.dtype, torch.float32)
+    operands = (None if t is None else t.to(wide) for t in (x, weight, bias, mean, variance))
+    y, *_ = torch.native_batch_norm(*operands, training, 0.1, 1e-5)
+    return ACTIVATIONS[activation](y.to(x.dtype))
 
 
 def _with_constants(norm, training, x, weight, bias, activation):
