@@ -85,8 +85,7 @@ def test_the_docs_show_the_recorded_results(results):
 
 def test_the_recorded_groups_are_whole_and_ran_on_our_kernels(results):
     recorded.check_whole(results)
-    unrecorded = set(suites.SUITES) - set(recorded.groups_of(results))
-    assert all(suites.SUITES[group].family_cases for group in unrecorded)
+    assert set(recorded.groups_of(results)) == set(suites.SUITES)
     for entry in recorded.ours(results.entries):
         assert entry.kernel.startswith(KERNELS.get(entry.module_name, "gemm_sm90"))
 

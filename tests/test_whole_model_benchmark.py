@@ -90,6 +90,13 @@ def tree(tmp_path, monkeypatch):
     return tmp_path
 
 
+def test_the_docs_show_the_recorded_results():
+    results = Results.load(report.ROOT / report.RECORDED)
+    assert results.rows.keys() == ROWS.keys()
+    for path, text in report.pages(results).items():
+        assert path.read_text(encoding="utf-8") == text
+
+
 def test_a_merge_adds_rows_to_the_pages(tree):
     other = {"work": "a|b", "peer": "ORT", "ours_ms": 2, "peer_ms": 5}
     (tree / report.OTHER_RUNTIMES).write_text(json.dumps([other]))
