@@ -1,7 +1,9 @@
 """Kernels on disk, as ops, in other runtimes, and under the profiler and the tuner."""
 
+import copy
 import json
 import os
+import pickle
 import platform
 import subprocess
 import sys
@@ -160,11 +162,11 @@ def test_an_ops_outputs_start_as_zeros(monkeypatch):
     assert (sums.tolist(), positives.tolist()) == ([4, 2], [[1, 3], [0, 4]])
 
     @kernel
-    def copy(x, out):
+    def assign(x, out):
         for i in range(len(x)):
             out[i] = x[i]
 
-    padded = copy.as_op("test_loops::padded", lambda x: x.new_empty(3))
+    padded = assign.as_op("test_loops::padded", lambda x: x.new_empty(3))
     assert padded(torch.ones(2)).tolist() == [1, 1, 0]
     assert padded(torch.ones(3)).tolist() == [1, 1, 1]
     with pytest.raises(ValueError, match="stores to sums, positives, so outputs needs 2"):
@@ -206,6 +208,37 @@ def test_compile_inlines_it(device, tmp_path):
     compiled.save(tmp_path / "model.so")
     for run in compiled, tvm_bridge.load(tmp_path / "model.so"):
         torch.testing.assert_close(run(image), model.reference(image), rtol=1e-4, atol=1e-4)
+
+
+@kernel
+def zero_or_nan(x, out):
+    for i in range(len(x)):
+        out[i] = x[i] * 0.0
+
+
+class OfAWeight(torch.nn.Module):
+    op = zero_or_nan.as_op("test_loops::zero_or_nan", lambda x: x)
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.tensor([1, torch.inf, 2]))
+
+    def forward(self, x):
+        return self.op(self.weight) + self.op(x) + x
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_an_inlined_kernel_keeps_its_meaning_on_weights_and_in_half_precision(dtype, device):
+    x = torch.tensor([3, 4, torch.inf]).to(device, dtype)
+    compiled = tvm_bridge.compile(OfAWeight().to(x), x, "llvm" if device == "cpu" else "cuda")
+    expected = x.new_tensor([3, torch.nan, torch.nan])
+    torch.testing.assert_close(compiled(x), expected, equal_nan=True)
+
+
+def test_a_kernel_is_copied_and_pickled_like_a_function():
+    assert copy.deepcopy(examples.stencil) is examples.stencil
+    assert pickle.loads(pickle.dumps(examples.stencil)) is examples.stencil
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from tvm_bridge._targets import TargetLike, resolve_target
 from tvm_bridge.importing._convert import MAINS
 from tvm_bridge.importing._kernels import Kernels, kernels_of
 from tvm_bridge.importing._schedules import is_scheduled
-from tvm_bridge.loops._inline import choose_forms
+from tvm_bridge.loops._inline import choose_forms, fold_constants_but_kernels
 
 # An attribute of `main`, with the kind of target that it was lowered for.
 _LOWERED_FOR = "torch_kernels.lowered_for"
@@ -48,9 +48,9 @@ def lower(
                 relax.transform.DecomposeOpsForInference(),
                 relax.transform.LegalizeOps(),
                 relax.transform.AnnotateTIROpPattern(),
-                relax.transform.FoldConstant(),
             ]
         )(mod)
+        mod = fold_constants_but_kernels(mod)
         for name, function in mod.functions_items():
             if is_scheduled(function):
                 mod[name] = function.with_attr("op_pattern", _OPAQUE_PATTERN)

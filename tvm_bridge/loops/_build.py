@@ -33,6 +33,10 @@ def function_name(role: str) -> str:
     return _PREFIX + role
 
 
+def is_kernel(name: tvm.ir.GlobalVar) -> bool:
+    return bool(name.name_hint.startswith(_PREFIX))
+
+
 def index_type(device: str, *, is_fast: bool) -> str | None:
     return None if not is_fast else "int32" if device == "cuda" else "int64"
 
@@ -104,17 +108,18 @@ def _lower(mod: tvm.IRModule) -> tvm.IRModule:
         # The compiler may move accesses through a restricted pointer across a barrier.
         if function.attrs["target"].kind.name == "cuda" and _has_barrier(function):
             mod[name] = function.without_attr("tirx.noalias")
-    return transform.MakePackedAPI()(mod)
+    # Only an inlined kernel's parameters are bfloat16, for which LLVM's backend has no type.
+    return transform.BF16StorageLegalize()(transform.MakePackedAPI()(mod))
 
 
 def _by_origin(for_ours: Callable[[Any], Any], for_others: Callable[[Any], Any]) -> Any:
     def run(mod: tvm.IRModule, context: Any) -> tvm.IRModule:
-        if not any(each.name_hint.startswith(_PREFIX) for each in mod.get_global_vars()):
+        if not any(map(is_kernel, mod.get_global_vars())):
             return for_others(mod)
         result = tvm.IRModule({}, attrs=mod.attrs)
         for wanted, step in (True, for_ours), (False, for_others):
             items = mod.functions_items()
-            if part := {x: y for x, y in items if x.name_hint.startswith(_PREFIX) == wanted}:
+            if part := {x: y for x, y in items if is_kernel(x) == wanted}:
                 result.update(step(tvm.IRModule(part, attrs=mod.attrs)))
         return result
 

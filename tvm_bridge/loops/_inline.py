@@ -10,7 +10,13 @@ from tvm import relax, s_tir, tirx
 from tvm.target import Target
 
 from tvm_bridge.loops._arithmetic import DTYPES, number
-from tvm_bridge.loops._build import function_name, index_type, pointer_type, scratch_words
+from tvm_bridge.loops._build import (
+    function_name,
+    index_type,
+    is_kernel,
+    pointer_type,
+    scratch_words,
+)
 from tvm_bridge.loops._emit import emit, identifier
 from tvm_bridge.loops._errors import KernelError
 from tvm_bridge.loops._expressions import constant, counter, load, size
@@ -95,6 +101,18 @@ def choose_forms(mod: tvm.IRModule, target: Target) -> None:
         if isinstance(chosen, str):
             raise KernelError(chosen)
         mod[name] = chosen.without_attr(_FOR_GPU)
+
+
+def fold_constants_but_kernels(mod: tvm.IRModule) -> tvm.IRModule:
+    """To fold a kernel of weights alone, TVM would build it with passes that change its result."""
+    kernels = {name: each for name, each in mod.functions_items() if is_kernel(name)}
+    hidden = mod.clone()
+    for name in kernels:
+        hidden[name] = relax.ExternFunc(name.name_hint, kernels[name].ty)
+    mod = relax.transform.FoldConstant()(hidden)
+    for name, function in kernels.items():
+        mod[name] = function
+    return mod
 
 
 def _hint(length: Any) -> int:

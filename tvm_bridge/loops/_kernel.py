@@ -78,6 +78,10 @@ class Kernel:
     def __repr__(self) -> str:
         return f"<kernel {self._source.name} of {self._source.file}>"
 
+    def __reduce__(self) -> str:
+        """Like a function, it is pickled by name, and is its own copy."""
+        return str(self.function.__qualname__)
+
     def with_settings(self, settings: Settings) -> "Kernel":
         return Kernel(self.function, settings, self._passes)
 
