@@ -96,6 +96,10 @@ def _has_barrier(function: Any) -> bool:
     return "tvm_storage_sync" in function.script()
 
 
+def _takes_bfloat16(function: Any) -> bool:
+    return any(getattr(each.ty, "dtype", None) == "bfloat16" for each in function.params)
+
+
 def _lower(mod: tvm.IRModule) -> tvm.IRModule:
     """Without TVM's simplifier, which treats floats as real numbers and fails on unsigned ones."""
     transform = tirx.transform
@@ -108,8 +112,13 @@ def _lower(mod: tvm.IRModule) -> tvm.IRModule:
         # The compiler may move accesses through a restricted pointer across a barrier.
         if function.attrs["target"].kind.name == "cuda" and _has_barrier(function):
             mod[name] = function.without_attr("tirx.noalias")
-    # Only an inlined kernel's parameters are bfloat16, for which LLVM's backend has no type.
-    return transform.BF16StorageLegalize()(transform.MakePackedAPI()(mod))
+    # LLVM's backend has no type for an inlined kernel's bfloat16 parameters. No other function
+    # gets the pass for that, which fails on a test of an address's alignment.
+    narrow = [name for name, function in mod.functions_items() if _takes_bfloat16(function)]
+    mod = transform.MakePackedAPI()(mod)
+    for name in narrow:
+        mod.update(transform.BF16StorageLegalize()(tvm.IRModule({name: mod[name]})))
+    return mod
 
 
 def _by_origin(for_ours: Callable[[Any], Any], for_others: Callable[[Any], Any]) -> Any:
