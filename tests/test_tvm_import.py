@@ -181,6 +181,18 @@ def test_operators_that_tvm_alone_gets_wrong():
     assert_matches(tvm_bridge.compile(Function(function), args, "llvm"), function, *args)
 
 
+@pytest.mark.parametrize("mode", [None, "floor", "trunc"])
+def test_division_rounds_as_pytorchs(mode):
+    def function(counts, x):
+        pairs = (counts, 3), (counts, -3), (counts, 2.5), (counts.int(), counts * 2 + 1), (x, 2)
+        pairs += (x, counts * 2 + 1), (counts, counts.shape[0] - 10)
+        return [torch.div(left, right, rounding_mode=mode) for left, right in pairs]
+
+    args = torch.arange(-7, 8), torch.linspace(-20.3, 20.7, 15).half()
+    compiled = tvm_bridge.compile(Function(function), args, "llvm", (({0: Dim.AUTO},) * 2,))
+    torch.testing.assert_close(list(compiled(*args)), function(*args))
+
+
 def test_negative_and_bad_indices():
     def function(table, rows):
         return table[:, -1], table[rows - 2], F.embedding(rows, table)

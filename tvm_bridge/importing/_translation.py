@@ -105,6 +105,7 @@ class _Translator:
             aten.amax.default: self.amax,
             aten.scalar_tensor.default: self.scalar_tensor,
             aten.clamp.default: self.clamp,
+            aten.div.Tensor_mode: self.divide,
             aten.slice.Tensor: self.slice,
             aten.select.int: self.select,
             aten.index_select.default: self.select,
@@ -349,6 +350,22 @@ class _Translator:
             if bound is not None:
                 x = self.emit(limit(x, self.scalar(bound)))
         return x
+
+    def divide(self, node: fx.Node) -> Any:
+        """TVM's converter gives a number its own dtype, which then does not match the tensor's."""
+        dtype = _accumulator(dtype_name(node.meta["val"].dtype))
+        left, right = (
+            self.cast(self.widen(self.values[x], x, node), dtype)
+            if isinstance(x, fx.Node)
+            else relax.const(x, dtype)
+            for x in node.args
+        )
+        mode = node.kwargs.get("rounding_mode")
+        if mode == "floor":
+            return self.emit(relax.op.floor_divide(left, right))
+        quotient = self.emit(relax.op.divide(left, right))  # Of integers, it is truncated.
+        is_whole = mode is None or not node.meta["val"].is_floating_point()
+        return quotient if is_whole else self.emit(relax.op.trunc(quotient))
 
     def slice(self, node: fx.Node) -> Any:
         """A slice of dynamic length, which tracing has shown to be in bounds, needs no clamping."""
