@@ -46,7 +46,7 @@ def test_the_cpp_example_runs_an_export_on_a_copy_of_the_library_folder(tmp_path
     table, weight = make(10, 8), make(4, 8)
     model = Function(lambda ids: torch_kernels.gelu(torch_kernels.linear(table[ids], weight)))
     path, ids = tmp_path / "model.onnx", torch.tensor([[3, 1, 4], [1, 5, 9]])
-    export_quietly(model, (ids,), path)
+    export_quietly(model, (ids,), path, optimize=False)  # The pass would fuse the GELU away.
 
     def run_model(text):
         options = {"input": text, "env": os.environ | {"TORCH_KERNELS_LOG": "1"}, "text": True}
