@@ -208,13 +208,12 @@ def test_the_share_is_of_the_lower_ceiling():
     assert (roofline.share(memory), roofline.is_memory_bound(memory)) == (0.8, True)
 
 
-def test_text_stays_text_in_plots(tmp_path, monkeypatch):
+def test_text_stays_text_in_plots(tmp_path):
     text, shown = "_$\\nonsense{$ <b>\n&", "_$\\nonsense{$ <b> &"
     work = [
         BenchmarkEntry(text, "t", text, time, variant=text, dtype="d", flops=flops, bytes_moved=99)
         for time, flops in [(1, 999), (1, 0), (math.nan, 1), (0, 1)]
     ]
-    monkeypatch.setitem(_plots._STYLE, "svg.fonttype", "none")
     with matplotlib.rc_context({"text.usetex": True}):
         plot_roofline(BenchmarkReport(work, {}, {"d": Roofline(1e7, 1e6)}), tmp_path / "roof.svg")
         plot_speedups({text: [0.5, 8]}, tmp_path / "bars.svg", text)

@@ -75,11 +75,10 @@ def test_the_docs_show_the_recorded_results(results):
     for path, text in report.pages(results).items():
         assert "Decode shapes" in text
         assert path.read_text(encoding="utf-8") == text
-    # matplotlib puts each label in a comment.
     chart = (report.ROOT / report.CHART).read_text(encoding="utf-8")
     for row, ratios in report.headlines(results).items():
-        assert f"<!-- {row} -->" in chart
-        assert f"<!-- {statistics.geometric_mean(ratios):.2f}x -->" in chart
+        assert f">{row}</text>" in chart
+        assert f">{statistics.geometric_mean(ratios):.2f}x</text>" in chart
     assert len(chart) < 150_000
 
 
@@ -105,7 +104,7 @@ def test_a_partial_run_is_merged_and_published(group, results, tree):
     assert merged.environment["torch"] == f"{results.environment['torch']} and 9.9"
     assert f"{suite.title} vs {suite.peer}: 4.00x" in (tree / "README.md").read_text("utf-8")
     assert f"| {suite.peer} | 4.00x |" in (tree / "docs/performance.md").read_text("utf-8")
-    assert "<!-- 4.00x -->" in (tree / report.CHART).read_text("utf-8")
+    assert ">4.00x</text>" in (tree / report.CHART).read_text("utf-8")
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ _UNDATED: dict[str, dict[str, None]] = {
 }
 _STYLE = {
     "text.parse_math": False,  # a `$` in a label is a dollar
+    "svg.fonttype": "none",  # text instead of outlines: smaller, and it can be searched
     "svg.hashsalt": "torch_kernels",
     "figure.constrained_layout.h_pad": 0.1,
     "figure.constrained_layout.w_pad": 0.12,
