@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 import torch_kernels
 from torch_kernels.rewrite._backend import Backend
+from torch_kernels.rewrite._nodes import dtype as dtype_of
 from torch_kernels.rewrite._target import Target
 
 aten, ours = torch.ops.aten, torch.ops.Kernels
@@ -244,6 +245,16 @@ def test_a_trained_norm_is_not_folded_into_a_frozen_convolution():
     check_compiled(
         CASES["folded bias"]._replace(inputs=(weight(*X), W, weight(C), *NORM), replaced=[])
     )
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_folded_bias_is_rounded_only_under_autocast(autocast):
+    case = CASES["folded bias"]
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        nodes = traced(case.function, inputs_of(case, dtype=torch.bfloat16))
+    (node,) = (node for node in nodes if node.target is ours.conv2d.default)
+    dtypes = [dtype_of(each) for each in node.args[1:3]]
+    assert dtypes == [torch.bfloat16, torch.bfloat16 if autocast else torch.float32]
 
 
 def test_the_fold_follows_changes_of_the_weights():

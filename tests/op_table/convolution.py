@@ -10,7 +10,14 @@ _DEFAULTS = 1, 1, 0, 0, 1, 1, 1, NONE, False
 
 def pytorch_conv2d(x, weight, bias=None, residual=None, *options):
     *window, groups, activation, residual_first = *options, *_DEFAULTS[len(options) :]
+    if bias is not None and bias.dtype != x.dtype and not torch.is_autocast_enabled(x.device.type):
+        sums = pytorch_conv2d(x, weight, None, None, *window, groups) + bias[:, None, None]
+        return _epilogue(sums, residual, activation, residual_first).to(x.dtype)
     out = F.conv2d(x, weight, bias, window[:2], window[2:4], window[4:], groups)
+    return _epilogue(out, residual, activation, residual_first)
+
+
+def _epilogue(out, residual, activation, residual_first):
     if residual is None:
         return ACTIVATIONS[activation](out)
     if residual_first:
@@ -32,16 +39,18 @@ def _options(
     return *stride, *padding, *dilation, groups, activation, first
 
 
-def _block(t, activation, first):
+def _block(t, activation, first, bias_dtype=None):
     """These share their sizes, as cuDNN takes long to plan each."""
     x, weight = channels_last(t(2, 16, 6, 5)), channels_last(_filters(t, 24, 16, 3, 3))
     residual = channels_last(t(2, 24, 6, 5))
-    return x, weight, t(24), residual, *_options(padding=(1, 1), activation=activation, first=first)
+    options = _options(padding=(1, 1), activation=activation, first=first)
+    return x, weight, t(24, dtype=bias_dtype), residual, *options
 
 
 SAMPLES = {
     "everything": lambda t: _block(t, GELU, False),
     "resnet": lambda t: _block(t, RELU, True),
+    "resnet_wide_bias": lambda t: _block(t, RELU, True, t.wide),
     "relu_residual": lambda t: _block(t, RELU, False),
     "residual_then_silu": lambda t: _block(t, SILU, True),
     "rgb_stem": lambda t: (
@@ -49,6 +58,10 @@ SAMPLES = {
         *_options((2, 2), (3, 3), activation=RELU),
     ),
     "pointwise": lambda t: (channels_last(t(3, 24, 5, 4)), _filters(t, 40, 24, 1, 1)),
+    "pointwise_wide_bias": lambda t: (
+        *(channels_last(t(3, 24, 5, 4)), _filters(t, 40, 24, 1, 1)),
+        t(40, dtype=t.wide),
+    ),
     "odd_dilated": lambda t: (
         *(t(2, 19, 11, 9), channels_last(_filters(t, 13, 19, 3, 2)), t(13), t(13, 1, 1)),
         *_options((2, 1), (1, 2), (2, 3)),

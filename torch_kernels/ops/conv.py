@@ -50,7 +50,7 @@ def conv2d(
     Args:
         x: The input, `(batch, in_channels, height, width)`, or one image without the batch.
         weight: `(out_channels, in_channels / groups, height, width)`, of x's dtype.
-        bias: `(out_channels,)`, of x's dtype.
+        bias: `(out_channels,)`, of x's dtype, or float32 if that is a half-precision one.
         stride: One number, or one for the height and one for the width.
         padding: Likewise, or `"valid"` or `"same"`.
         dilation: One number or two.
@@ -135,6 +135,12 @@ class ConvCall(NamedTuple):
         """Whether the output is."""
         return torch.channels_last in map(suggest_memory_format, (self.x, self.weight))
 
+    @property
+    def has_wide_bias(self) -> bool:
+        """Whether it is float32 beside half precision, which PyTorch's op does not take."""
+        is_half = self.x.dtype in (torch.float16, torch.bfloat16)
+        return is_half and self.bias is not None and self.bias.dtype == torch.float32
+
 
 def _epilogue(
     out: Tensor, residual: Tensor | None, activation: int, residual_first: bool
@@ -148,8 +154,15 @@ def _epilogue(
 
 def _reference(*args: Any) -> Tensor:
     call = ConvCall(*args)
-    out = F.conv2d(call.x, call.weight, call.bias, *call.window, call.groups)
-    out = _epilogue(out, call.residual, call.activation, call.residual_first)
+    x, weight, bias, residual = call[:4]
+    if bias is not None and call.has_wide_bias:
+        sums = F.conv2d(x, weight, None, *call.window, call.groups)
+        out = sums + bias.view(sums.shape[1], 1, 1)
+        out = _epilogue(out, residual, call.activation, call.residual_first)
+        out = out.to(x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype))
+    else:
+        out = F.conv2d(x, weight, bias, *call.window, call.groups)
+        out = _epilogue(out, residual, call.activation, call.residual_first)
     return laid_out(out, call.is_channels_last)
 
 
@@ -157,7 +170,7 @@ def _forward(ctx: Any, keyset: DispatchKeySet, *args: Any) -> Any:
     call = ConvCall(*args)
     x, weight, bias, residual = call[:4]
     early, late = (residual, None) if call.residual_first else (None, residual)
-    ctx.options = call[4:]
+    ctx.options, ctx.has_wide_bias = call[4:], call.has_wide_bias
     if call.activation == NONE or not (call.residual_first or any(ctx.needs_input_grad[1:4])):
         ctx.save_for_backward(x, weight, None, None, None)
         return conv_row.redispatch(keyset, *args)
@@ -197,6 +210,8 @@ def _backward(ctx: Any, needs: Sequence[bool], grad: Tensor) -> Gradients:
             grad.to(x.dtype), x, weight, weight.shape[:1], *options
         )
         grads = [each if need else None for each, need in zip(found, needs, strict=False)]
+    if needs[2] and ctx.has_wide_bias:
+        grads[2] = grad.sum((0, 2, 3), dtype=torch.float32)
     return *grads, grad if needs_early else grad_late
 
 

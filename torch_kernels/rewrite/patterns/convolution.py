@@ -208,15 +208,18 @@ def _is_addend(addend: Node, node: Node) -> bool:
 
 
 def _folded(graph: Graph, conv: Convolution, norm: BatchNorm) -> tuple[Node, Node]:
-    """The weight and the bias, computed in float32 or wider and rounded once."""
-    wide = torch.promote_types(dtype(norm.x), torch.float32)
+    """The weight and the bias, computed in float32 or wider and rounded at most once."""
+    narrow = dtype(norm.x)
+    wide = torch.promote_types(narrow, torch.float32)
+    # A bias's rounding shifts a whole channel, so no pooling averages it out. But autocast would
+    # round it anyway, and the convolutions that other runtimes fall back on take one dtype.
+    keeps_wide_bias = graph.target.has_inductor and not any(graph.mode.autocast)
 
     def widened(node: Node) -> Node:
         return graph.call(aten.to.dtype, node, wide) if dtype(node) != wide else node
 
-    def rounded(node: Node, memory_format: torch.memory_format) -> Node:
-        options = {"dtype": dtype(norm.x), "memory_format": memory_format}
-        node = graph.call(aten._to_copy.default, node, **options)
+    def stored(node: Node, storage: torch.dtype, memory_format: torch.memory_format) -> Node:
+        node = graph.call(aten._to_copy.default, node, dtype=storage, memory_format=memory_format)
         node.meta["is_folded"] = True
         return node
 
@@ -234,8 +237,10 @@ def _folded(graph: Graph, conv: Convolution, norm: BatchNorm) -> tuple[Node, Nod
         shift = graph.call(aten.add.Tensor, shift, widened(norm.bias))
     scale = graph.call(aten.reshape.default, scale, [-1, 1, 1, 1])
     weight = graph.call(aten.mul.Tensor, widened(conv.weight), scale)
-    memory_format = suggest_memory_format(value(conv.weight))
-    return rounded(weight, memory_format), rounded(shift, torch.contiguous_format)
+    return (
+        stored(weight, narrow, suggest_memory_format(value(conv.weight))),
+        stored(shift, wide if keeps_wide_bias else narrow, torch.contiguous_format),
+    )
 
 
 def _fuse(graph: Graph, node: Node, conv: Convolution) -> None:
