@@ -4,6 +4,7 @@
 #include "kernels/common/error.h"
 #include "ops/convolution.h"
 #include "ops/matrices.h"
+#include "ops/product.h"
 
 namespace tk {
 namespace {
@@ -95,8 +96,7 @@ void infer(const Arguments& arguments, TkOutput* outputs) {
                     {conv.x.shape[0], conv.weight.shape[0], conv.window.height.positions(),
                      conv.window.width.positions()}};
   if (conv.bias != nullptr) {
-    const bool is_wide = conv.bias->dtype == DType::kFloat32 && is_half(conv.x.dtype);
-    if (!is_wide) require_same_dtype(*conv.bias, conv.x);
+    if (!fits_epilogue(conv.x.dtype, conv.bias->dtype)) require_same_dtype(*conv.bias, conv.x);
     if (const Shape wanted{1, {shape[1]}}; !(conv.bias->shape == wanted)) {
       reject("bias has shape ", conv.bias->shape, ", but needs ", wanted,
              " to match weight of shape ", conv.weight.shape);
