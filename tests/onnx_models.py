@@ -1,5 +1,6 @@
 """The op table's samples as ONNX files, and sessions that take and give torch tensors."""
 
+import collections
 import ctypes
 import itertools
 import warnings
@@ -122,6 +123,16 @@ def cpu_session(path, *, with_library=False, disabled_optimizers=()):
         providers=["CPUExecutionProvider"],
         disabled_optimizers=set(disabled_optimizers),
     )
+
+
+def optimised_operators(path):
+    """How many nodes of each type the CPU provider runs, without our library."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(path.with_suffix(".optimised.onnx"))
+    onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    graph = onnx.load(options.optimized_model_filepath).graph
+    return collections.Counter(node.op_type for node in graph.node)
 
 
 def stock_cuda_session(path):

@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 
 import onnx
-import onnxruntime
 import pytest
+from onnx_models import optimised_operators
 from toolchain import build_with_onnxruntime, run
 from transformers import AutoConfig
 
@@ -78,15 +78,6 @@ def test_the_server_notices_a_wrong_embedding(finished, tmp_path):
     result = run_example("minilm_serve.py", folder, "--device", "cpu")
     assert result.returncode == 1
     assert "FAILED: the limit is" in result.stdout
-
-
-def optimised_operators(path):
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-    options.optimized_model_filepath = str(path.with_suffix(".optimised.onnx"))
-    onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    graph = onnx.load(options.optimized_model_filepath).graph
-    return collections.Counter(node.op_type for node in graph.node)
 
 
 @pytest.mark.usefixtures("_downloadable")

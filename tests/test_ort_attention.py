@@ -6,7 +6,7 @@ import masked_attention
 import pytest
 import torch
 from masked_attention import CALL_COUNT
-from onnx_models import Function, cpu_session, export_quietly, run_session
+from onnx_models import Function, cpu_session, export_quietly, optimised_operators, run_session
 from op_table import HALF_DTYPES, Maker, dtypes
 from test_ort_cuda import bind_tensors
 from test_ort_export_layers import our_node_types
@@ -33,6 +33,18 @@ def test_the_bodies_hold_for_every_size(dtype, tmp_path):
         for sizes in (1, 1, 1), (4, 9, 21), (3, 12, 7), (4, 4, 4), (0, 3, 3), (2, 0, 3), (2, 3, 0):
             inputs = masked_attention.inputs(*sizes, dtype)
             masked_attention.assert_right(run_session(session, inputs), inputs)
+
+
+def test_the_bodies_of_two_layers_share_the_work_on_their_mask(tmp_path):
+    def layers(q, mask):
+        for _ in range(2):
+            q = torch_kernels.attention(q, q, q, mask)
+        return q
+
+    example = Maker("cpu", torch.float16)(2, 2, 5, 8), torch.rand(2, 1, 1, 5) < 0.5
+    export_quietly(Function(layers), example, tmp_path / "model.onnx")
+    operators = optimised_operators(tmp_path / "model.onnx")
+    assert (operators["Softmax"], operators["ReduceMax"]) == (2, 1)
 
 
 def test_a_call_with_dropout_is_no_node_of_ours(tmp_path):

@@ -166,6 +166,12 @@ def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
     return x.clamp(-math.inf if min is None else min, math.inf if max is None else max)
 
 
+def _new_zeros(x: Tensor, size: Any, *, dtype: torch.dtype | None = None) -> Tensor:
+    """ONNX Runtime shares work among layers that starts from a Constant, not a ConstantOfShape."""
+    dtype = dtype or x.dtype
+    return torch.scalar_tensor(0, dtype=dtype) if size == () else x.new_zeros(size, dtype=dtype)
+
+
 def _scaled(tensor: Tensor, factor: float) -> Tensor:
     return tensor if factor == 1 else tensor * factor
 
@@ -193,6 +199,7 @@ _REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
     Tensor.any: _any,
     Tensor.clamp: _clamp,
     Tensor.amax: _amax,
+    Tensor.new_zeros: _new_zeros,
     torch.ops.aten.gelu_backward: _gelu_backward,
     torch.ops.aten.silu_backward: silu_backward,  # The exporter has no translation for it.
     Tensor.reshape: _with_explicit_sizes(Tensor.reshape),
