@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import logging
 import os
 
 import pytest
@@ -42,6 +43,9 @@ def why_no_hopper():
 def pytest_configure(config):
     for name, meaning in MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
+    # pytest gives a handler to a logger that does not propagate. With one on this logger, every
+    # compilation would print its graphs at each stage.
+    logging.getLogger("torch.__trace").propagate = True
 
 
 def _needs_cutile(item):
