@@ -101,6 +101,21 @@ def keeps_weights(q, k, v):
     return weights @ v, weights
 
 
+def merged(q, k, v, hide, regroup=(2, 4)):
+    """With the heads in the batch, except while the scores are masked."""
+    q, k, v = (x.flatten(0, 1) for x in (q, k, v))
+    scores = hide(torch.bmm(q, k.mT).view(-1, 4, q.shape[1], k.shape[1]))
+    return torch.bmm(scores.softmax(-1).view(*regroup, -1, k.shape[1]).flatten(0, 1), v)
+
+
+def with_slopes(q, k, v, bias, padding, beta=0.5):
+    """As Bloom computes it."""
+    q, k, v = (x.flatten(0, 1) for x in (q, k, v))
+    scores = bias.baddbmm(q, k.mT, beta=beta, alpha=0.25).view(2, 4, 10, 10)
+    weights = (scores + torch.where(padding, 0, -1e4).to(q)[:, None, None]).softmax(-1)
+    return torch.bmm(weights.view(8, 10, 10), v)
+
+
 def case(function, detail, *more, keys=Q):
     return Case(function, (Q, keys, keys, *more), [f"attention: {detail}".removesuffix(": ")])
 
@@ -149,6 +164,20 @@ CASES = {
         SPARSE,
     ),
     "finite fill with empty rows": case(filled(-1e9), "mask", SPARSE.tril(-1)),
+    "merged heads": case(lambda *qkv: merged(*qkv, lambda s: s), ""),
+    "merged heads with a bias by head": case(
+        lambda q, k, v, b: merged(q, k, v, lambda s: s + b), "mask", BIAS
+    ),
+    "merged heads with empty rows": case(
+        lambda q, k, v, m: merged(q, k, v, lambda s: s.masked_fill(~m, -1e9)),
+        "mask",
+        SPARSE.tril(-1) & PADDING[:, None, None],
+    ),
+    "baddbmm": case(with_slopes, "mask", torch.randn(8, 1, 10), PADDING),
+    "baddbmm with a shared bias": case(with_slopes, "mask", BIAS[:1], PADDING),
+    "baddbmm with an unread bias": case(
+        lambda *args: with_slopes(*args, beta=0), "mask", torch.full((8, 1, 10), math.nan), PADDING
+    ),
     "viewed afterwards": case(viewed_afterwards, ""),
 }
 
@@ -163,6 +192,10 @@ NEAR_MISSES = {
         lambda q, k, v: sdpa(q, k.repeat(1, 2, 1, 1), v.repeat(1, 2, 1, 1)), "", keys=SHARED
     ),
     "softmax over queries": Case(lambda *qkv: spelled(*qkv, dim=-2), (Q, Q, Q), []),
+    "two groupings": Case(lambda *qkv: merged(*qkv, lambda s: s, regroup=(4, 2)), (Q, Q, Q), []),
+    "softmax over two rows": Case(
+        lambda *qkv: merged(*qkv, lambda s: s.view(2, 4, 5, 20)), (Q, Q, Q), []
+    ),
     "soft cap": Case(lambda *qkv: spelled(*qkv, torch.tanh), (Q, Q, Q), []),
     "mild fill": Case(filled(-5.0), (Q, Q, Q, SPARSE), []),
     "kept weights": Case(keeps_weights, (Q, Q, Q), [], "used elsewhere"),
@@ -181,7 +214,9 @@ def test_exported_graphs_get_the_same_ops(name):
     assert summary(check_exported(CASES[name])) == sorted(CASES[name].replaced)
 
 
-@pytest.mark.parametrize("name", ["causal", "window", "one sequence", "repeated heads"])
+@pytest.mark.parametrize(
+    "name", ["causal", "window", "one sequence", "repeated heads", "merged heads"]
+)
 @pytest.mark.parametrize("target", [Target.ANY_DTYPE, Target.DEVICE])
 def test_one_graph_serves_every_length(name, target):
     function, backend = compiled(CASES[name].function, target)

@@ -1,7 +1,6 @@
 """Attention, as SDPA or spelled out."""
 
 import math
-from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
@@ -15,8 +14,6 @@ from torch_kernels.rewrite._nodes import (
     arguments,
     aten,
     before_widening,
-    both_orders,
-    broadcasts,
     calls,
     dtype,
     equal,
@@ -28,32 +25,19 @@ from torch_kernels.rewrite._nodes import (
     operands,
     ours,
     rank,
-    scaled,
     shape,
     sole_user,
     source,
 )
 from torch_kernels.rewrite._target import Kernels
 from torch_kernels.rewrite.patterns._masks import HIDDEN_SCORE, Masking, simplified
+from torch_kernels.rewrite.patterns._scores import Scores, is_regrouping, matrix_product, scores_of
 
 # Sequences and heads that do not fill a tile cost as much as those that do.
 _FEW_KEYS = 64
 _BUILT_HEADS = (64, 128)
 _WIDEST_HEAD = 128
 _HEAD_STEP = 8
-_SCORE_STEPS = 8
-
-
-class _Scores(NamedTuple):
-    """`scale * q @ k.mT` plus the biases, each times a factor, and then `fill` where hidden."""
-
-    q: Node
-    k: Node
-    scale: float = 1.0
-    biases: tuple[tuple[Node, float], ...] = ()
-    # Each with whether True stands for a key that is seen.
-    masks: tuple[tuple[Node, bool], ...] = ()
-    fill: float = -math.inf
 
 
 def smaller_mask(graph: Graph, node: Node) -> None:
@@ -89,27 +73,34 @@ def sdpa(graph: Graph, node: Node) -> None:
 
 def spelled_out(graph: Graph, node: Node) -> None:
     """`softmax(scores) @ v`."""
-    factors = _matrix_product(node)
+    factors = matrix_product(node)
     if factors is None:
         return
     weights, v, is_transposed = factors
     between = []
     dropout: float | None = 0.0
-    while is_cast(weights) or calls(weights, aten.dropout):
+    while is_cast(weights) or calls(weights, aten.dropout) or is_regrouping(weights):
         if not dropout and calls(weights, aten.dropout):
             dropout = number(weights.args[1])
         between.append(weights)
         weights = source(weights)
     if is_transposed or not calls(weights, aten.softmax):
         return
-    scores = _scores(source(weights), _SCORE_STEPS)
+    scores = scores_of(source(weights))
+    for reshape in filter(is_regrouping, between):
+        scores = scores and scores.through(reshape)
     if scores is None or not is_last_dim(operands(weights)[1], weights):
         return
 
-    q, k = scores.q, scores.k
-    _require_kernels(graph, node, q, v, [bias for bias, _ in scores.biases], dropout)
+    _require_kernels(graph, node, scores.q, v, [bias.tensor for bias in scores.biases], dropout)
     if not all(map(sole_user, (weights, *between))):
         raise Declined("the attention weights are used elsewhere too")
+    if scores.heads is not None:
+        merged = node, scores.q, scores.k, v
+        if not all(equal(shape(x)[:-2], shape(node)[:1]) for x in merged):
+            raise Declined("its scores are reshaped, but not between two batched products")
+        scores, v = scores.by_head(graph), scores.split(graph, v)
+    q, k = scores.q, scores.k
     masking = simplified(graph, _one_mask(graph, scores, dtype(node)), shape(q)[-2], shape(k)[-2])
     if scores.fill != -math.inf and not masking.leaves_each_query_a_key:
         q, masking = _with_even_weights_in_empty_rows(graph, q, _visible(graph, scores))
@@ -142,7 +133,10 @@ def _attend(
         raise Declined("the kernels need a positive scale")
     if not rank(q) == rank(k) == rank(v) or rank(q) not in (3, 4):
         raise Declined("the op takes tensors of rank 3 or 4")
-    if not equal(shape(q)[:-2], shape(node)[:-2]) or not equal(shape(k)[0], shape(q)[0]):
+    batch = shape(q)[:-2]
+    is_merged = rank(node) == 3 and rank(q) == 4
+    is_whole = equal([math.prod(batch)] if is_merged else batch, shape(node)[:-2])
+    if not is_whole or not equal(shape(k)[0], shape(q)[0]):
         raise Declined("its batch broadcasts")
 
     mask, has_heads = masking.mask, rank(q) == 4
@@ -159,6 +153,8 @@ def _attend(
     options = 0.0, masking.is_causal, scale, is_grouped, None
     band = masking.window_left, UNLIMITED, masking.lower_right
     out = graph.call(ours.attention.default, q, k, v, mask, *options, *band)
+    if is_merged:
+        return graph.call(aten.flatten.using_ints, out, 0, 1)
     return out if has_heads else graph.call(aten.squeeze.dim, out, 1)
 
 
@@ -186,93 +182,20 @@ def _before_repeating(x: Node) -> Node:
     return source(single) if fits and equal(shape(x), (batch, heads * repeats, *rest)) else x
 
 
-def _matrix_product(node: Node) -> tuple[Node, Node, bool] | None:
-    """`(a, b, is_transposed)` if the node is a batch of `a @ b`, or of `a @ b.mT`."""
-    if calls(node, aten.einsum):
-        equation, tensors = operands(node)[:2]
-        inputs, _, result = equation.replace(" ", "").replace("...", "*").partition("->")
-        if len(tensors) != 2 or len(result) < 3:
-            return None
-        left, right = inputs.split(",")
-        batch, (row, column), inner = result[:-2], result[-2:], left[-1:]
-        if left != batch + row + inner or len(set(result + inner)) != len(result) + 1:
-            return None
-        is_transposed = right == batch + column + inner
-        is_product = is_transposed or right == batch + inner + column
-        return (tensors[0], tensors[1], is_transposed) if is_product else None
-    if node.target not in (aten.matmul.default, aten.bmm.default) or rank(node) < 3:
-        return None
-    a, b = operands(node)
-    return (a, b, False) if rank(a) >= 2 and rank(b) >= 2 else None
-
-
-def _transposed(x: Node) -> Node | None:
-    """The tensor of which `x` is the `.mT`."""
-    last = {rank(x) - 2, rank(x) - 1}
-    if calls(x, aten.transpose) and {dim % rank(x) for dim in operands(x)[1:]} == last:
-        return source(x)
-    return source(x) if calls(x, aten.mT) else None
-
-
-def _unscaled(x: Node) -> tuple[Node, float]:
-    found = scaled(x) if sole_user(x) else None
-    return found if found and dtype(found[0]) == dtype(x) else (x, 1.0)
-
-
-def _scores(node: Any, steps: int) -> _Scores | None:
-    if steps == 0 or not is_tensor(node):
-        return None
-    if factors := _matrix_product(node):
-        (q, q_scale), (k, k_scale) = _unscaled(factors[0]), _unscaled(factors[1])
-        keys = k if factors[2] else _transposed(k) or k
-        is_columns = not factors[2] and keys is k
-        return _Scores(q, keys, q_scale * k_scale) if not is_columns else None
-    if is_cast(node):
-        return _scores(source(node), steps - 1)
-    if (found := scaled(node)) and (inner := _scores(found[0], steps - 1)) and found[1] > 0:
-        biases = tuple((bias, factor * found[1]) for bias, factor in inner.biases)
-        scale, fill = inner.scale * found[1], inner.fill * found[1]
-        return inner._replace(scale=scale, biases=biases, fill=fill)
-    for left, bias in both_orders(node, aten.add):
-        if is_tensor(bias) and _fits(bias, left) and (inner := _scores(left, steps - 1)):
-            is_plain = inner.fill == -math.inf and dtype(bias).is_floating_point
-            return inner._replace(biases=(*inner.biases, (bias, 1.0))) if is_plain else None
-    return _filled_scores(node, steps)
-
-
-def _filled_scores(node: Node, steps: int) -> _Scores | None:
-    if calls(node, aten.masked_fill):
-        (kept, mask, filler), is_visible = operands(node), False
-    elif calls(node, aten.where) and len(node.args) == 3:
-        mask, kept, filler = operands(node)
-        if not (is_visible := number(filler) is not None):
-            kept, filler = filler, kept
-    else:
-        return None
-    inner, fill = _scores(kept, steps - 1), number(filler)
-    if inner is None or fill is None or fill > HIDDEN_SCORE or not _fits(mask, kept):
-        return None
-    if (inner.masks and inner.fill != fill) or (inner.biases and fill != -math.inf):
-        return None
-    return inner._replace(masks=(*inner.masks, (mask, is_visible)), fill=fill)
-
-
-def _fits(mask: Node, scores: Any) -> bool:
-    return is_tensor(scores) and broadcasts(shape(mask), shape(scores))
-
-
-def _visible(graph: Graph, scores: _Scores) -> Node:
-    masks = [m if shown else graph.call(aten.logical_not.default, m) for m, shown in scores.masks]
+def _visible(graph: Graph, scores: Scores) -> Node:
+    masks = [
+        x if shows else graph.call(aten.logical_not.default, x) for x, shows, _ in scores.masks
+    ]
     while len(masks) > 1:
         masks.append(graph.call(aten.logical_and.default, masks.pop(), masks.pop()))
     return masks[0]
 
 
-def _one_mask(graph: Graph, scores: _Scores, wanted: torch.dtype) -> Node | None:
+def _one_mask(graph: Graph, scores: Scores, wanted: torch.dtype) -> Node | None:
     if scores.fill > HIDDEN_SCORE:
         raise Declined("its hidden keys keep some weight")
     total = None
-    for bias, factor in scores.biases:
+    for bias, factor, _ in scores.biases:
         term = bias if factor == 1 else graph.call(aten.mul.Tensor, bias, factor)
         total = term if total is None else graph.call(aten.add.Tensor, total, term)
     if total is None:

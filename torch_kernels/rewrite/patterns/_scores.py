@@ -1,0 +1,189 @@
+"""Reads the scores of a spelled-out attention: their product, scale, biases and masks."""
+
+import math
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
+
+from torch_kernels.rewrite._graph import Graph
+from torch_kernels.rewrite._nodes import (
+    RESHAPES,
+    aten,
+    both_orders,
+    broadcasts,
+    calls,
+    dtype,
+    equal,
+    is_cast,
+    is_tensor,
+    number,
+    operands,
+    rank,
+    scaled,
+    shape,
+    sole_user,
+    source,
+)
+from torch_kernels.rewrite.patterns._masks import HIDDEN_SCORE
+
+_SCORE_STEPS = 10
+
+
+class Bias(NamedTuple):
+    tensor: Node
+    factor: float
+    scores_rank: int
+
+
+class Mask(NamedTuple):
+    tensor: Node
+    shows: bool  # Whether True stands for a key that is seen.
+    scores_rank: int
+
+
+class Scores(NamedTuple):
+    """`scale * q @ k.mT` plus the biases, each times a factor, and then `fill` where hidden.
+
+    Attributes:
+        heads: Their number, if the scores are reshaped between `(batch * heads, ...)` and
+            `(batch, heads, ...)` on the way.
+    """
+
+    q: Node
+    k: Node
+    scale: float = 1.0
+    biases: tuple[Bias, ...] = ()
+    masks: tuple[Mask, ...] = ()
+    fill: float = -math.inf
+    heads: int | None = None
+
+    def through(self, reshape: Node) -> "Scores | None":
+        """After a node for which `is_regrouping` holds."""
+        if rank(reshape) == rank(source(reshape)):
+            return self
+        heads = shape(max(reshape, source(reshape), key=rank))[1]
+        if not is_concrete_int(heads) or heads == 0 or self.heads not in (None, int(heads)):
+            return None
+        return self._replace(heads=int(heads))
+
+    def by_head(self, graph: Graph) -> "Scores":
+        """The same, with all its tensors made for scores of rank 4."""
+
+        def moved(term: Any) -> Any:
+            is_merged = term.scores_rank == rank(term.tensor) == 3
+            if not is_merged or equal(shape(term.tensor)[0], 1):
+                return term
+            return term._replace(tensor=self.split(graph, term.tensor), scores_rank=4)
+
+        q, k = self.split(graph, self.q), self.split(graph, self.k)
+        biases, masks = tuple(map(moved, self.biases)), tuple(map(moved, self.masks))
+        return self._replace(q=q, k=k, biases=biases, masks=masks)
+
+    def split(self, graph: Graph, x: Node) -> Node:
+        return graph.call(aten.unflatten.int, x, 0, [-1, self.heads]) if rank(x) == 3 else x
+
+
+def is_regrouping(node: Any) -> bool:
+    """Whether a node merges the batch with the heads, parts them, or keeps its input's shape."""
+    if not calls(node, *RESHAPES) or {rank(node), rank(source(node))} - {3, 4}:
+        return False
+    before, after = shape(source(node)), shape(node)
+    is_same_rank = len(before) == len(after)
+    return dtype(node) == dtype(source(node)) and (
+        equal(before, after) if is_same_rank else equal(before[-2:], after[-2:])
+    )
+
+
+def matrix_product(node: Node) -> tuple[Node, Node, bool] | None:
+    """`(a, b, is_transposed)` if the node is a batch of `a @ b`, or of `a @ b.mT`."""
+    if calls(node, aten.einsum):
+        equation, tensors = operands(node)[:2]
+        inputs, _, result = equation.replace(" ", "").replace("...", "*").partition("->")
+        if len(tensors) != 2 or len(result) < 3:
+            return None
+        left, right = inputs.split(",")
+        batch, (row, column), inner = result[:-2], result[-2:], left[-1:]
+        if left != batch + row + inner or len(set(result + inner)) != len(result) + 1:
+            return None
+        is_transposed = right == batch + column + inner
+        is_product = is_transposed or right == batch + inner + column
+        return (tensors[0], tensors[1], is_transposed) if is_product else None
+    if node.target not in (aten.matmul.default, aten.bmm.default) or rank(node) < 3:
+        return None
+    a, b = operands(node)
+    return (a, b, False) if rank(a) >= 2 and rank(b) >= 2 else None
+
+
+def _transposed(x: Node) -> Node | None:
+    """The tensor of which `x` is the `.mT`."""
+    last = {rank(x) - 2, rank(x) - 1}
+    if calls(x, aten.transpose) and {dim % rank(x) for dim in operands(x)[1:]} == last:
+        return source(x)
+    return source(x) if calls(x, aten.mT) else None
+
+
+def _unscaled(x: Node) -> tuple[Node, float]:
+    found = scaled(x) if sole_user(x) else None
+    return found if found and dtype(found[0]) == dtype(x) else (x, 1.0)
+
+
+def scores_of(node: Any, steps: int = _SCORE_STEPS) -> Scores | None:
+    if steps == 0 or not is_tensor(node):
+        return None
+    if factors := matrix_product(node):
+        return _product(*factors)
+    if calls(node, aten.baddbmm):
+        return _biased_product(node)
+    if is_cast(node):
+        return scores_of(source(node), steps - 1)
+    if is_regrouping(node):
+        inner = scores_of(source(node), steps - 1)
+        return inner and inner.through(node)
+    if (found := scaled(node)) and (inner := scores_of(found[0], steps - 1)) and found[1] > 0:
+        biases = tuple(x._replace(factor=x.factor * found[1]) for x in inner.biases)
+        scale, fill = inner.scale * found[1], inner.fill * found[1]
+        return inner._replace(scale=scale, biases=biases, fill=fill)
+    for left, bias in both_orders(node, aten.add):
+        if is_tensor(bias) and _fits(bias, left) and (inner := scores_of(left, steps - 1)):
+            is_plain = inner.fill == -math.inf and dtype(bias).is_floating_point
+            biases = *inner.biases, Bias(bias, 1.0, rank(node))
+            return inner._replace(biases=biases) if is_plain else None
+    return _filled_scores(node, steps)
+
+
+def _product(left: Node, right: Node, is_transposed: bool) -> Scores | None:
+    (q, q_scale), (k, k_scale) = _unscaled(left), _unscaled(right)
+    keys = k if is_transposed else _transposed(k)
+    return None if keys is None else Scores(q, keys, q_scale * k_scale)
+
+
+def _biased_product(node: Node) -> Scores | None:
+    bias, left, right, *factors = operands(node)
+    (beta, alpha), scores = map(number, factors), _product(left, right, False)
+    if scores is None or alpha is None or beta is None:
+        return None
+    # With a beta of 0 the bias is not read, and is often uninitialised.
+    biases = (Bias(bias, beta, rank(node)),) if beta else ()
+    return scores._replace(scale=scores.scale * alpha, biases=biases)
+
+
+def _filled_scores(node: Node, steps: int) -> Scores | None:
+    if calls(node, aten.masked_fill):
+        (kept, mask, filler), is_visible = operands(node), False
+    elif calls(node, aten.where) and len(node.args) == 3:
+        mask, kept, filler = operands(node)
+        if not (is_visible := number(filler) is not None):
+            kept, filler = filler, kept
+    else:
+        return None
+    inner, fill = scores_of(kept, steps - 1), number(filler)
+    if inner is None or fill is None or fill > HIDDEN_SCORE or not _fits(mask, kept):
+        return None
+    if (inner.masks and inner.fill != fill) or (inner.biases and fill != -math.inf):
+        return None
+    return inner._replace(masks=(*inner.masks, Mask(mask, is_visible, rank(node))), fill=fill)
+
+
+def _fits(mask: Node, scores: Any) -> bool:
+    return is_tensor(scores) and broadcasts(shape(mask), shape(scores))
