@@ -11,7 +11,8 @@ from torch._library.utils import is_builtin
 
 from torch_kernels.ops._inductor import declare_opaque
 from torch_kernels.ops.fp8_linear import Precision, check_precision
-from torch_kernels.rewrite._effects import bodies_of
+from torch_kernels.rewrite._composites import inline_composites
+from torch_kernels.rewrite._effects import Mode, bodies_of
 from torch_kernels.rewrite._embedding import decompositions
 from torch_kernels.rewrite._finding import Finding
 from torch_kernels.rewrite._pass import rewrite
@@ -48,6 +49,7 @@ class Backend:
         if reason := _why_unreadable(module):
             findings = [Finding("graph", "", "", reason)]
         else:
+            inline_composites(module, Mode.current())
             to_aten(module)
             findings = rewrite(module, self.target, self.precision)
         if self.compiler == "inductor":
