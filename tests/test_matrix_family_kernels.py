@@ -36,6 +36,8 @@ GROUPINGS = [
     (1, [1], 72, 72),
     (5000, [*range(7, 4900, 71)], 136, 776),
     (5000, sorted([*range(7, 4900, 142)] * 2), 72, 776),
+    # Groups of several bands, and more tiles for each block than its queue has slots.
+    (30000, [9000, 9001, 23000], 328, 776),
 ]
 
 
@@ -109,20 +111,35 @@ def test_the_most_groups_with_wild_offsets():
     check("pingpong_128x128_6", "_grouped_gemm_weight_backward", grouped_weight_backward, *args)
 
 
-def test_a_graph_follows_new_offsets():
-    a, b = operand(900, 64, False), experts(3, 64, 200, False, torch.bfloat16)
+@pytest.mark.parametrize("scale", [1, 40])
+def test_a_graph_follows_new_offsets(scale):
+    a, b = operand(900 * scale, 64, False), experts(3, 64, 200, False, torch.bfloat16)
     offsets, graph = on_device([0, 0, 0]), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         out = torch.ops.Kernels.grouped_gemm(a, b, offsets)
         gradient = torch.ops.Kernels._grouped_gemm_weight_backward(a, out, offsets, True)
     for ends in [300, 600, 900], [899, 899, 900], [0, 17, 30]:
-        offsets.copy_(on_device(ends))
+        offsets.copy_(on_device(ends) * scale)
         graph.replay()
         forward, backward = (a, b, offsets, None, 0), (a, out, offsets, True)
         exact = grouped_forward(*map(to_float64, forward))[0]
         assert_accurate(out, grouped_forward(*forward)[0], exact)
         exact = grouped_weight_backward(*map(to_float64, backward))
         assert_accurate(gradient, grouped_weight_backward(*backward), exact)
+
+
+def test_overlapping_launches_each_draw_their_own_tiles():
+    a, b = operand(20000, 136, False), experts(3, 136, 776, True, torch.bfloat16)
+    offsets = [on_device(ends) for ends in ([5, 7000, 20000], [100, 200, 300], [0, 0, 19999])]
+    alone = [torch.ops.Kernels.grouped_gemm(a, b, ends) for ends in offsets]
+    streams = [torch.cuda.Stream() for _ in offsets]
+    torch.cuda.synchronize()
+    results = []
+    for _, (stream, ends) in itertools.product(range(8), zip(streams, offsets, strict=True)):
+        with torch.cuda.stream(stream):
+            results.append(torch.ops.Kernels.grouped_gemm(a, b, ends))
+    torch.cuda.synchronize()
+    assert all(map(torch.equal, results, itertools.cycle(alone)))
 
 
 def small_integers(rows, columns, transposed):

@@ -3,16 +3,16 @@
 
 #include "kernels/common/launch.cuh"
 #include "kernels/gemm/epilogue.cuh"
+#include "kernels/gemm/tile_queue.cuh"
 
 namespace tk::gemm {
 
 // In shared memory. After the given groups comes one more, of the rows that they leave.
 struct GroupTable {
   int starts[kMaxGroups + 2];
-  // These two are for groups along M: their row tiles are numbered through, and ordered as one
-  // product's would be.
+  // For groups along M, whose row tiles are numbered through.
   int first_tiles[kMaxGroups + 2];
-  TileOrder order;
+  TileSlots slots;
 
   // For the whole block. A row tile has `tile_rows` rows.
   TK_DEVICE void fill(const GroupedParams& params, int tile_rows) {
@@ -24,11 +24,8 @@ struct GroupTable {
     }
     __syncthreads();
     if (threadIdx.x < kWarpThreads) {
-      const int row_tiles = accumulate(groups.count + 1, tile_rows);
-      if (threadIdx.x == 0) {
-        starts[0] = first_tiles[0] = 0;
-        order = {max(row_tiles, 1), params.schedule.order.columns(), 1, params.band};
-      }
+      accumulate(groups.count + 1, tile_rows);
+      if (threadIdx.x == 0) starts[0] = first_tiles[0] = 0;
     }
     __syncthreads();
   }
@@ -40,23 +37,33 @@ struct GroupTable {
   // rows.
   TK_DEVICE int blocks(int group) const { return ceil_div(size(group), kBlockK); }
 
-  // The last group that starts at or before the tile; earlier ones that do are empty.
-  TK_DEVICE int group_of(int row_tile, int count) const {
-    int low = 0, high = count;
-    while (low < high) {
-      const int middle = (low + high + 1) / 2;
-      if (first_tiles[middle] <= row_tile) {
-        low = middle;
-      } else {
-        high = middle - 1;
-      }
-    }
-    return low;
+  // The tiles of the groups before `group`, along M.
+  TK_DEVICE int tiles_before(const GroupedParams& params, int group) const {
+    return first_tiles[group] * params.schedule.order.columns();
+  }
+
+  TK_DEVICE int tile_count(const GroupedParams& params) const {
+    return tiles_before(params, params.groups.count + 1);
+  }
+
+  // A group's tiles follow each other, so that those which read the same matrix run together. They
+  // are ordered as TileOrder's are, but in bands of equal height. The position's batch is the
+  // group.
+  TK_DEVICE TilePosition position_on_rows(const GroupedParams& params, unsigned tile) const {
+    const unsigned columns = params.schedule.order.columns();
+    const int group = group_of(tile / columns, params.groups.count);
+    const unsigned rows = max(first_tiles[group + 1] - first_tiles[group], 1);
+    const unsigned band = ceil_div(rows, ceil_div(rows, params.band));
+    const unsigned in_group = tile - tiles_before(params, group);
+    const unsigned band_index = in_group / (band * columns), in_band = in_group % (band * columns);
+    const unsigned first_row = band_index * band, height = min(band, rows - first_row);
+    const unsigned column = in_band / height;
+    return {static_cast<int>(first_row + in_band % height),
+            static_cast<int>(band_index % 2 == 0 ? column : columns - 1 - column), group};
   }
 
   TK_DEVICE Work work_on_rows(const GroupedParams& params, int tile) const {
-    if (tile >= order.count()) return {-1};
-    const bool is_left_over = order.position(tile).row >= first_tiles[params.groups.count];
+    const bool is_left_over = tile >= tiles_before(params, params.groups.count);
     return {tile, 0, is_left_over ? 0 : params.schedule.k_blocks};
   }
 
@@ -72,6 +79,20 @@ struct GroupTable {
                                          : static_cast<const int32_t*>(groups.ends)[index];
   }
 
+  // The last group that starts at or before the tile; earlier ones that do are empty.
+  TK_DEVICE int group_of(int row_tile, int count) const {
+    int low = 0, high = count;
+    while (low < high) {
+      const int middle = (low + high + 1) / 2;
+      if (first_tiles[middle] <= row_tile) {
+        low = middle;
+      } else {
+        high = middle - 1;
+      }
+    }
+    return low;
+  }
+
   template <class Combine>
   static TK_DEVICE int scan(int value, Combine combine) {
 #pragma unroll
@@ -82,25 +103,24 @@ struct GroupTable {
     return value;
   }
 
-  // For one warp: makes the ends rise, and counts the tiles. Returns their total.
-  TK_DEVICE int accumulate(int count, int tile_rows) {
-    int rows_before = 0, tiles_before = 0;
+  // For one warp: makes the ends rise, and counts the tiles.
+  TK_DEVICE void accumulate(int count, int tile_rows) {
+    int earlier_rows = 0, earlier_tiles = 0;
     for (int first = 0; first < count; first += kWarpThreads) {
       const int group = first + lane_index();
-      const int given = max(group < count ? starts[group + 1] : 0, rows_before);
+      const int given = max(group < count ? starts[group + 1] : 0, earlier_rows);
       const int end = scan(given, [](int x, int y) { return max(x, y); });
       const int previous_end = __shfl_up_sync(kAllLanes, end, 1);
-      const unsigned rows = end - (lane_index() == 0 ? rows_before : previous_end);
+      const unsigned rows = end - (lane_index() == 0 ? earlier_rows : previous_end);
       const int end_tile =
-          tiles_before + scan(ceil_div(rows, tile_rows), [](int x, int y) { return x + y; });
+          earlier_tiles + scan(ceil_div(rows, tile_rows), [](int x, int y) { return x + y; });
       if (group < count) {
         starts[group + 1] = end;
         first_tiles[group + 1] = end_tile;
       }
-      rows_before = __shfl_sync(kAllLanes, end, kWarpThreads - 1);
-      tiles_before = __shfl_sync(kAllLanes, end_tile, kWarpThreads - 1);
+      earlier_rows = __shfl_sync(kAllLanes, end, kWarpThreads - 1);
+      earlier_tiles = __shfl_sync(kAllLanes, end_tile, kWarpThreads - 1);
     }
-    return tiles_before;
   }
 };
 

@@ -66,7 +66,19 @@ struct GradientParams : PersistentParams {
   CUtensorMap hidden_map;
 };
 
+// How many tiles have been drawn: see TileDealer. The flag says that the count has been reset, and
+// works as those of Partials do.
+struct TileCounter {
+  struct State {
+    uint64_t flag;
+    int drawn;
+  };
+  State* state;
+  uint64_t token;
+};
+
 struct GroupedParams : PersistentParams {
+  TileCounter counter;
   Groups groups;
   int rows;  // that the groups divide
   int band;

@@ -43,11 +43,21 @@ class PersistentKernel {
     const int warp = warp_index();
 
     if (warp == 1 && cute::elect_one_sync()) {
+      if constexpr (kForm == kGroupedRows) {
+        shared_.groups.slots.initialise((1 + Tile::kConsumers * kWarpsPerWarpgroup) *
+                                        cluster_size());
+      }
       pipeline_.initialise(kWarpsPerTile + (sums_rows() ? kSummingWarps : 0));
     }
     if (warp == 2 && cute::elect_one_sync()) prefetch_descriptors();
     let_next_kernel_start();
     if constexpr (kForm & kGrouped) shared_.groups.fill(params_, Tile::kM * params_.cluster_m);
+    if constexpr (kForm == kGroupedRows) {
+      const int worker = cute::cluster_id_in_grid().x;
+      const int first = worker < shared_.groups.tile_count(params_) ? worker : -1;
+      // Unless it is known to be uniform, the main loop loses its uniform registers.
+      dealt_ = TileReader(__shfl_sync(kAllLanes, first, 0));
+    }
     if (warp < kWarpsPerWarpgroup) {
       // Found while the barriers are set up: the first load waits for both.
       const Work first = work(0);
@@ -69,10 +79,15 @@ class PersistentKernel {
 
  private:
   static constexpr bool kPingPong = Tile::kKind == Kind::kPingPong;
+  // The other warpgroup's tile is not yet drawn when this one starts.
+  static constexpr bool kAlwaysGivesTurn = kPingPong && kForm == kGroupedRows;
   static constexpr int kWarpsPerTile = Tile::kWarpgroupsPerTile * kWarpsPerWarpgroup;
   static constexpr int kRowsPerWarpgroup = Tile::kM / Tile::kWarpgroupsPerTile;
   // Named barriers 0 and 1 give the ping-pong warpgroups their turns.
   static constexpr int kSetUpBarrier = 2;
+
+  // A cluster draws its next tile late, but so that the wait leaves no gap between the loads.
+  static constexpr int kBlocksAfterDraw = 4;
 
   static constexpr int kProducerRegisters = 40;
   static constexpr int kConsumerRegisters = Tile::kConsumers == 2 ? 232 : 152;
@@ -99,10 +114,12 @@ class PersistentKernel {
   TK_DEVICE int rank_m() const { return cute::block_rank_in_cluster() & (params_.cluster_m - 1); }
   TK_DEVICE int rank_n() const { return cute::block_rank_in_cluster() >> (params_.cluster_m - 1); }
 
-  TK_DEVICE Work work(int step) const {
+  // For a whole warp, or else for the producer.
+  template <bool kIsWarp = true>
+  TK_DEVICE Work work(int step) {
     const int worker = cute::cluster_id_in_grid().x;
     if constexpr (kForm == kGroupedRows) {
-      return shared_.groups.work_on_rows(params_, worker + step * params_.schedule.workers);
+      return shared_.groups.work_on_rows(params_, dealt_.tile<kIsWarp>(shared_.groups.slots, step));
     } else if constexpr (kForm == kGroupedDepth) {
       return shared_.groups.work_in_depth(params_, worker + step * params_.schedule.workers);
     } else {
@@ -112,11 +129,10 @@ class PersistentKernel {
 
   // A group's tiles start on its first row, and are not pulled inside it.
   TK_DEVICE WarpOrigin origin_in_group(int tile) const {
-    const GroupTable& groups = shared_.groups;
-    const TilePosition position = groups.order.position(tile);
-    const int group = groups.group_of(position.row, params_.groups.count);
-    const int row_tile = (position.row - groups.first_tiles[group]) * params_.cluster_m + rank_m();
-    const int row = groups.starts[group] + row_tile * Tile::kM;
+    const TilePosition position = shared_.groups.position_on_rows(params_, tile);
+    const int group = position.batch;
+    const int row =
+        shared_.groups.starts[group] + (position.row * params_.cluster_m + rank_m()) * Tile::kM;
     const int column = (position.column * params_.cluster_n + rank_n()) * Tile::kN;
     return {{group, 0}, row, pull_inside(column, Tile::kN, params_.n, kChunkColumns), row, column};
   }
@@ -235,17 +251,39 @@ class PersistentKernel {
                    }
                  });
     wait_for_previous_kernel();
-#pragma unroll 1
-    for (int step = 1;; ++step) {
-      for_each_run(origin, next.first_block, next.block_count,
+    const bool deals = kForm == kGroupedRows && cute::block_rank_in_cluster() == 0;
+    if constexpr (kForm == kGroupedRows) {
+      if (deals) dealer().start();
+    }
+    const auto load = [&](int first_block, int block_count) {
+      for_each_run(origin, first_block, block_count,
                    [&](const auto& left, const auto& right, int first, int count) {
                      produce(pipeline_, shared_.stages, left, right, first, count);
                    });
-      next = work(step);
+    };
+    int step = 1;
+#pragma unroll 1
+    for (;; ++step) {
+      if constexpr (kForm == kGroupedRows) {
+        const int last_blocks = min(next.block_count, kBlocksAfterDraw);
+        load(0, next.block_count - last_blocks);
+        if (deals) dealer().deal(step);
+        load(next.block_count - last_blocks, last_blocks);
+      } else {
+        load(next.first_block, next.block_count);
+      }
+      next = work</*kIsWarp=*/false>(step);
       if (next.tile < 0) break;
       origin = tile_origin(next.tile);
     }
+    if constexpr (kForm == kGroupedRows) {
+      if (deals) dealer().drain(step);
+    }
     pipeline_.drain();
+  }
+
+  TK_DEVICE TileDealer dealer() const {
+    return {params_, shared_.groups.slots, shared_.groups.tile_count(params_)};
   }
 
   TK_DEVICE void run_summer(int warp) {
@@ -310,7 +348,10 @@ class PersistentKernel {
 #pragma unroll 1
     for (int step = kPingPong ? warpgroup : 0;; step += kPingPong ? 2 : 1) {
       const Work next = work(step);
-      if (next.tile < 0) break;
+      if (next.tile < 0) {
+        if (kAlwaysGivesTurn && step > 0 && work(step - 1).tile >= 0) await_turn(warpgroup);
+        break;
+      }
       WarpOrigin origin = tile_origin(next.tile);
       origin.row += first_row + warp % kWarpsPerWarpgroup * kChunkRows;
 
@@ -321,7 +362,7 @@ class PersistentKernel {
         if (!next.contributes) epilogue.prepare_addend(origin);
       }
 
-      const bool other_has_work = kPingPong && work(step + 1).tile >= 0;
+      const bool gives_turn = kAlwaysGivesTurn || (kPingPong && work(step + 1).tile >= 0);
       if (kPingPong && step > 0) {
         pipeline_.skip(work(step - 1).block_count);
         await_turn(warpgroup);
@@ -329,7 +370,7 @@ class PersistentKernel {
 
       Sums sums;
       multiply(view, origin, sums, next.block_count, [&] {
-        if (other_has_work) give_turn(1 - warpgroup);
+        if (gives_turn) give_turn(1 - warpgroup);
       });
 
       const WarpPartials<Sums> partials(
@@ -350,6 +391,7 @@ class PersistentKernel {
   const Params& params_;
   Shared& shared_;
   Pipeline pipeline_;
+  TileReader dealt_;
 };
 
 // The tile's size is repeated in the name for the sake of profiles.

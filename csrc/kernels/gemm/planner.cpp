@@ -19,6 +19,8 @@ constexpr int64_t kMaxSkinnyRows = 512;
 
 // A band of this many rows of `a` stays in L2 while `b` streams past, up to a K of about 8192.
 constexpr int kBandRows = 1024;
+// A group is cut into equal bands, which are a quarter lower than their limit on average.
+constexpr int kTallestGroupBand = 2048;
 
 Form form_of(Fusion fusion) {
   constexpr Form kForms[] = {
@@ -74,7 +76,8 @@ void for_each_persistent(const Workload& workload, const Device& device, Config 
                          Function&& function) {
   const int available = device.max_clusters[config.cluster_size()];
   if (available == 0) return;
-  config.band = kBandRows / (config.tile().m * config.cluster_m);
+  const int band_rows = workload.row_groups > 0 ? kTallestGroupBand : kBandRows;
+  config.band = band_rows / (config.tile().m * config.cluster_m);
   // With a small tile, a prefetch delays the first loads by more than it gains.
   config.prefetch = config.tile().n >= 192 ? 2 : 0;
   function(config);
