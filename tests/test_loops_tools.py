@@ -302,8 +302,8 @@ def product(a, b, out):
 
 
 @pytest.mark.slow
-def test_tune(tmp_path, monkeypatch):
-    a, b, out = (torch.randint(5, (32, 32)).float() for _ in range(3))
+def test_tune(device, tmp_path, monkeypatch):
+    a, b, out = (torch.randint(5, (32, 32), device=device).float() for _ in range(3))
     before, log = out.clone(), tmp_path / "log.json"
     result = product.tune(a, b, out, num_trials=2, log_file=log)
     assert torch.equal(out, before)
@@ -318,7 +318,7 @@ def test_tune(tmp_path, monkeypatch):
     monkeypatch.setattr("tvm_bridge.loops._compiled.CompiledKernel.run", None)
     product(a, b, out)
     assert torch.equal(out, before + a @ b)
-    assert_as_python(product, a.numpy().T, b.numpy(), before.numpy())
+    assert_as_python(product, *(x.cpu().numpy() for x in (a.T, b, before)), device=device)
     with raises_at(KernelError, examples.suppress.function, "def", "cannot tune suppress, as it"):
         examples.suppress.tune(torch.rand(9, 4), 0.5, torch.ones(9, dtype=torch.bool))
 

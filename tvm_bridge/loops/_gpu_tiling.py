@@ -25,9 +25,9 @@ MAX_THREADS = 1024
 
 _MAX_LANES = 8
 # By the number of outer axes along which neighbouring iterations load the same elements.
-_ROWS = {1: (8,), 2: (4, 2)}
+_ROWS = {1: (8,), 2: (4, 4)}
 # With two such axes, the threads of a block share rows too, through the L1 cache.
-_STENCIL_THREADS = (1, 4, 64)
+_STENCIL_THREADS = (1, 2, 128)
 
 
 class TilingError(Exception):
