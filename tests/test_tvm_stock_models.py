@@ -19,7 +19,7 @@ def dynamic_shapes_of(model):
     return model.dynamic_shapes(Dim("batch"), Dim("length", max=511))
 
 
-@pytest.mark.parametrize("name", ["bert", "gpt2"])
+@pytest.mark.parametrize("name", ["bert", "gpt2", "llama"])
 def test_a_stock_model_has_only_library_calls_in_its_layers_and_runs_at_other_sizes(name):
     model = MODELS[name].make()
     example, shapes = model.inputs(2, 9), dynamic_shapes_of(model)

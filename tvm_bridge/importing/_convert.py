@@ -14,6 +14,7 @@ from tvm import relax
 from torch_kernels.rewrite._exporting import rewritten
 from tvm_bridge._tensors import to_tvm
 from tvm_bridge.importing._decompositions import decompose, expand_our_composites
+from tvm_bridge.importing._export import export
 from tvm_bridge.importing._interface import INTERFACE, describe_interface
 from tvm_bridge.importing._kernels import Kernels
 from tvm_bridge.importing._our_ops import (
@@ -85,7 +86,7 @@ def trace(
     # Copies, because torch.export takes a tensor that is given twice for one input.
     args = tuple(arg.detach().clone(memory_format=torch.contiguous_format) for arg in args)
     with torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
-        program = torch.export.export(model, args, dynamic_shapes=dynamic_shapes, strict=False)
+        program = export(model, args, dynamic_shapes)
         program = expand_our_composites(rewritten(program) if optimize else program)
     use_native_twins(program.graph_module)
     return program

@@ -1,0 +1,44 @@
+"""`torch.export`, without its refusal of guards that always hold.
+
+Some views have a stride such as `min(32 * length, 64 * length)`, which PyTorch cannot simplify. It
+then rejects a named `Dim` for a guard that is true at every size, as in a stock Llama.
+"""
+
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+from torch._dynamo.exc import UserError, UserErrorType
+from torch.export import ExportedProgram
+from torch.utils._sympy.functions import Max, Min
+
+aten = torch.ops.aten
+
+
+def export(model: torch.nn.Module, args: tuple[Tensor, ...], shapes: Any) -> ExportedProgram:
+    try:
+        return torch.export.export(model, args, dynamic_shapes=shapes, strict=False)
+    except UserError as error:
+        if error.error_type != UserErrorType.CONSTRAINT_VIOLATION:
+            raise
+        program = torch.export.export(
+            model,
+            args,
+            dynamic_shapes=shapes,
+            strict=False,
+            prefer_deferred_runtime_asserts_over_guards=True,
+        )
+        # The compiled model would not check one that can fail.
+        checks = program.graph.find_nodes(op="call_function", target=aten._assert_scalar.default)
+        if not all(_always_holds(check.args[0]) for check in checks):
+            raise
+        return program
+
+
+def _always_holds(condition: Any) -> bool:
+    value = condition.meta["val"] if isinstance(condition, fx.Node) else condition
+    if isinstance(value, bool):
+        return value
+    expression = value.node.expr.replace(Min, sympy.Min).replace(Max, sympy.Max)
+    return sympy.simplify(expression) is sympy.true
