@@ -214,6 +214,19 @@ def test_a_dynamic_size_as_a_number():
     torch.testing.assert_close(compiled(*wider), function(*wider))
 
 
+def test_a_dim_whose_guard_can_fail_is_refused():
+    def function(x):
+        return x * 2 if x.shape[0] % 3 == 0 else x
+
+    with pytest.raises(torch._dynamo.exc.UserError, match=r"Constraints violated \(rows\)"):
+        tvm_bridge.compile(Function(function), torch.ones(6), "llvm", (({0: Dim("rows")},),))
+
+
+def test_a_grouped_convolution_compiles_for_cuda():
+    model = nn.Sequential(nn.Conv2d(8, 12, 3, groups=4), nn.SiLU())
+    assert_cuda_compiles(tvm_bridge.compile(model, torch.randn(2, 8, 5, 5), HOPPER))
+
+
 @dtypes(*HALF_DTYPES)
 def test_pytorchs_own_layers_in_half_precision(dtype, device):
     model = nn.Sequential(

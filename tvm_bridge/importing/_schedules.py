@@ -37,10 +37,19 @@ def _schedule_for_gpu(function: Any, target: Target) -> Any:
             schedule = rule.apply(function, target, False)
         except (tvm.s_tir.ScheduleError, AssertionError):
             continue  # A rule may find out only midway that it does not fit.
-        if schedule is not None:
+        if schedule is not None and _can_be_lowered(schedule.mod):
             return schedule.mod["main"]
     schedule = gpu.Fallback().apply(function, target, False)
     return function if schedule is None else schedule.mod["main"]
+
+
+def _can_be_lowered(mod: tvm.IRModule) -> bool:
+    """The Reduction rule puts a grouped convolution's channels inside its sum across threads."""
+    try:
+        tvm.s_tir.transform.LowerCrossThreadReduction()(mod)
+    except ValueError:
+        return False
+    return True
 
 
 def _name_frozen_modules() -> None:
