@@ -25,8 +25,9 @@ def tune_and_save(
     target: str,
     trials: int,
     seconds: float,
+    optimize: bool = True,
 ) -> None:
-    mod, params = tvm_bridge.convert_to_relax(model, input_shape)
+    mod, params = tvm_bridge.convert_to_relax(model, input_shape, optimize=optimize)
     tuned = tvm_bridge.run_auto_scheduler(
         mod, params, target, trials, library.with_suffix(".log.json"), time_limit=seconds
     )
@@ -47,6 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--model", default="resnet18", help="default: resnet18")
     parser.add_argument("--random-weights", action="store_true", help="download nothing")
     parser.add_argument("--target", default="auto", choices=["auto", "cuda", "llvm"])
+    parser.add_argument("--all-layers", action="store_true", help="also those of our GPU kernels")
     parser.add_argument("--trials", type=int, default=1000, help="in all (default: 1000)")
     parser.add_argument("--seconds", type=float, default=300, help="of this run (default: 300)")
     parser.add_argument("--output", type=Path, default=Path("model.so"), help="default: model.so")
@@ -63,6 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         target=options.target,
         trials=options.trials,
         seconds=options.seconds,
+        optimize=not options.all_layers,
     )
     error = relative_error(model, input_shape, options.output)
     print(f"Saved {options.output}. It differs from PyTorch by {error:.1e} of the largest output.")

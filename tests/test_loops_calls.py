@@ -217,9 +217,10 @@ def test_large_sizes_take_the_version_with_64_bit_indices():
 def test_more_than_2_to_the_31_elements():
     x = torch.ones(2**31 + 5, dtype=torch.int8, device="cuda")
     x[-1] = 7
-    shifted(x, 0, x)
-    assert x[-3:].tolist() == [2, 2, 14]
-    assert x[:-1].min() == x[:-1].max() == 2
+    out = torch.zeros_like(x)  # In place, the shift would keep the loop in one thread.
+    shifted(x, 0, out)
+    assert out[-3:].tolist() == [2, 2, 14]
+    assert out[:-1].min() == out[:-1].max() == 2
 
 
 @pytest.mark.gpu

@@ -345,7 +345,8 @@ def test_the_real_builder_reports_its_own_error(tune, monkeypatch, tmp_path):
 def test_the_example_tunes_saves_and_checks_a_library(device, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(tvm_bridge, "load_pytorch_model", lambda *_, **__: (dense(48), SHAPE))
     target, library = {"cpu": "llvm", "cuda": "cuda"}[device], tmp_path / "dense.so"
-    assert tvm_tune.main([f"--target={target}", "--trials=4", f"--output={library}"]) == 0
+    options = [f"--target={target}", "--all-layers", "--trials=4", f"--output={library}"]
+    assert tvm_tune.main(options) == 0
     assert f"Saved {library}" in capsys.readouterr().out
     trials = logged_trials(tmp_path / "dense.log.json")
     assert [trial["error"] for trial in trials] == [None] * 4
