@@ -130,4 +130,8 @@ if __name__ == "__main__":
     parser.add_argument("step", choices=["measure", "fit"])
     parser.add_argument("file", type=Path)
     arguments = parser.parse_args()
+    if arguments.step == "measure" and not torch.cuda.is_available():
+        parser.error("PyTorch finds no GPU")
+    if arguments.step == "fit" and not arguments.file.is_file():
+        parser.error(f"{arguments.file} is not a file; `measure` writes one")
     (measure if arguments.step == "measure" else fit)(arguments.file)

@@ -373,24 +373,3 @@ def test_the_calibration_finds_its_workloads():
     workload = next(calibrate._training_set())
     assert workload.flops == 2 * 16384 * 768 * 768
     assert calibrate.calls_per_graph(workload) == 21
-
-
-def test_the_readme_example_runs():
-    readme = (report.ROOT / "README.md").read_text(encoding="utf-8")
-    optimizing, ops = (block.split("```")[0] for block in readme.split("```python\n")[1:3])
-    names = {}
-    exec(ops, names)
-    assert names["scores"].shape == (512, 512)
-    assert names["up"].weight.grad.isfinite().all()
-    names["model"] = model = torch.nn.Linear(8, 8)
-    exec(optimizing, names)
-    assert names["model"].state_dict().keys() == model.state_dict().keys()
-
-
-def test_the_manuals_examples_run(tmp_path, monkeypatch):
-    manual = (report.ROOT / "docs/benchmarking.md").read_text(encoding="utf-8")
-    monkeypatch.chdir(tmp_path)
-    exec(manual.split("```python\n")[1].split("```")[0], {})
-    assert len(BenchmarkReport.from_json("run.json").entries) == 2
-    (tmp_path / "mine.yaml").write_text(manual.split("```yaml\n")[1].split("```")[0])
-    assert load_benchmark_config("mine.yaml").rounds == 15

@@ -6,19 +6,11 @@ import io
 import re
 import runpy
 
-import huggingface_hub
 import pytest
-from huggingface_hub.errors import LocalEntryNotFoundError
+from manual import PAGES, blocks, skip_without_download
 from manual_scenes import PRELUDE, SCENES
 from ranks import Ranks
 from toolchain import ROOT
-
-PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
-
-
-def _blocks(page):
-    text = (ROOT / page).read_text(encoding="utf-8")
-    return re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
 def _chains():
@@ -51,7 +43,7 @@ def ranks(tmp_path_factory):
 
 
 def test_every_block_has_a_scene():
-    counts = {page: count for page in PAGES if (count := len(_blocks(page)))}
+    counts = {page: count for page in PAGES if (count := len(blocks(page, "python")))}
     assert counts == {page: len(scenes) for page, scenes in SCENES.items()}
 
 
@@ -59,11 +51,8 @@ def test_every_block_has_a_scene():
 def test_a_block_runs(page, chain, ranks, tmp_path, monkeypatch):
     scenes, script = SCENES[page][chain], tmp_path / "manual.py"
     for repository in filter(None, (scene.download for scene in scenes)):
-        try:
-            huggingface_hub.hf_hub_download(repository, "config.json")
-        except LocalEntryNotFoundError as error:
-            pytest.skip(f"cannot reach the hub for {repository}: {error}")
-    steps = zip(scenes, map(_keeping_last_value, _blocks(page)[chain]), strict=True)
+        skip_without_download(repository)
+    steps = zip(scenes, map(_keeping_last_value, blocks(page, "python")[chain]), strict=True)
     script.write_text(
         PRELUDE + "".join(f"{x.given}\n{block}assert {x.then}\n" for x, block in steps), "utf-8"
     )

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import onnx
 import pytest
+from manual import run_shell, shell_block
 from onnx_models import optimised_operators
-from toolchain import build_with_onnxruntime, run
+from toolchain import lay_out_onnxruntime
 from transformers import AutoConfig
 
 import ort_bridge
@@ -59,13 +60,17 @@ def test_the_command(finished):
     assert len({node.overload for node in ours}) == 5
 
 
-def test_the_cpp_example_runs_the_file(finished, tmp_path):
-    program = build_with_onnxruntime(EXAMPLES / "onnxruntime/run_model.cpp", tmp_path)
+def test_the_manuals_cpp_commands_run_the_file(finished, tmp_path):
     path = finished[0] / "model.onnx"
-    output = run(program, ort_bridge.library_path(), path, input="1 3  101 7592 102   1 3  1 1 1")
+    lay_out_onnxruntime(tmp_path / "ort")
+    (tmp_path / "lib").symlink_to(Path(ort_bridge.library_path()).parent)
+    (tmp_path / "minilm.onnx").symlink_to(path)
+    commands = shell_block("docs/onnx_runtime.md", mentioning="run_model")
+    result = run_shell(commands, tmp_path, ORT=str(tmp_path / "ort"))
+    assert result.returncode == 0, result.stderr
     feeds = {"input_ids": [[101, 7592, 102]], "attention_mask": [[1, 1, 1]]}
     (expected,) = ort_bridge.create_session(path, "cpu").run(None, feeds)
-    shape, values = (line.split() for line in output.splitlines())
+    shape, values = (line.split() for line in result.stdout.splitlines())
     assert shape == ["1", "384"]
     assert [*map(float, values)] == pytest.approx(expected[0].tolist(), abs=1e-6)
 
@@ -87,5 +92,3 @@ def test_the_benchmarks_two_exports_are_fused_alike(tmp_path):
     fused = optimised_operators(ours)
     assert fused == optimised_operators(plain)
     assert fused["BiasGelu"] == 6
-    times = onnx_cpu.time_shape(onnx_cpu.open_sessions(plain, ours, threads=1), (2, 8), rounds=1)
-    assert list(times) == ["plain", "without the library", "with the library"]

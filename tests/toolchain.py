@@ -65,21 +65,39 @@ def cublaslt_environment():
     return {**os.environ, "LD_LIBRARY_PATH": ":".join(filter(None, folders))}
 
 
-def onnxruntime_include_flags():
+def _onnxruntime_root():
     """No wheel has ONNX Runtime's headers."""
     if "ONNXRUNTIME_ROOT" not in os.environ:
         pytest.skip("set ONNXRUNTIME_ROOT to a folder with ONNX Runtime's include/")
-    root = Path(os.environ["ONNXRUNTIME_ROOT"], "include")
+    return os.environ["ONNXRUNTIME_ROOT"]
+
+
+def onnxruntime_include_flags():
+    root = Path(_onnxruntime_root(), "include")
     folders = [root, root / "onnxruntime", *(x.parent for x in root.rglob("onnxruntime_c_api.h"))]
     return [f"-isystem{folder}" for folder in folders]
 
 
-def build_with_onnxruntime(source, folder):
-    """Links a program with the C library of the installed wheel, and returns its path."""
+def onnxruntime_library():
+    """The C library of the installed wheel."""
     package = Path(importlib.util.find_spec("onnxruntime").origin).parent
     (library,) = package.glob("capi/libonnxruntime.so.*")
+    return library
+
+
+def lay_out_onnxruntime(folder):
+    """As in ONNX Runtime's release archives."""
+    header = next(Path(_onnxruntime_root(), "include").rglob("onnxruntime_c_api.h"))
+    (folder / "lib").mkdir(parents=True)
+    (folder / "include").symlink_to(header.parent)
+    for name in "libonnxruntime.so", "libonnxruntime.so.1":
+        (folder / "lib" / name).symlink_to(onnxruntime_library())
+
+
+def build_with_onnxruntime(source, folder):
+    """Links a program with the wheel's library, and returns its path."""
     program, link = folder / source.stem, folder / "libonnxruntime.so.1"
-    link.symlink_to(library)
+    link.symlink_to(onnxruntime_library())
     flags = ["-std=c++17", "-Wall", "-Wextra", "-Werror", *onnxruntime_include_flags()]
     run("c++", *flags, source, "-o", program, link, f"-Wl,-rpath,{folder}")
     return program
