@@ -26,7 +26,7 @@ TK_HOST_DEVICE constexpr T round_up(T value, U multiple) {
 class Divisor {
  public:
   Divisor() = default;
-  TK_HOST_DEVICE explicit Divisor(int value) : value_(value), shift_(31) {
+  explicit Divisor(int value) : value_(value), shift_(31) {
     while (int64_t{1} << (shift_ - 31) < value) ++shift_;
     multiplier_ = static_cast<uint32_t>(ceil_div(uint64_t{1} << shift_, value));
   }

@@ -47,8 +47,8 @@ struct GroupTable {
   }
 
   // A group's tiles follow each other, so that those which read the same matrix run together. They
-  // are ordered as TileOrder's are, but in bands of equal height. The position's batch is the
-  // group.
+  // are ordered as TileOrder's are, but in bands of equal height, which the host cannot know to
+  // make Divisors of. The position's batch is the group.
   TK_DEVICE TilePosition position_on_rows(const GroupedParams& params, unsigned tile) const {
     const unsigned columns = params.schedule.order.columns();
     const int group = group_of(tile / columns, params.groups.count);
@@ -57,9 +57,8 @@ struct GroupTable {
     const unsigned in_group = tile - tiles_before(params, group);
     const unsigned band_index = in_group / (band * columns), in_band = in_group % (band * columns);
     const unsigned first_row = band_index * band, height = min(band, rows - first_row);
-    const unsigned column = in_band / height;
-    return {static_cast<int>(first_row + in_band % height),
-            static_cast<int>(band_index % 2 == 0 ? column : columns - 1 - column), group};
+    const int row = first_row + in_band % height;
+    return {row, column_in_band(band_index, in_band / height, columns), group};
   }
 
   TK_DEVICE Work work_on_rows(const GroupedParams& params, int tile) const {

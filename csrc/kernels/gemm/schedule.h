@@ -32,20 +32,20 @@ struct TilePosition {
   int row, column, batch;  // in cluster tiles
 };
 
-// Tiles run down the columns of a band of rows, and every other band runs backwards, so that it
-// starts on the columns that are still in L2.
+// Every other band of rows runs backwards, so that it starts on the columns that are still in L2.
+TK_HOST_DEVICE int column_in_band(int band_index, int step, int columns) {
+  return band_index % 2 == 0 ? step : columns - 1 - step;
+}
+
+// Tiles run down the columns of a band of rows, one band after the other.
 class TileOrder {
  public:
   TileOrder() = default;
   TileOrder(const Extents& extents, const Config& config)
-      : TileOrder(ceil_div(extents.m, config.tile().m * config.cluster_m),
-                  ceil_div(extents.n, config.tile().n * config.cluster_n), extents.batch,
-                  config.band) {}
-  TK_HOST_DEVICE TileOrder(int rows, int columns, int batch, int band)
-      : rows_(rows),
-        columns_(columns),
-        count_(batch * rows * columns),
-        band_(std::min(band, rows)),
+      : rows_(ceil_div(extents.m, config.tile().m * config.cluster_m)),
+        columns_(ceil_div(extents.n, config.tile().n * config.cluster_n)),
+        count_(extents.batch * rows_ * columns_),
+        band_(std::min(config.band, rows_)),
         last_band_((rows_ - 1) % band_.value() + 1),
         per_band_(band_.value() * columns_),
         per_batch_(rows_ * columns_) {}
@@ -58,9 +58,8 @@ class TileOrder {
     const int band_index = per_band_.quotient(in_batch), in_band = per_band_.remainder(in_batch);
     const int first_row = band_index * band_.value();
     const Divisor height = rows_ - first_row < band_.value() ? last_band_ : band_;
-    const int column = height.quotient(in_band);
-    return {first_row + height.remainder(in_band),
-            band_index % 2 == 0 ? column : columns_ - 1 - column, per_batch_.quotient(tile)};
+    const int column = column_in_band(band_index, height.quotient(in_band), columns_);
+    return {first_row + height.remainder(in_band), column, per_batch_.quotient(tile)};
   }
 
  private:
