@@ -267,6 +267,18 @@ def test_the_fold_follows_changes_of_the_weights():
     assert len(backend.graphs) == 1
 
 
+def test_the_folds_of_a_deep_network_share_a_few_short_list_ops():
+    def deep(x, w, b, *norm):
+        for _ in range(15):
+            x = F.batch_norm(conv(x, w, b), *norm).relu()
+        return x
+
+    inputs = inputs_of(CASES["folded bias"])
+    lists = (node for node in traced(deep, inputs) if node.target is aten._foreach_mul.Scalar)
+    assert [len(node.args[0]) for node in lists] == [24, 6]
+    torch.testing.assert_close(compiled(deep)[0](*inputs), deep(*inputs))
+
+
 @pytest.mark.parametrize(("name", "copies"), [("contiguous", 1), ("channels-last", 0)])
 def test_a_chain_stays_channels_last(name, copies):
     nodes = traced(network, inputs_of(CASES["network"], FORMATS[name]))

@@ -41,6 +41,8 @@ FEW_CHANNELS = 16
 _ALIGNED_CHANNELS = 8
 _LARGEST_STRIDE = 8
 _LARGEST_REACH = 127
+# Triton's time to compile a list op grows with the square of its length.
+_FOLDS_PER_KERNEL = 24
 
 
 class Convolution(NamedTuple):
@@ -129,7 +131,7 @@ def folds_together(graph: Graph, node: Node) -> None:
     later = (each for each in graph.module.graph.nodes if each >= node)
     folds = [
         fold for each in later for fold in _separate_folds(each) if graph.modes[fold] == graph.mode
-    ]
+    ][:_FOLDS_PER_KERNEL]
     again = [graph.call(fold.target, *fold.args, **fold.kwargs) for fold in folds]
     results = graph.unpack(graph.call(aten._foreach_mul.Scalar, again, 1))
     for result in results:
