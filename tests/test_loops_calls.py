@@ -204,6 +204,21 @@ def test_eight_threads_make_the_first_call_at_once(device, builds):  # noqa: F81
     assert len(builds) == 1
 
 
+@pytest.mark.filterwarnings("ignore:.*(nested tensors|torch.jit.trace)")
+def test_tensors_that_a_plain_call_cannot_serve():
+    def call(x):
+        out = torch.zeros(3)
+        shifted(x, 0, out)
+        return out
+
+    with pytest.raises(ValueError, match="x is nested on cpu"):
+        call(torch.nested.nested_tensor([torch.ones(3)]))
+    with pytest.raises(RuntimeError, match="cannot see a plain call"):
+        torch.vmap(call)(torch.ones(2, 3))
+    with pytest.raises(RuntimeError, match="cannot see a plain call"):
+        torch.jit.trace(call, torch.ones(3))
+
+
 def test_large_sizes_take_the_version_with_64_bit_indices():
     judge = variant_of(shifted, np.zeros(1), 0, np.zeros(1)).judge("cuda")
     assert judge([(2**29 - 1,), 0, (2**29 - 1,)]).is_fast

@@ -110,6 +110,37 @@ def test_python_floats_keep_their_64_bits_until_they_meet_a_tensor():
     assert_as_python(resize, x, x.copy(), 0.7)
 
 
+@kernel
+def row_ends(x, out):
+    for i in range(len(x)):
+        out[i] = x[i] if x.ndim == 1 else x[i, len(x[0]) - 1]
+        if x.ndim == 1 or x.shape[1] > 1:
+            out[i] = min(out[i] + (x.ndim == 2 and x[i][0]), float("+Infinity"))
+    return None  # noqa: RET501
+
+
+@pytest.mark.parametrize("shape", [(6,), (6, 1), (3, 2)])
+def test_what_a_rank_rules_out_is_not_evaluated(shape):
+    assert_as_python(row_ends, np.arange(6.0).reshape(shape), np.zeros(shape[0]))
+
+
+def test_the_length_of_a_row_checks_its_index():
+    @kernel
+    def width(x, row, out):
+        out[0] = len(x[row])
+
+    with raises_at(IndexError, width.function, "len", "index 2 is out of bounds for dimension 0"):
+        width(np.ones((2, 3)), 2, np.zeros(1))
+
+
+@pytest.mark.parametrize("word", ["and", "or"])
+def test_a_long_chain_of_operands_compiles_quickly(word, tmp_path):
+    chain = f" {word} ".join(f"x[i - {back}]" for back in range(20))
+    text = f"def f(x, out):\n    for i in range(19, len(x)):\n        out[i] = {chain}"
+    x = np.repeat(np.uint8([0, 3, 0, 5]), 25)
+    assert_as_python(kernel(define(tmp_path / "f.py", text)), x, x.copy())
+
+
 GAIN = 2
 
 
@@ -158,6 +189,19 @@ def test_precision_sets_the_type_of_sums():
     out = torch.zeros(())
     precision({"accumulate": "fp64"})(running_sum)(torch.tensor([2.0**30, 1, -(2.0**30)]), out)
     assert out == 1
+    out = torch.tensor(2**30, dtype=torch.float64)
+    precision({"input": "fp16"})(running_sum)(torch.ones(1), out)
+    assert out == 2**30 + 1
+
+
+def test_a_scatter_is_rounded_at_each_store_whatever_the_precision():
+    @kernel
+    @precision({"output": "fp16", "accumulate": "fp32"})
+    def scatter(x, places, out):
+        for i in range(len(x)):
+            out[places[i]] += x[i]
+
+    assert_as_python(scatter, np.ones(4096, "f2"), np.zeros(4096, int), np.zeros(1, "f2"))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -223,6 +267,22 @@ def test_what_cannot_be_a_kernel():
         kernel(scope["f"])
     with pytest.raises(TypeError, match="not a Python function"):
         kernel(len)
+
+
+@pytest.mark.parametrize(
+    "edit", [("+ 1", "+ 2"), ("+", "*"), ("x[i]", "out[i]"), ("    out[0]", "out[0]")]
+)
+def test_a_source_that_was_edited_after_its_import_is_refused(edit, tmp_path):
+    text = """
+        def f(x, out):
+            for i in range(len(x)):
+                out[i] = x[i] + 1
+                out[0] -= 3
+    """
+    function = define(tmp_path / "f.py", text)
+    define(tmp_path / "f.py", text.replace(*edit))
+    with pytest.raises(KernelError, match="the source of f has changed"):
+        kernel(function)
 
 
 @pytest.mark.parametrize(

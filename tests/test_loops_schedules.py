@@ -256,7 +256,8 @@ def test_passes_run_on_the_scheduled_tir_and_are_part_of_the_cache_key(builds): 
         changed(x, middle, out)
         assert middle.tolist() == [value] * 4
     assert len(builds) == 2
-    assert "T.float32(5.0)" in changed.source(x, middle, out, tir=True)
+    for each in changed, kernel(changed):
+        assert "T.float32(5.0)" in each.source(x, middle, out, tir=True)
     with pytest.raises(TypeError, match="needs to return an IRModule"):
         kernel(two_steps.function, passes=[lambda mod: None])(x, middle, out)
 

@@ -88,6 +88,34 @@ def test_two_processes_without_torch_compile_at_once_and_load(tmp_path, cache_fo
     assert len(list(cache_folder.iterdir())) == 1
 
 
+FORKING = """
+import os, signal, sys
+import numpy as np
+import tvm_bridge
+
+def run():
+    x = np.ones(2**16, np.float32)
+    out = np.zeros_like(x)
+    loaded(x, out)
+    assert (out == 2).all()
+
+loaded = tvm_bridge.load(sys.argv[1])
+run()
+if os.fork():
+    sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+signal.alarm(20)
+run()
+"""
+
+
+@pytest.mark.slow
+def test_a_forked_process_runs_a_kernel_that_its_parent_ran_on_threads(tmp_path):
+    kernel(axpy).save(tmp_path / "axpy.so", "llvm")
+    command = [sys.executable, "-c", FORKING, tmp_path / "axpy.so"]
+    environment = os.environ | {"TVM_NUM_THREADS": "2"}
+    assert subprocess.run(command, cwd=ROOT, env=environment, check=False).returncode == 0
+
+
 def test_save_and_load(device, tmp_path):
     kernel(axpy).save(tmp_path / "axpy.so", "llvm" if device == "cpu" else "cuda")
     loaded = tvm_bridge.load(tmp_path / "axpy.so")
@@ -116,6 +144,17 @@ def test_saving_for_other_dtypes_and_machines(tmp_path, monkeypatch):
         kernel(axpy).save(path, HOPPER)
         with pytest.raises(RuntimeError, match=r"compiled for a CUDA GPU \(sm_90\)"):
             tvm_bridge.load(path)
+
+
+def test_save_says_which_types_it_guessed(tmp_path):
+    @kernel
+    def delay(x, steps, out):
+        for i in range(len(out)):
+            j = i - steps
+            out[i] = x[j]
+
+    with pytest.raises(KernelError, match="took the types to be x: float32, steps: float"):
+        delay.save(tmp_path / "delay.so", "llvm")
 
 
 @pytest.mark.skipif(
@@ -171,6 +210,43 @@ def test_an_ops_outputs_start_as_zeros(monkeypatch):
     assert padded(torch.ones(3)).tolist() == [1, 1, 1]
     with pytest.raises(ValueError, match="stores to sums, positives, so outputs needs 2"):
         sum_and_positives.as_op("test_loops::wrong", lambda x, limit: x)
+
+
+@kernel
+def affine(x, out, shift=1, scale=1):
+    for i in range(len(x)):
+        out[i] = scale * x[i] + shift
+
+
+affine_op = affine.as_op(
+    "test_loops::affine", lambda x, shift, scale: x, lambda grad, x, shift, scale: scale * grad
+)
+
+
+class Affine(torch.nn.Module):
+    def forward(self, x):
+        return affine_op(x) + affine_op(x, scale=0.5) + affine_op(x, 3)
+
+
+def test_an_ops_scalars_keep_their_types_and_defaults():
+    assert affine_op(torch.tensor([2**60 + 1])).item() == 2**60 + 2
+    assert affine_op(torch.ones(1), 0.25).item() == 1.25
+    x = torch.tensor([2.0], requires_grad=True)
+    out = Affine()(x)
+    out.backward()
+    assert (out.item(), x.grad.item()) == (10, 2.5)
+    torch.library.opcheck(affine_op, (x, 2))
+
+
+@pytest.mark.slow
+def test_the_compilers_keep_those_too():
+    x = torch.tensor([2.0, 4.0])
+    by_length = torch.compile(
+        lambda x: Affine()(x) + affine_op(x, len(x), 0), dynamic=True, fullgraph=True
+    )
+    assert by_length(x).tolist() == [12, 17]
+    assert by_length(torch.zeros(3)).tolist() == [8] * 3
+    assert tvm_bridge.compile(Affine(), x, "llvm")(x).tolist() == [10, 15]
 
 
 @pytest.mark.slow

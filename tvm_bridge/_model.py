@@ -12,6 +12,7 @@ from tvm.runtime.vm import VirtualMachine
 from tvm_bridge._library import load_library
 from tvm_bridge._machine import Machine
 from tvm_bridge._signature import Signature, nest
+from tvm_bridge._threads import guard_later_forks
 
 # A virtual machine is not re-entrant, and all those on a device share one pool of memory.
 _lock = threading.RLock()
@@ -110,7 +111,9 @@ class Model:
         return _flatten(self._functions[device.index](*tensors))
 
     def _start(self, device: Any) -> Any:
-        if self._machine.gpu is not None:
+        if self._machine.gpu is None:
+            guard_later_forks()
+        else:
             self._machine.check_gpu(device.index)
         if self._machine.calls_our_kernels:
             load_library()

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from tvm_bridge._tensors import on_current_stream, to_tvm
+from tvm_bridge._threads import guard_later_forks
 
 Output = Callable[..., Tensor]
 
@@ -44,6 +45,8 @@ def as_torch_op(
 
     def write(inputs: Sequence[Any], results: Sequence[Tensor]) -> None:
         arguments = [to_tvm(arg) if isinstance(arg, Tensor) else arg for arg in inputs]
+        if results[0].is_cpu:
+            guard_later_forks()
         with on_current_stream(results[0].device):
             function(*arguments, *(to_tvm(result, copy=False) for result in results))
 
@@ -70,13 +73,22 @@ def register_op(
     descriptions: Sequence[Output],
     write: Callable[[Sequence[Any], Sequence[Tensor]], None],
     backward: Callable[..., Any] | None,
+    defaults: Sequence[float] = (),
 ) -> Any:
-    """`parameters` has each one's type in a schema. `write` fills new outputs from the inputs."""
+    """`parameters` has each one's type in a schema, and `defaults` are those of the last ones.
+
+    `write` fills new outputs from the inputs.
+    """
     is_tensor = [kind == "Tensor" for kind in parameters.values()]
+    required = len(parameters) - len(defaults)
+
+    def completed(args: Sequence[Any]) -> list[Any]:
+        """The dispatcher leaves out last arguments that have their defaults."""
+        return [*args, *defaults[len(args) - required :]]
 
     def allocate(*args: Any) -> Any:
         device = _device_of(name, args)
-        models = [describe(*args) for describe in descriptions]
+        models = [describe(*completed(args)) for describe in descriptions]
         if not all(isinstance(model, Tensor) for model in models):
             raise TypeError(f"{name}: each function in `outputs` needs to return one tensor")
         results = tuple(torch.empty(x.shape, dtype=x.dtype, device=device) for x in models)
@@ -87,10 +99,12 @@ def register_op(
             # PyTorch would drop the tangents silently.
             raise NotImplementedError(f"{name} has no forward-mode derivative")
         results = allocate(*args)
-        write(args, _as_tuple(results))
+        write(completed(args), _as_tuple(results))
         return results
 
-    arguments = ", ".join(f"{kind} {parameter}" for parameter, kind in parameters.items())
+    endings = [""] * required + [f"={value!r}" for value in defaults]
+    declared = zip(parameters.items(), endings, strict=True)
+    arguments = ", ".join(f"{kind} {parameter}{ending}" for (parameter, kind), ending in declared)
     returns = ", ".join(["Tensor"] * len(descriptions))
     schema = f"({arguments}) -> {f'({returns})' if len(descriptions) > 1 else returns}"
     definition = torch.library.custom_op(name, run, mutates_args=(), schema=schema)

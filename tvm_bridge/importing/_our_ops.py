@@ -52,7 +52,8 @@ def op_name(node: fx.Node) -> str:
 
 def all_arguments(node: fx.Node) -> list[Any]:
     """One argument for each parameter of the op, in order."""
-    parameters = ROWS[node.target].op._schema.arguments
+    op: Any = ROWS[node.target].op if node.target in ROWS else node.target
+    parameters = op._schema.arguments
     rest = parameters[len(node.args) :]
     values = [*node.args, *(node.kwargs.get(each.name, each.default_value) for each in rest)]
     return [

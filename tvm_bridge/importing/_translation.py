@@ -144,10 +144,7 @@ class _Translator(Emitter):
 
     def inline(self, node: fx.Node) -> Any:
         target: Any = node.target
-        arguments = [
-            *node.args,
-            *map(node.kwargs.get, target.python_kernel.inputs[len(node.args) :]),
-        ]
+        arguments = all_arguments(node)
         inputs = [x.meta["val"] if isinstance(x, fx.Node) else x for x in arguments]
         operands = [self.values[x] for x in arguments if isinstance(x, fx.Node)]
         traced = node.meta["val"]

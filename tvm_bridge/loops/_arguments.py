@@ -147,16 +147,7 @@ def describe_call(
 def _classify(kernel: str, name: str, value: Any) -> Any:
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor):
-        if value.layout != torch.strided or not (value.is_cuda or value.is_cpu):
-            raise ValueError(
-                f"{kernel}: {name} is {value.layout} on {value.device}, but needs to be dense and "
-                "on the CPU or a GPU"
-            )
-        if value.requires_grad and torch.is_grad_enabled():
-            raise RuntimeError(
-                f"{kernel}: {name} requires a gradient, which a plain call would lose. Use as_op "
-                "with a backward, or call it under torch.no_grad()."
-            )
+        _check_tensor(kernel, name, value, torch)
     elif not isinstance(value, np.ndarray):
         return _as_scalar(kernel, name, value)
     array = Array(value)
@@ -165,6 +156,25 @@ def _classify(kernel: str, name: str, value: Any) -> Any:
     if not array.address and 0 not in array.shape:
         raise ValueError(f"{kernel}: {name} is a {type(value).__name__} without memory of its own")
     return array
+
+
+def _check_tensor(kernel: str, name: str, value: Any, torch: Any) -> None:
+    if value.is_nested or value.layout != torch.strided or not (value.is_cuda or value.is_cpu):
+        kind = "nested" if value.is_nested else value.layout
+        raise ValueError(
+            f"{kernel}: {name} is {kind} on {value.device}, but needs to be dense and on the CPU "
+            "or a GPU"
+        )
+    if value.requires_grad and torch.is_grad_enabled():
+        raise RuntimeError(
+            f"{kernel}: {name} requires a gradient, which a plain call would lose. Use as_op "
+            "with a backward, or call it under torch.no_grad()."
+        )
+    if torch._C._functorch.is_functorch_wrapped_tensor(value) or torch._C._is_tracing():
+        raise RuntimeError(
+            f"{kernel}: torch.vmap, torch.func and torch.jit.trace cannot see a plain call. Use "
+            "as_op."
+        )
 
 
 def _as_scalar(kernel: str, name: str, value: Any) -> int | float:

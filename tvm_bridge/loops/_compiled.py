@@ -15,6 +15,7 @@ import numpy as np
 
 from tvm_bridge._machine import Machine
 from tvm_bridge._saved import KERNEL_FORMAT_VERSION, write_library
+from tvm_bridge._threads import guard_later_forks
 from tvm_bridge.loops._arguments import CPU, Array, Call, describe_call
 from tvm_bridge.loops._bounds import LIMITS, Contract, Verdict
 from tvm_bridge.loops._errors import Site, read_report
@@ -129,6 +130,8 @@ class CompiledKernel:
         sizes = shapes_and_scalars(call)
         verdict = self.judge(sizes)
         is_on_gpu = call.device != CPU
+        if not is_on_gpu:
+            guard_later_forks()
         if (
             verdict.may_fail
             and is_on_gpu

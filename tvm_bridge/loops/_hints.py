@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from tvm_bridge.loops._expressions import Type
@@ -31,11 +31,10 @@ class Precision:
     output: str | None = None
     accumulate: str | None = None
 
-    @property
-    def accumulator(self) -> Type | None:
+    def accumulator(self, tensor_dtypes: Iterable[str]) -> Type | None:
         if self == Precision():
             return None
-        dtypes = [self.accumulate] if self.accumulate else [self.input, self.output]
+        dtypes = [self.accumulate] if self.accumulate else [self.input, self.output, *tensor_dtypes]
         return Type.FLOAT64 if "float64" in dtypes else Type.FLOAT32
 
 
@@ -88,8 +87,8 @@ def precision(types: Mapping[str, str]) -> Callable[[Any], Any]:
         types: Any of these keys.
             "input": tensors that are only read are converted to it.
             "output": tensors that are stored to must have it.
-            "accumulate": the type of arithmetic and of sums. It is "fp32", or "fp64" if either of
-                the others is.
+            "accumulate": the type of arithmetic and of sums. It is "fp32", or "fp64" if any tensor
+                is.
     """
     given = _known_keys("precision", types, Precision)
     for key, value in given.items():

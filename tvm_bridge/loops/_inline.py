@@ -157,4 +157,4 @@ def _function(
     body = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", body))
     attrs = {"tirx.noalias": True, "tirx.is_scheduled": True, "op_pattern": _OPAQUE_PATTERN}
     mod = tvm.IRModule({"main": tirx.PrimFunc(list(buffers.values()), body).with_attr(attrs)})
-    return variant.after_passes(mod, Target("llvm" if device == "cpu" else device))["main"]
+    return variant.after_passes(mod, "llvm" if device == "cpu" else device)["main"]

@@ -21,6 +21,7 @@ from tvm_bridge._targets import TargetLike, resolve_target
 from tvm_bridge.loops._arguments import CPU, Call, describe_call
 from tvm_bridge.loops._build import build, device_of
 from tvm_bridge.loops._compiled import bind, shapes_and_scalars
+from tvm_bridge.loops._errors import KernelError
 from tvm_bridge.loops._hints import Annotated, Settings
 from tvm_bridge.loops._source import Source
 from tvm_bridge.loops._statements import Parameter
@@ -51,7 +52,9 @@ def kernel(function: Callable[..., Any] | None = None, *, passes: Sequence[Pass]
         raise TypeError(f"kernel: passes is {passes!r}, but needs to be a list of TVM passes")
     if function is None:
         return functools.partial(kernel, passes=passes)
-    if isinstance(function, Annotated | Kernel):
+    if isinstance(function, Kernel):
+        return Kernel(function.function, function.settings, [*function._passes, *passes])
+    if isinstance(function, Annotated):
         return Kernel(function.function, function.settings, passes)
     return Kernel(function, Settings(), passes)
 
@@ -128,7 +131,7 @@ class Kernel:
         """The code for arguments like these: CUDA C++ for a GPU, and LLVM IR for a CPU.
 
         Args:
-            args: As for a call. Nothing runs.
+            args: As for a call, by position. Nothing runs.
             target: As for `tvm_bridge.compile`; by default, the device of the arguments.
             tir: Gives the scheduled TIR instead, after the kernel's `passes`.
         """
@@ -151,17 +154,17 @@ class Kernel:
             args: Arguments with the dtypes to compile for, of any size and on any device. Without
                 them, tensors are float32, or as `precision` says.
         """
-        parameters = self._describe(args, {}).parameters if args else self._guess_parameters()
+        variant = self._variant(self._describe(args, {}).parameters) if args else self._guess()
         defaults = {
             name: each.default
             for name, each in self._source.signature.parameters.items()
             if isinstance(each.default, int | float)
         }
-        compiled = self._variant(parameters).build(resolve_target(target))
+        compiled = variant.build(resolve_target(target))
         call_form = {"defaults": defaults, "input_dtype": self.settings.precision.input}
         compiled.save(Path(path), call_form)
 
-    def _guess_parameters(self) -> tuple[Parameter, ...]:
+    def _guess(self) -> Variant:
         source, precision, parameters = self._source, self.settings.precision, []
         for name in source.parameters:
             if name in source.tensors:
@@ -169,7 +172,14 @@ class Kernel:
                 parameters.append(Parameter(name, dtype or "float32", source.guess_rank(name)))
             else:
                 parameters.append(Parameter(name, source.guess_scalar_type(name), None))
-        return tuple(parameters)
+        try:
+            return self._variant(tuple(parameters))
+        except KernelError as error:
+            guesses = ", ".join(f"{each.name}: {each.dtype}" for each in parameters)
+            raise KernelError(
+                f"{error}\nsave took the types to be {guesses}. For others, give it example "
+                "arguments."
+            ) from None
 
     def as_op(self, name: str, outputs: Any, backward: Callable[..., Any] | None = None) -> Any:
         """Registers the kernel under `torch.ops`, and returns that op.
@@ -192,7 +202,7 @@ class Kernel:
         """Counts a call's operations and bytes, times it on copies, and finds it on the roofline.
 
         Args:
-            args: As for a call. They are not changed.
+            args: As for a call, by position. They are not changed.
             roofline: The device's ceilings. By default they are measured, once a process.
         """
         from tvm_bridge.loops._profile import profile
@@ -213,7 +223,7 @@ class Kernel:
         If it finds one, later calls with the same shapes and scalars run it.
 
         Args:
-            args: As for a call. They are not changed.
+            args: As for a call, by position. They are not changed.
             num_trials: How many schedules to measure in all, counting those in the log.
             time_limit: Start nothing new after this many seconds.
             log_file: Where measurements are kept, and whence a later call resumes. By default it

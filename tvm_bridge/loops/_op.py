@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -50,15 +52,24 @@ def register(kernel: "Kernel", name: str, outputs: Any, backward: Callable[..., 
             f"{len(source.written)} functions, but has {len(descriptions)}"
         )
     inputs = [each for each in source.parameters if each not in source.written]
-    kinds = {x: "Tensor" if x in source.tensors else source.guess_scalar_type(x) for x in inputs}
+    # A Scalar stays the int, float or bool that it was given as.
+    kinds = {
+        x: "Tensor" if x in source.tensors else source.annotated_type(x) or "Scalar" for x in inputs
+    }
     if "Tensor" not in kinds.values():
         raise ValueError(
             f"as_op: {source.name} needs a tensor that it only reads, as the op's input"
         )
     kernel_op = KernelOp(kernel, inputs, source.written)
-    op = register_op(name, kinds, descriptions, kernel_op.write, backward)
+    from_the_last = (source.signature.parameters[each].default for each in reversed(inputs))
+    defaults = list(itertools.takewhile(_fits_a_schema, from_the_last))[::-1]
+    op = register_op(name, kinds, descriptions, kernel_op.write, backward, defaults)
     op.default.python_kernel = kernel_op
     return op
+
+
+def _fits_a_schema(default: Any) -> bool:
+    return type(default) in (bool, int, float) and math.isfinite(default)
 
 
 def is_overwritten(variant: Variant, tensor: str, values: Sequence[Any]) -> bool:

@@ -5,6 +5,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -13,6 +14,7 @@ import numpy as np
 from tvm_bridge.loops import _operators as operators
 from tvm_bridge.loops._errors import Site
 from tvm_bridge.loops._expressions import (
+    FALSE,
     ONE,
     TRUE,
     ZERO,
@@ -245,6 +247,8 @@ class _Parser:
         is_and = isinstance(node.op, ast.And)
         result = constant(is_and)
         for operand in node.values:
+            if result == constant(not is_and):
+                break
             with self._only_if(result if is_and else negation(result)):
                 next_condition = self._condition(operand)
             result = apply("and" if is_and else "or", Type.BOOL, result, next_condition)
@@ -286,9 +290,11 @@ class _Parser:
             case ast.Compare():
                 return self._comparison(node)
             case ast.BoolOp():
-                return self._first_decisive(node)
+                return self._first_decisive(node.values, is_and=isinstance(node.op, ast.And))
             case ast.IfExp():
                 condition = self._condition(node.test)
+                if condition.is_constant:
+                    return self._value(node.body if condition.data else node.orelse)
                 with self._only_if(condition):
                     if_true = self._number(node.body)
                 with self._only_if(negation(condition)):
@@ -325,13 +331,20 @@ class _Parser:
         return parameter
 
     def _element(self, node: ast.expr, tensor: Parameter, nodes: Sequence[ast.expr]) -> Expr:
-        if any(isinstance(index, ast.Slice) for index in nodes):
-            raise self._source.error(node, "a tensor cannot be sliced in a kernel; loop over it")
+        indices = self._indices(tensor, nodes)
         if len(nodes) != tensor.rank:
             message = f"{tensor.name} has {tensor.rank} dimensions, but {len(nodes)} indices"
             raise self._source.error(node, message)
+        type = element_type(tensor.dtype, self._accumulator)
+        return load(tensor.same_as or tensor.name, type, indices)
+
+    def _indices(self, tensor: Parameter, nodes: Sequence[ast.expr]) -> list[Expr]:
+        """Those of its first dimensions, each with a check of its bounds."""
         indices = []
-        for dimension, (each, length) in enumerate(zip(nodes, _shape(tensor), strict=True)):
+        for dimension, (each, length) in enumerate(zip(nodes, _shape(tensor), strict=False)):
+            if isinstance(each, ast.Slice):
+                message = "a tensor cannot be sliced in a kernel; loop over it"
+                raise self._source.error(each, message)
             index = self._integer(each, "an index")
             indices.append(apply("wrap", Type.INT, index, length))
             holds = all_of([at_most(-length, index), less(index, length)])
@@ -343,8 +356,7 @@ class _Parser:
                 f"whose shape is {{shapes[{tensor.name}]}}"
             )
             self._check(self._source.site(each, IndexError, message), holds, usual, index)
-        type = element_type(tensor.dtype, self._accumulator)
-        return load(tensor.same_as or tensor.name, type, indices)
+        return indices
 
     def _item(self, node: ast.Subscript) -> _Value:
         items = self._value(node.value)
@@ -378,18 +390,18 @@ class _Parser:
             result, left = all_of([result, operators.compare(op, left, right)]), right
         return result
 
-    def _first_decisive(self, node: ast.BoolOp) -> Expr:
+    def _first_decisive(self, operands: Sequence[ast.expr], *, is_and: bool) -> Expr:
         """`and` and `or` give one of their operands."""
-        is_and, result = isinstance(node.op, ast.And), self._number(node.values[0])
-        for operand in node.values[1:]:
-            goes_on = operators.truth(result) if is_and else negation(operators.truth(result))
-            with self._only_if(goes_on):
-                value = self._number(operand)
-            if result.type is value.type is Type.BOOL:
-                result = apply("and" if is_and else "or", Type.BOOL, result, value)
-            else:
-                result = operators.select(goes_on, value, result)
-        return result
+        first = self._number(operands[0])
+        goes_on = operators.truth(first) if is_and else negation(operators.truth(first))
+        if len(operands) == 1 or goes_on == FALSE:
+            return first
+        # From the right, so that no more than one operand is repeated in each step.
+        with self._only_if(goes_on):
+            rest = self._first_decisive(operands[1:], is_and=is_and)
+        if first.type is rest.type is Type.BOOL:
+            return apply("and" if is_and else "or", Type.BOOL, first, rest)
+        return operators.select(goes_on, rest, first)
 
     def _callee(self, node: ast.Call) -> Any:
         if node.keywords:
@@ -399,15 +411,10 @@ class _Parser:
     def _call(self, node: ast.Call) -> Expr:
         function, name = self._callee(node), ast.unparse(node.func)
         match node.args:
-            case [ast.Constant(value="inf" | "-inf" | "nan" as text)] if function is float:
+            case [ast.Constant(value=str(text))] if function is float and _is_nonfinite(text):
                 return constant(float(text))
             case [argument] if function is len:
-                tensor = self._tensor(argument)
-                if tensor and tensor.rank:
-                    return _shape(tensor)[0]
-                if not tensor and isinstance(items := self._value(argument), tuple):
-                    return constant(len(items))
-                raise self._source.error(node, f"{ast.unparse(argument)} has no length")
+                return self._length(argument)
             case [base, exponent] if function is pow:
                 return self._binary(node, ast.Pow(), self._number(base), self._number(exponent))
         meanings = [each for known, each in operators.FUNCTIONS.items() if known is function]
@@ -417,6 +424,15 @@ class _Parser:
         if not least <= len(node.args) <= most:
             raise self._source.error(node, f"{name} cannot take {len(node.args)} arguments here")
         return meaning(*map(self._number, node.args))
+
+    def _length(self, node: ast.expr) -> Expr:
+        base, indices = split_subscript(node)
+        tensor = self._tensor(base)
+        if tensor and len(indices) < len(_shape(tensor)):
+            return _shape(tensor)[len(self._indices(tensor, indices))]
+        if not tensor and isinstance(items := self._value(node), tuple):
+            return constant(len(items))
+        raise self._source.error(node, f"{ast.unparse(node)} has no length")
 
     def _require(self, node: ast.AST, holds: Expr, error: type[Exception], message: str) -> None:
         self._check(self._source.site(node, error, message), holds, holds, ZERO)
@@ -430,6 +446,10 @@ class _Parser:
 
 def _shape(tensor: Parameter) -> tuple[Expr, ...]:
     return tuple(size(tensor.same_as or tensor.name, i) for i in range(tensor.rank or 0))
+
+
+def _is_nonfinite(text: str) -> bool:
+    return re.fullmatch(r"[+-]?(inf|infinity|nan)", text.lower()) is not None
 
 
 def _count_reads(block: Block) -> collections.Counter[Expr]:

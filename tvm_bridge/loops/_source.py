@@ -9,6 +9,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from tvm_bridge.loops._bytecode import is_compiled_from
 from tvm_bridge.loops._errors import KernelError, Site, describe
 
 UNDEFINED = object()
@@ -53,10 +54,13 @@ class Source:
             raise self.error(self.definition, "a kernel needs a name for each parameter")
         has_docstring = ast.get_docstring(self.definition) is not None
         self.body = self.definition.body[has_docstring:]
-        if self.body and isinstance(self.body[-1], ast.Return) and self.body[-1].value is None:
+        if self.body and ast.unparse(self.body[-1]) in ("return", "return None"):
             self.body.pop()
 
         nodes = [node for statement in self.body for node in self._checked(statement)]
+        if not is_compiled_from(function.__code__, self.definition):
+            message = f"the source of {self.name} has changed since Python read it; load it again"
+            raise self.error(self.definition, message)
         names = [node for node in nodes if isinstance(node, ast.Name)]
         self.locals = {*self.parameters, *(x.id for x in names if isinstance(x.ctx, ast.Store))}
         paths = filter(None, map(dotted_name, nodes))
@@ -144,16 +148,23 @@ class Source:
                 ranks += [len(x.elts) for x in node.targets if isinstance(x, ast.Tuple)]
         return max(ranks)
 
+    def annotated_type(self, name: str) -> str | None:
+        return _scalar_type(self.signature.parameters[name].annotation)
+
     def guess_scalar_type(self, name: str) -> str:
         """Its annotation, or its default's type, or "int" if it is in an index or a range."""
-        parameter = self.signature.parameters[name]
-        for kind in parameter.annotation, type(parameter.default):
-            if (text := str(getattr(kind, "__name__", kind))) in ("int", "float", "bool"):
-                return text
+        default = self.signature.parameters[name].default
+        if stated := self.annotated_type(name) or _scalar_type(type(default)):
+            return stated
         places = [x.iter for x in self._nodes if isinstance(x, ast.For)]
         places += [x.slice for x in self._nodes if isinstance(x, ast.Subscript)]
         is_int = any(dotted_name(node) == (name,) for x in places for node in ast.walk(x))
         return "int" if is_int else "float"
+
+
+def _scalar_type(kind: Any) -> str | None:
+    text = str(getattr(kind, "__name__", kind))
+    return text if text in ("int", "float", "bool") else None
 
 
 def dotted_name(node: ast.AST) -> tuple[str, ...] | None:

@@ -47,7 +47,8 @@ class Variant:
         outer_values: Mapping[tuple[str, ...], Any],
     ) -> None:
         self.source, self._hints, self._passes = source, settings.hints, passes
-        self.program = parse(source, parameters, outer_values, settings.precision.accumulator)
+        accumulator = settings.precision.accumulator(each.dtype for each in parameters)
+        self.program = parse(source, parameters, outer_values, accumulator)
         self.compiled: dict[tuple[str, int], CompiledKernel] = {}
         self.tuned: dict[Any, Callable[[Any], None]] = {}
 
@@ -64,10 +65,10 @@ class Variant:
     def scheduled(self, device: str, *, is_fast: bool, program: Program | None = None) -> Program:
         return schedule(program or self.program, self._hints, self.source, device, is_fast=is_fast)
 
-    def after_passes(self, mod: tvm.IRModule, target: Target) -> tvm.IRModule:
+    def after_passes(self, mod: tvm.IRModule, target: Target | str) -> tvm.IRModule:
         names = [each.name_hint for each in mod.get_global_vars()]
         for step in self._passes:
-            with target:
+            with Target(target):
                 mod = step(mod)
             if not isinstance(mod, tvm.IRModule) or not all(name in mod for name in names):
                 raise TypeError(
