@@ -10,6 +10,7 @@ import onnx
 import pytest
 import torch
 from accuracy import assert_matches
+from conftest import why_no_hopper
 from onnx_models import ELEMENT_TYPES, cpu_session, run_session
 from op_table import GELU, HALF_DTYPES, Maker, dtypes, pytorch_gelu
 from test_extremes import by_magnitude, every_value
@@ -126,7 +127,7 @@ def test_eight_threads_share_a_session(provider):
     for inputs, outputs in zip(feeds, results, strict=True):
         expected = run_session(session, inputs)[0]
         assert all(torch.equal(out, expected) for out in outputs)
-        if ours and torch.cuda.get_device_capability() == (9, 0):
+        if ours and why_no_hopper() is None:  # Elsewhere PyTorch rounds before the GELU.
             on_gpu = [tensor.cuda() for tensor in inputs]
             assert torch.equal(expected, ours(*on_gpu, None, None, GELU).cpu())
 
