@@ -157,11 +157,15 @@ class HopperGemm {
     return describe_operand(map, *b_[part], rows, config_.cluster_m);
   }
 
+  static bool is_whole_vectors(const Matrix& matrix, int64_t columns) {
+    return has_aligned_rows(matrix) && columns * size_of(matrix.dtype) % kVectorBytes == 0;
+  }
+
   // Returns whether TMA can write the matrix, which it does in whole vectors.
   bool describe_output(CUtensorMap& map, const Matrix& matrix, int64_t columns,
                        bool is_padded = false) const {
     const int64_t written = round_up(columns, kVectorBytes / size_of(matrix.dtype));
-    if (!has_aligned_rows(matrix) || (written != columns && !is_padded)) return false;
+    if (!is_whole_vectors(matrix, is_padded ? written : columns)) return false;
     encode(map, matrix, first_.m, written, kChunkRows);
     return true;
   }
@@ -277,7 +281,8 @@ class HopperGemm {
     }
     params.accumulates = params.out_is_aligned && epilogue.accumulates();
     if (params.accumulates) params.epilogue.addend = {};
-    params.addend_is_aligned = has_aligned_rows(params.epilogue.addend);
+    // A part of a vector is read as a whole one, which may end past the tensor.
+    params.addend_is_aligned = is_whole_vectors(params.epilogue.addend, first_.n);
     params.cluster_m = config_.cluster_m;
     params.cluster_n = config_.cluster_n;
     params.schedule = plan_.schedule;
