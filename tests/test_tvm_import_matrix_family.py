@@ -50,9 +50,10 @@ def test_each_target_gets_the_calls_that_it_serves(model_type, monkeypatch, tmp_
 
 
 @every_model
-def test_what_tvm_generates_compiles_for_cuda(model_type):
+@pytest.mark.parametrize("target", [HOPPER, AMPERE], ids=["sm_90", "sm_80"])
+def test_what_tvm_generates_compiles_for_cuda(model_type, target):
     model = model_type(torch.float16)
-    assert_cuda_compiles(tvm_bridge.compile(model, model.inputs(), HOPPER, model.dynamic_shapes()))
+    assert_cuda_compiles(tvm_bridge.compile(model, model.inputs(), target, model.dynamic_shapes()))
 
 
 @pytest.mark.gpu

@@ -26,6 +26,7 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
     table[aten.scaled_dot_product_attention.default] = _attention
     table[aten.native_layer_norm.default] = _layer_norm
     table[aten.rms_norm.default] = _rms_norm
+    table[aten.cumsum.default] = _cumsum
     for op in (aten.add.Tensor, aten.add.Scalar, aten.sub.Tensor, aten.sub.Scalar):
         table[op] = functools.partial(_without_alpha, op)
     return _run_decompositions(program, table)
@@ -58,6 +59,13 @@ def _without_alpha(op: Callable[..., Tensor], left: Tensor, right: Any, alpha: A
     wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
     right = right.to(wide) if isinstance(right, Tensor) else right
     return op(left.to(wide), right * alpha).to(dtype)
+
+
+def _cumsum(x: Tensor, dim: int, **options: Any) -> Any:
+    """On a GPU, TVM can scan a dynamic dimension only if it is the last."""
+    if x.dim() == 0 or dim in (-1, x.dim() - 1) or isinstance(x.shape[dim], int):
+        return NotImplemented
+    return x.transpose(dim, -1).cumsum(-1, **options).transpose(dim, -1).contiguous()
 
 
 def _attention(

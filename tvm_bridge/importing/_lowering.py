@@ -10,6 +10,7 @@ from tvm.target import Target
 from tvm_bridge._targets import TargetLike, resolve_target
 from tvm_bridge.importing._convert import MAINS
 from tvm_bridge.importing._kernels import Kernels, kernels_of
+from tvm_bridge.importing._plain_sizes import prepare_search_for_reshapes
 from tvm_bridge.importing._schedules import is_scheduled
 from tvm_bridge.loops._inline import choose_forms, fold_constants_but_kernels
 
@@ -54,15 +55,10 @@ def lower(
         for name, function in mod.functions_items():
             if is_scheduled(function):
                 mod[name] = function.with_attr("op_pattern", _OPAQUE_PATTERN)
-        mod = tvm.transform.Sequential(
-            [
-                relax.transform.FuseOps(),
-                relax.transform.FuseTIR(),
-                # Reshapes become views here, so that nobody tunes them.
-                relax.transform.RewriteDataflowReshape(),
-                relax.transform.DeadCodeElimination(),
-            ]
-        )(mod)
+        mod = relax.transform.FuseTIR()(relax.transform.FuseOps()(mod))
+        # Reshapes become views here, so that nobody tunes them.
+        prepare_search_for_reshapes(mod)
+        mod = relax.transform.DeadCodeElimination()(relax.transform.RewriteDataflowReshape()(mod))
     mod["main"] = mod["main"].with_attr(_LOWERED_FOR, target.kind.name)
     return mod
 

@@ -4,11 +4,13 @@ import inspect
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm.s_tir import dlight
 from tvm.target import Target
 
 from tvm_bridge._targets import TargetLike, resolve_target
 from tvm_bridge.importing._cpu_schedule import schedule_for_cpu
+from tvm_bridge.importing._plain_sizes import with_plain_sizes
 
 _IS_SCHEDULED = "tirx.is_scheduled"
 
@@ -20,7 +22,8 @@ def schedule_by_default(mod: tvm.IRModule, target: TargetLike = "auto") -> tvm.I
     with target:
         for name, function in mod.functions_items():
             if isinstance(function, tvm.tirx.PrimFunc) and not is_scheduled(function):
-                mod[name] = schedule(function, target).with_attr(_IS_SCHEDULED, True)
+                scheduled = schedule(with_plain_sizes(function), target)
+                mod[name] = scheduled.with_attr(_IS_SCHEDULED, True)
     return mod
 
 
@@ -44,12 +47,25 @@ def _schedule_for_gpu(function: Any, target: Target) -> Any:
 
 
 def _can_be_lowered(mod: tvm.IRModule) -> bool:
-    """The Reduction rule puts a grouped convolution's channels inside its sum across threads."""
+    """A rule may put channels inside a sum across threads, or a dynamic row in shared memory."""
+    transform = tvm.s_tir.transform
     try:
-        tvm.s_tir.transform.LowerCrossThreadReduction()(mod)
+        mod = transform.LowerCrossThreadReduction()(mod)
     except ValueError:
         return False
-    return True
+    for step in (
+        transform.LowerInitBlock(),
+        transform.PlanAndUpdateBufferAllocationLocation(),
+        transform.ConvertBlocksToOpaque(),
+        transform.LiftThreadBinding(),
+        transform.CompactBufferAllocation(),
+    ):
+        mod = step(mod)
+    blocks: list[Any] = []
+    tvm_ffi.structural_walk(mod["main"].body, (tvm.s_tir.SBlock, blocks.append))
+    on_chip = [x for block in blocks for x in block.alloc_buffers if x.scope() != "global"]
+    simplify = tvm.sym.Analyzer().simplify
+    return all(isinstance(simplify(size), tvm.tirx.IntImm) for x in on_chip for size in x.shape)
 
 
 def _name_frozen_modules() -> None:
