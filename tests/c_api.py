@@ -236,6 +236,41 @@ class Guarded:
         assert (self._buffer[self._end :] == SENTINEL).all(), f"wrote past {what}"
 
 
+class Scratch:
+    """An allocator of guarded memory, for a TkContext."""
+
+    def __init__(self, device):
+        self._device = device
+        self.regions, self.failure = [], None
+
+    def allocate(self, _state, size):
+        try:
+            self.regions.append(Guarded(size, self._device))
+        except RuntimeError as error:
+            # ctypes would drop the exception, and hand the kernel an arbitrary address.
+            self.failure = error
+            return None
+        return self.regions[-1].bytes.data_ptr()
+
+
+def _run_with_scratch(name, args, outputs, device, with_allocator=True):
+    scratch = Scratch(device)
+    stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
+    context = TkContext(stream=stream)
+    if with_allocator:
+        context.allocate = Allocate(scratch.allocate)
+    op, values = _convert(name, args)
+    descriptors = [_describe(output) for output in outputs]
+    status = core.tk_run(op, values, (DLTensor * len(outputs))(*descriptors), byref(context))
+    if scratch.failure is not None:
+        raise scratch.failure
+    _check(status)
+
+    assert len(scratch.regions) <= 1, "the allocator may be called once per run"
+    for region in scratch.regions:
+        region.assert_intact("the scratch memory")
+
+
 def run(name, *args, output_offset=0, with_allocator=True):
     """tk_run on CUDA tensors, on the current stream. Returns an output, or a tuple of several.
 
@@ -243,26 +278,13 @@ def run(name, *args, output_offset=0, with_allocator=True):
     are filled and surrounded with sentinels, and a write outside them fails the test.
     """
     device = args[0].device
-    outputs, regions, scratch = [], [], []
+    outputs, regions = [], []
     for shape, strides, dtype in plan(name, *args).outputs:
         size = math.prod(shape) * dtype.itemsize
         regions.append(Guarded(size, device, output_offset * dtype.itemsize))
         outputs.append(regions[-1].bytes.view(dtype).as_strided(shape, strides))
 
-    def allocate(_state, size):
-        scratch.append(Guarded(size, device))
-        return scratch[-1].bytes.data_ptr()
-
-    context = TkContext(stream=torch.cuda.current_stream(device).cuda_stream)
-    if with_allocator:
-        context.allocate = Allocate(allocate)
-    op, values = _convert(name, args)
-    descriptors = [_describe(output) for output in outputs]
-    _check(core.tk_run(op, values, (DLTensor * len(outputs))(*descriptors), byref(context)))
-
-    assert len(scratch) <= 1, "the allocator may be called once per run"
-    for region in scratch:
-        region.assert_intact("the scratch memory")
+    _run_with_scratch(name, args, outputs, device, with_allocator)
     for index, region in enumerate(regions):
         region.assert_intact(f"output {index}")
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
@@ -270,13 +292,4 @@ def run(name, *args, output_offset=0, with_allocator=True):
 
 def run_into(out, name, *args):
     """tk_run into `out`, which may be one of the arguments."""
-    scratch = []
-
-    def allocate(_state, size):
-        scratch.append(torch.empty(size, dtype=torch.uint8, device=out.device))
-        return scratch[-1].data_ptr()
-
-    stream = torch.cuda.current_stream().cuda_stream if out.is_cuda else None
-    context = TkContext(stream=stream, allocate=Allocate(allocate))
-    op, values = _convert(name, args)
-    _check(core.tk_run(op, values, byref(_describe(out)), byref(context)))
+    _run_with_scratch(name, args, [out], out.device)

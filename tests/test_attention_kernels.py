@@ -607,7 +607,7 @@ class TestRuntime:
 
     @pytest.mark.usefixtures("_deterministic")
     @cases("queries", [8, 512])
-    def test_launches_back_to_back(self, queries):
+    def test_launches_back_to_back_in_a_graph(self, queries):
         """Each may start before the last has ended, reads its output and reuses its scratch."""
         problem = make(queries, 512, batch=8, heads=12)
         masks = [None, *(between([64 * i], [512 - 32 * i], 512) for i in range(4))]
