@@ -16,13 +16,13 @@ from benchmarks.family_workers import race_in_workers
 from benchmarks.layer_workers import Worker, compiled_workers
 from benchmarks.suites import DTYPES, HOST, MEMORY, SUITES
 from torch_kernels import _native
+from torch_kernels._files import check_writable
 from torch_kernels.benchmark import (
     BenchmarkEntry,
     BenchmarkReport,
     measure,
     measure_host_time,
 )
-from torch_kernels.benchmark._files import check_writable
 from torch_kernels.ops.backends import why_unavailable
 
 

@@ -16,6 +16,7 @@ import tvm
 from torch import Tensor
 
 from examples import python_kernels as examples
+from torch_kernels._files import check_writable
 from torch_kernels.benchmark import (
     BenchmarkEntry,
     BenchmarkReport,
@@ -24,7 +25,6 @@ from torch_kernels.benchmark import (
     WrongResultError,
     race,
 )
-from torch_kernels.benchmark._files import check_writable
 from tvm_bridge import Kernel, optimize_hint
 
 AUTOMATIC = "automatic"

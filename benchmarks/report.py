@@ -13,9 +13,9 @@ from benchmarks.attention import DETERMINISTIC, SDPA_BACKENDS
 from benchmarks.layers import INDUCTOR, INDUCTOR_UPCAST, PEERS, STREAM
 from benchmarks.recorded import groups_of, ours, select
 from benchmarks.suites import DTYPES, MEMORY, SUITES
+from torch_kernels._files import write_file
 from torch_kernels.benchmark import BenchmarkEntry, BenchmarkReport, plot_speedups
 from torch_kernels.benchmark._entry import BASELINE, OURS
-from torch_kernels.benchmark._files import write_atomically
 from torch_kernels.benchmark._tables import format_ratio, markdown_table
 
 ROOT = Path(__file__).parents[1]
@@ -190,7 +190,7 @@ def publish(results: BenchmarkReport) -> None:
     plot_speedups(headlines(results), ROOT / CHART, f"{results.environment['GPU']}, bf16")
     results.save_json(recorded.PATH)
     for path, text in texts.items():
-        write_atomically(path, text)
+        write_file(path, text)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -1,13 +1,13 @@
 """The smallest file with one of our nodes, for checking an installation without PyTorch."""
 
+import importlib.util
 import operator
 import os
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ort_bridge._format import DOMAIN, VERSION
+from ort_bridge._library import kernels_folder
 from ort_bridge._optional import require
 
 if TYPE_CHECKING:
@@ -48,14 +48,15 @@ def create_gelu_test_model(
         producer_name=DOMAIN,
     )
     if output_path is not None:
-        _write_atomically(Path(output_path).resolve(), model.SerializeToString())
+        _files().write_file(output_path, model.SerializeToString())
     return model
 
 
-def _write_atomically(path: Path, contents: bytes) -> None:
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {path}: its folder does not exist")
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        partial = Path(folder, "partial")
-        partial.write_bytes(contents)
-        partial.replace(path)
+def _files() -> Any:
+    """`torch_kernels._files`, without its package, which would import torch."""
+    spec = importlib.util.spec_from_file_location("_files", kernels_folder() / "_files.py")
+    assert spec is not None
+    assert spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

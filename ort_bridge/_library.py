@@ -9,12 +9,15 @@ from typing import Any
 _FILE_NAME = "libtorch_kernels_ort" + (".dylib" if sys.platform == "darwin" else ".so")
 
 
-def library_path() -> str:
-    """The library to register with ONNX Runtime. It needs only the other files of its folder."""
+def kernels_folder() -> Path:
     # Importing torch_kernels would import torch.
     spec = importlib.util.find_spec("torch_kernels")
-    package = Path(spec.origin).parent if spec and spec.origin else Path("torch_kernels")
-    path = package.resolve() / "lib" / _FILE_NAME
+    return (Path(spec.origin).parent if spec and spec.origin else Path("torch_kernels")).resolve()
+
+
+def library_path() -> str:
+    """The library to register with ONNX Runtime. It needs only the other files of its folder."""
+    path = kernels_folder() / "lib" / _FILE_NAME
     if not path.is_file():
         raise ImportError(
             f"torch_kernels is not built: {path} is missing. Reinstall with "

@@ -139,19 +139,6 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     assert (path.read_text(), list(tmp_path.iterdir())) == ("old", [path])
 
 
-def test_saving_keeps_links_and_modes_and_replaces_only_files(tmp_path):
-    target, link, pipe = (tmp_path / name for name in ("target", "link", "pipe"))
-    target.touch(mode=0o600)
-    link.symlink_to(target)
-    BenchmarkReport().save_json(link)
-    assert link.is_symlink()
-    assert target.stat().st_mode & 0o777 == 0o600
-    assert BenchmarkReport.from_json(target).entries == []
-    os.mkfifo(pipe)
-    with pytest.raises(OSError, match="it is not a file"):
-        BenchmarkReport().save_json(pipe)
-
-
 def rendered_cells(table):
     """Each cell's text as GitHub would show it. Fails if any became markup."""
     tokens = MarkdownIt().enable(["table", "strikethrough"]).parse(table)

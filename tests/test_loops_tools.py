@@ -123,7 +123,7 @@ def test_save_and_load(device, tmp_path):
     loaded(x, out)
     loaded(x, a=3, out=out)
     assert torch.equal(out, 5 * x)
-    with raises_at(IndexError, axpy, "x[i]", "index 4 is out of bounds"):
+    with pytest.raises(IndexError, match=r"^test_loops_tools.py:\d+: index 4 is out of bounds"):
         loaded(x[:4], out)
     with pytest.raises(TypeError, match=r"x is a tensor of float64.*saved for a tensor of float32"):
         loaded(x.double(), out)

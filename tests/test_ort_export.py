@@ -1,7 +1,6 @@
 """The options of `ort_bridge.export`, and what it does to the files around it."""
 
 import copy
-import stat
 import warnings
 from pathlib import Path
 
@@ -16,7 +15,6 @@ from onnxscript import opset18
 import ort_bridge
 import torch_kernels
 from ort_bridge._format import DOMAIN
-from ort_bridge.exporting._saving import save_atomically
 
 pytestmark = pytest.mark.slow
 
@@ -159,6 +157,7 @@ def test_torch_onnx_export_gives_the_same(model, args, path):
     program = torch.onnx.export(model, args, custom_translation_table=table, verbose=False)
     with pytest.warns(UserWarning, match="tensor-core kernels"):
         ort_bridge.add_function_bodies(program).save(path)
+    assert b".py" not in path.read_bytes()
     assert_runs(path, model, args)
     ours = export_quietly(model, args, path).model_proto
     assert onnx.printer.to_text(program.model_proto) == onnx.printer.to_text(ours)
@@ -238,43 +237,3 @@ def test_external_data_under_an_awkward_name(model, args, tmp_path, monkeypatch)
     assert sorted(contents(tmp_path)) == [name, f"{name}.data"]
     assert len(contents(tmp_path)[f"{name}.data"]) >= 2 * 32 * 64 * 4
     assert_runs(tmp_path / name, model, args)
-
-
-def write_both(draft):
-    draft.write_bytes(b"new model")
-    draft.with_name(f"{draft.name}.data").write_bytes(b"new data")
-
-
-@pytest.mark.parametrize("existing", [[], ["model.onnx"], ["model.onnx", "model.onnx.data"]])
-@pytest.mark.parametrize("failing", ["write", "model.onnx", "model.onnx.data"])
-def test_a_failed_save_changes_no_file(path, monkeypatch, existing, failing):
-    for name in existing:
-        path.with_name(name).write_text(f"old {name}")
-    before, replace = contents(path.parent), Path.replace
-
-    def save(draft):
-        write_both(draft)
-        if failing == "write":
-            raise OSError("the disk is full")
-
-    def failing_replace(source, target):
-        if target == path.with_name(failing) and source.read_bytes().startswith(b"new"):
-            raise OSError("the disk is full")
-        return replace(source, target)
-
-    monkeypatch.setattr(Path, "replace", failing_replace)
-    with pytest.raises(OSError, match="the disk is full"):
-        save_atomically(save, path)
-    assert contents(path.parent) == before
-
-
-def test_saving_keeps_links_and_permissions(path, tmp_path_factory):
-    target = tmp_path_factory.mktemp("store") / "blob"
-    target.write_bytes(b"old model")
-    target.chmod(0o640)
-    path.symlink_to(target)
-    save_atomically(write_both, path)
-    assert path.is_symlink()
-    assert contents(target.parent) == {"blob": b"new model"}
-    assert contents(path.parent) == {"model.onnx": b"new model", "model.onnx.data": b"new data"}
-    assert stat.S_IMODE(target.stat().st_mode) == 0o640

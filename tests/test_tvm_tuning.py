@@ -331,7 +331,7 @@ def test_a_worker_has_no_torch_and_outlives_errors_overruns_and_crashes(tmp_path
 
 
 @pytest.mark.slow
-def test_the_real_builder_reports_its_own_error(tune, monkeypatch, tmp_path):
+def test_the_real_builder_reports_its_own_error(tune, log, monkeypatch, tmp_path):
     compiler = tmp_path / "c++"
     compiler.write_text("#!/bin/sh\necho 'the linker is broken'\nexit 1\n")
     compiler.chmod(0o755)
@@ -339,6 +339,8 @@ def test_the_real_builder_reports_its_own_error(tune, monkeypatch, tmp_path):
     monkeypatch.setattr(_measure, "core_count", lambda: 1)
     with pytest.raises(RuntimeError, match=r"(?s)no trial was valid.*the linker is broken"):
         tune(1)
+    assert "the linker is broken" in log.read_text()
+    assert "/" not in log.read_text()
 
 
 @pytest.mark.slow

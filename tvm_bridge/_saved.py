@@ -27,6 +27,7 @@ FORMAT_VERSION = 1
 KERNEL_FORMAT_VERSION = 1
 
 _MAGIC = b"TKTVMLIB"
+_OBJECT_HEADERS = 2**14
 
 # The SHA-256 of all before it, the metadata's length, the version and `_MAGIC`. Every version of
 # the format must end with the last two.
@@ -44,15 +45,14 @@ class CompiledModel(Model):
 
 def write_library(module: Any, machine: Machine, metadata: dict[str, Any], path: Path) -> None:
     """`metadata` starts with the key "signature". `path` keeps its old content if this fails."""
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"cannot save to {path}: its folder does not exist")
+    from torch_kernels._files import errors_naming, write_file  # Loading needs no such package.
+
     metadata = metadata | {"machine": dataclasses.asdict(machine), "tvm_version": tvm.__version__}
-    # Beside the destination, as a rename is atomic only within one file system.
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=path.parent) as folder:
-        draft = Path(folder, "model.so")
-        module.export_library(str(draft))
-        _append_metadata(draft, metadata)
-        draft.replace(path)
+    text = json.dumps(metadata).encode()
+    with errors_naming(path):
+        body = _link(module) + text
+    footer = _FOOTER.pack(hashlib.sha256(body).digest(), len(text), FORMAT_VERSION, _MAGIC)
+    write_file(path, body + footer)
 
 
 def load(path: str | os.PathLike[str]) -> Any:
@@ -94,14 +94,24 @@ def open_library(path: Path) -> tuple[Any, Machine, dict[str, Any]]:
     return module, machine, metadata
 
 
-def _append_metadata(path: Path, metadata: dict[str, Any]) -> None:
-    text = json.dumps(metadata).encode()
-    digest = hashlib.sha256(path.read_bytes())
-    digest.update(text)
-    with path.open("ab") as file:
-        file.write(text + _FOOTER.pack(digest.digest(), len(text), FORMAT_VERSION, _MAGIC))
-        file.flush()
-        os.fsync(file.fileno())
+def _link(module: Any) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, "model.so")
+        # LLVM ends the process if it cannot write an object file, so the room is tried first.
+        with library.open("wb") as file:
+            for size in _object_sizes(module):
+                file.write(bytes(size))
+        library.unlink()
+        module.export_library(str(library), workspace_dir=folder)
+        return library.read_bytes()
+
+
+def _object_sizes(module: Any) -> list[int]:
+    """Bounds for the code, and for the weights and GPU code that are packed beside it."""
+    sizes = [len(each.inspect_source("s")) for each in module._collect_dso_modules()]
+    if module.imports:
+        sizes += tvm.get_global_func("runtime.ModulePackImportsToTensor")(module).shape
+    return [*sizes, _OBJECT_HEADERS]
 
 
 def _read(path: Path) -> tuple[memoryview, dict[str, Any]]:

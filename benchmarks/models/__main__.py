@@ -79,7 +79,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     import torch
 
-    from torch_kernels.benchmark._files import check_writable, write_atomically
+    from torch_kernels._files import check_writable, write_file
 
     needs_gpu = not arguments.tiny and not all(ROWS[row].on_cpu for row in arguments.rows)
     if needs_gpu and not torch.cuda.is_available():
@@ -122,7 +122,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                     results.save(arguments.output)
                 if arguments.profile:
                     race.profile(row, measurements)
-                    write_atomically(arguments.profile, "\n".join(race.profiles))
+                    write_file(arguments.profile, "\n".join(race.profiles))
         finally:
             Worker.stop(*workers)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.models.results import Measurement, Results
 from benchmarks.models.rows import EAGER, INDUCTOR, OURS, OURS_SM80, ROWS, VARIANTS
-from torch_kernels.benchmark._files import write_atomically
+from torch_kernels._files import write_file
 from torch_kernels.benchmark._tables import escape, format_ratio, markdown_table
 
 ROOT = Path(__file__).parents[2]
@@ -141,7 +141,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error(str(error))
     results.save(recorded)
     for path, text in texts.items():
-        write_atomically(path, text)
+        write_file(path, text)
 
 
 if __name__ == "__main__":

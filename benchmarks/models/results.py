@@ -6,7 +6,7 @@ import statistics
 from pathlib import Path
 
 from benchmarks.models.rows import ROWS, VARIANTS
-from torch_kernels.benchmark._files import write_atomically
+from torch_kernels._files import write_file
 
 _FORMAT = 1
 
@@ -48,7 +48,7 @@ class Results:
 
     def save(self, path: Path) -> None:
         content = {"format": _FORMAT, **dataclasses.asdict(self)}
-        write_atomically(path, json.dumps(content, indent=1) + "\n")
+        write_file(path, json.dumps(content, indent=1) + "\n")
 
     @classmethod
     def load(cls, path: Path) -> "Results":

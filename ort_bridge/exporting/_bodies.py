@@ -53,8 +53,14 @@ def add_function_bodies(model: _Model) -> _Model:
 
 def complete(model: ir.Model) -> None:
     """`add_function_bodies` for the public functions, whose caller the notice points at."""
-    if not bare_nodes(model):
-        return
+    if bare_nodes(model):
+        _give_bodies(model)
+    for node in all_nodes(model):
+        # It holds the paths and the source lines of the machine that exports.
+        node.metadata_props.pop("pkg.torch.onnx.stack_trace", None)
+
+
+def _give_bodies(model: ir.Model) -> None:
     _check_versions(model)
     model.ir_version = max(model.ir_version, _IR_VERSION_WITH_OVERLOADS)
     _inline_callers(model)
@@ -80,7 +86,7 @@ def complete(model: ir.Model) -> None:
         warnings.warn(
             "This model is exported in float32, but torch_kernels' tensor-core kernels need "
             "float16 or bfloat16. To use them, pass dtype=torch.float16 to ort_bridge.export.",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 

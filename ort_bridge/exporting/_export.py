@@ -13,12 +13,12 @@ from torch.export import ExportedProgram
 from torch.onnx.verification import verify_onnx_program
 from torch.utils._pytree import tree_map_only
 
-from ort_bridge.exporting._bodies import OLDEST_OPSET, all_nodes, bare_nodes, check_opset, complete
+from ort_bridge.exporting._bodies import OLDEST_OPSET, bare_nodes, check_opset, complete
 from ort_bridge.exporting._capture import capture, plain_attention
 from ort_bridge.exporting._packing import pack_weights
-from ort_bridge.exporting._saving import save_atomically
+from ort_bridge.exporting._saving import save_model
 from ort_bridge.exporting._translation import translation_table
-from torch_kernels.benchmark._files import check_writable
+from torch_kernels._files import check_writable
 from torch_kernels.rewrite._exporting import rewritten
 
 # What torch.onnx.export's own verification accepts.
@@ -78,9 +78,6 @@ def export(
     if options.get("opset_version") is not None and bare_nodes(program.model):
         check_opset(options["opset_version"])
     complete(program.model)
-    for node in all_nodes(program.model):
-        # It holds the paths and the source lines of the machine that exports.
-        node.metadata_props.pop("pkg.torch.onnx.stack_trace", None)
     if verify:
         # Against the graph as it was, so that the rewrite is verified too.
         _verify(program if original is None else torch.onnx.ONNXProgram(program.model, original))
@@ -91,7 +88,7 @@ def export(
         keep_initializers_as_inputs=options.get("keep_initializers_as_inputs", False),
         external_data=external_data,
     )
-    save_atomically(save, path)
+    save_model(save, path)
     return program
 
 

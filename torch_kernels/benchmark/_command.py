@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
+from torch_kernels._files import check_writable
 from torch_kernels.benchmark._ceilings import measure_roofline
 from torch_kernels.benchmark._check import WrongResultError
 from torch_kernels.benchmark._config import BenchmarkConfig, load_settings
 from torch_kernels.benchmark._entry import OURS, BenchmarkEntry
-from torch_kernels.benchmark._files import check_writable
 from torch_kernels.benchmark._measure import default_device, dtype_name, hardware_name, measure
 from torch_kernels.benchmark._plan import OpPlan, plan_op
 from torch_kernels.benchmark._plots import check_plot_path, plot_roofline

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch_kernels.benchmark._files import StrPath
+from torch_kernels._files import StrPath
 from torch_kernels.benchmark._shapes import unmet_need
 from torch_kernels.benchmark._yaml import read_yaml
 

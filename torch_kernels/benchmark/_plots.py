@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from torch_kernels._files import StrPath, check_writable, write_file
 from torch_kernels.benchmark._entry import BASELINE, BenchmarkEntry
-from torch_kernels.benchmark._files import StrPath, check_writable, write_atomically
 from torch_kernels.benchmark._optional import require
 from torch_kernels.benchmark._report import BenchmarkReport
 from torch_kernels.benchmark._roofline import Roofline
@@ -64,7 +64,7 @@ def _figure(path: StrPath, width: float, height: float) -> Iterator[Any]:
         yield figure
         image = io.BytesIO()
         figure.savefig(image, format=_format(path), metadata=_UNDATED[_format(path)])
-    write_atomically(path, image.getvalue())
+    write_file(path, image.getvalue())
 
 
 def _use_plain_log_ticks(axis: Any) -> None:

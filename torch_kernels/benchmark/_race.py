@@ -38,7 +38,8 @@ class Replay:
 
     The sets repeat until the graph has `min_calls` calls. Raise that for short kernels, so that
     the gap between two replays does not count as their time. Graphs that never run at once may
-    share their memory, and then overwrite each other's outputs.
+    share their memory, and then overwrite each other's outputs. A graph keeps the SMs of the
+    `stream` that it is captured on.
 
     Attributes:
         outputs: What the timed calls return, one per input set. Check these.
@@ -51,13 +52,14 @@ class Replay:
         *,
         min_calls: int = 1,
         share_memory_with: "Replay | None" = None,
+        stream: torch.cuda.Stream | None = None,
     ) -> None:
         self._input_sets = input_sets
         passes = math.ceil(min_calls / len(input_sets))
         self._calls = passes * len(input_sets)
         self._graph = torch.cuda.CUDAGraph()
         pool = share_memory_with._graph.pool() if share_memory_with else None
-        stream = _capture_stream(torch.cuda.current_device())
+        stream = stream or _capture_stream(torch.cuda.current_device())
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             function(*input_sets[0])

@@ -6,10 +6,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+from torch_kernels._files import StrPath, write_file
 from torch_kernels.benchmark import _formats
 from torch_kernels.benchmark._entry import BenchmarkEntry
 from torch_kernels.benchmark._environment import format_environment_info
-from torch_kernels.benchmark._files import StrPath, write_atomically
 from torch_kernels.benchmark._roofline import Roofline
 from torch_kernels.benchmark._tables import entry_table
 
@@ -53,7 +53,7 @@ class BenchmarkReport:
 
     def save_json(self, path: StrPath) -> None:
         """Replaces the file in one step, so that no reader or crash sees a part of it."""
-        write_atomically(path, self.to_json() + "\n")
+        write_file(path, self.to_json() + "\n")
 
     @classmethod
     def from_json(cls, path: StrPath) -> "BenchmarkReport":

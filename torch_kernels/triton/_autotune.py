@@ -4,7 +4,6 @@ import functools
 import hashlib
 import json
 import os
-import tempfile
 import threading
 import warnings
 from pathlib import Path
@@ -12,6 +11,7 @@ from pathlib import Path
 import torch
 import triton
 
+from torch_kernels._files import write_file
 from torch_kernels._gpu import Gpu
 from torch_kernels.benchmark import Replay, race
 from torch_kernels.ops._operands import is_column_major, tma_can_address
@@ -119,10 +119,7 @@ def _remember(key: str, config: GemmConfig) -> None:
     entry = {"format_version": _FORMAT_VERSION, "bucket": key, "config": str(config)}
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            partial = Path(folder, path.name)
-            partial.write_text(json.dumps(entry) + "\n", encoding="utf-8")
-            partial.replace(path)
+        write_file(path, json.dumps(entry) + "\n")
     except OSError as error:
         _warn(f"cannot keep its choice: {error}. Set TORCH_KERNELS_CACHE_DIR to a writable folder.")
 

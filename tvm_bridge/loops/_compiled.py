@@ -174,8 +174,9 @@ class CompiledKernel:
         return Array(torch.zeros(words, dtype=torch.int64, device=torch.device(*call.device)))
 
     def save(self, path: Path, call_form: Mapping[str, Any]) -> None:
+        sites = tuple(dataclasses.replace(x, file=Path(x.file).name) for x in self.interface.sites)
         metadata = {
-            "signature": self.interface.to_json(),
+            "signature": dataclasses.replace(self.interface, sites=sites).to_json(),
             "kernel_format_version": KERNEL_FORMAT_VERSION,
             **call_form,
         }

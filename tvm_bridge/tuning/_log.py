@@ -8,6 +8,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from torch_kernels._files import write_file
+
 _FORMAT = "tvm_bridge.tuning"
 _FORMAT_VERSION = 1
 _HEADER = json.dumps({"format": _FORMAT, "format_version": _FORMAT_VERSION}).encode() + b"\n"
@@ -74,7 +76,7 @@ class TuningLog:
         content = self.path.read_bytes() if self.path.exists() else b""
         if content != _HEADER and _HEADER.startswith(content):
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            self.path.write_bytes(_HEADER)
+            write_file(self.path, _HEADER)
             return
         header, *lines = content.splitlines()
         _check_header(header, self.path)

@@ -13,6 +13,7 @@ import tvm
 from tqdm import tqdm
 from tvm.target import Target
 
+from torch_kernels._files import without_folders
 from tvm_bridge.importing import schedule_by_default
 from tvm_bridge.tuning._log import Measurement, TuningLog
 from tvm_bridge.tuning._measure import Measurer
@@ -154,7 +155,7 @@ class Tuner:
         try:
             seconds, error = future.result(), None
         except TrialError as failure:
-            seconds, error = None, str(failure)[-_ERROR_TAIL:]
+            seconds, error = None, without_folders(str(failure))[-_ERROR_TAIL:]
         return Measurement(
             function=candidate.task.key,
             name=candidate.task.names[0],
