@@ -114,11 +114,11 @@ def simulated_gpu(kernel, *args, backwards):
 
     variant, target = variant_of(kernel, *args), resolve_target({"kind": "llvm"})
     programs = [variant.scheduled("cuda", is_fast=flag) for flag in (True, False)]
-    words = max(map(_build.scratch_words, programs))
+    workspace = _build.workspace_of(*programs)
     fast, general = (dataclasses.replace(x, body=tuple(in_turns(x.body))) for x in programs)
     functions = _build.to_function(fast, "cpu", "int32"), _build.to_function(general, "cpu", None)
     module = _build.build(_build.to_module(*functions), target)
-    compiled = CompiledKernel(module, variant.interface(words), machine_for(target, False))
+    compiled = CompiledKernel(module, variant.interface(workspace), machine_for(target, False))
     compiled.judge = variant.judge("cuda")
     return lambda *given: compiled.run(kernel._describe(given, {}))
 

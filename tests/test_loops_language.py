@@ -168,8 +168,8 @@ def running_sum(x, out):
         out[()] += x[i]
 
 
-@pytest.mark.parametrize("dtype", [np.float16, np.uint8, np.int16, np.bool_])
-def test_a_sum_in_a_register_is_rounded_as_in_memory(dtype):
+@pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.bool_])
+def test_a_sum_of_integers_in_a_register_wraps_as_in_memory(dtype):
     assert_as_python(running_sum, np.full(700, 101, dtype), np.zeros((), dtype))
 
 
@@ -192,16 +192,6 @@ def test_precision_sets_the_type_of_sums():
     out = torch.tensor(2**30, dtype=torch.float64)
     precision({"input": "fp16"})(running_sum)(torch.ones(1), out)
     assert out == 2**30 + 1
-
-
-def test_a_scatter_is_rounded_at_each_store_whatever_the_precision():
-    @kernel
-    @precision({"output": "fp16", "accumulate": "fp32"})
-    def scatter(x, places, out):
-        for i in range(len(x)):
-            out[places[i]] += x[i]
-
-    assert_as_python(scatter, np.ones(4096, "f2"), np.zeros(4096, int), np.zeros(1, "f2"))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

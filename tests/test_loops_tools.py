@@ -1,18 +1,20 @@
 """Kernels on disk, as ops, in other runtimes, and under the profiler and the tuner."""
 
 import copy
+import gc
 import json
 import os
 import pickle
 import platform
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from loop_kernels import HOPPER, assert_as_python, builds, cache_folder, raises_at  # noqa: F401
+from loop_kernels import HOPPER, assert_as_python, builds, cache_folder, raises_at, variant_of  # noqa: F401
 
 import ort_bridge
 import tvm_bridge
@@ -20,7 +22,7 @@ from benchmarks import python_kernels as benchmark
 from examples import python_kernels as examples
 from torch_kernels.benchmark import BenchmarkReport, Roofline
 from tvm_bridge import KernelError, _saved, kernel
-from tvm_bridge.loops import _cache, _tune
+from tvm_bridge.loops import _cache, _kernel, _tune
 
 ROOT = Path(__file__).parents[1]
 # `axpy.save(path, {"kind": "llvm"})`, by the first release that could.
@@ -43,6 +45,75 @@ def test_the_cache_outlives_the_kernel_and_survives_damage(builds, cache_folder)
         assert_as_python(kernel(axpy), *args)
     assert_as_python(kernel(axpy), *args)
     assert len(builds) == 2
+
+
+def test_a_global_that_changes_costs_bounded_memory_and_disk(cache_folder, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(_kernel, "_MAX_VERSIONS", 2)
+    monkeypatch.setattr(_cache, "_MAX_ENTRIES_OF_A_KERNEL", 3)
+
+    @kernel
+    def add(x, out):
+        out[0] = x[0] + step
+
+    op, x, variants = add.as_op("test_loops::add", lambda x: x), torch.ones(1), weakref.WeakSet()
+    kernel(axpy)(x, x.clone())
+    (other,) = cache_folder.iterdir()
+    for step in 0, 1, 2, 3, 4, 2, 0:
+        assert op(x) == 1 + step
+        variants.add(variant_of(add, x, x.clone()))
+    gc.collect()
+    assert len(variants) == 2
+    assert len(list(cache_folder.iterdir())) == 1 + 3
+    assert other.exists()
+    monkeypatch.setattr(_cache, "_MAX_ENTRIES", 2)
+    step = 9
+    assert op(x) == 10
+    assert len(list(cache_folder.iterdir())) == 2
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_outlives_the_globals_that_it_was_captured_with(monkeypatch):
+    monkeypatch.setattr(_kernel, "_MAX_VERSIONS", 1)
+
+    @kernel
+    def add(out):
+        out[0] += step
+
+    out, step = torch.zeros(1, device="cuda"), 1
+    add(out)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        add(out)
+    for step in 10, 100:  # noqa: B007
+        add(out)
+    gc.collect()
+    graph.replay()
+    assert out == 112
+
+
+class Scaler:
+    def __init__(self, gain):
+        self.gain = gain
+
+    @kernel
+    def scale(self, x, out, shift=0):
+        for i in range(len(x)):
+            out[i] = self.gain * x[i] + shift
+
+    plain = kernel(axpy)
+
+
+def test_a_method_reads_numbers_from_its_instance(builds):  # noqa: F811
+    x, out = np.ones(1), np.zeros(1)
+    for gain in 2, 3, 2:
+        Scaler(gain).scale(x, out)
+        assert out == gain
+    Scaler.scale(Scaler(3), x, out, shift=1)
+    assert (out, len(builds)) == (4, 2)
+    pickle.loads(pickle.dumps(Scaler(2).scale))(x, out)
+    Scaler(0).plain(x, out)
+    assert out == 4
+    with pytest.raises(TypeError, match="scale is a method; take it from an instance"):
+        Scaler.scale.source(x, out)
 
 
 def test_a_cache_that_cannot_be_written_is_a_warning(tmp_path, monkeypatch):
@@ -137,7 +208,7 @@ def test_saving_for_other_dtypes_and_machines(tmp_path, monkeypatch):
     tvm_bridge.load(path)(x.copy(), x, 2)
     assert x.tolist() == [0, 3, 6]
     monkeypatch.setattr(_saved, "KERNEL_FORMAT_VERSION", 0)
-    with pytest.raises(ValueError, match="has format version 1, but this release reads up to 0"):
+    with pytest.raises(ValueError, match="has format version 2, but this release reads up to 0"):
         tvm_bridge.load(path)
     monkeypatch.undo()
     if not torch.cuda.is_available():

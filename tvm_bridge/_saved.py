@@ -24,7 +24,7 @@ from tvm_bridge._targets import exact_cuda_math
 
 FORMAT_VERSION = 1
 # Of the metadata and the calling convention of a kernel that was written as Python loops.
-KERNEL_FORMAT_VERSION = 1
+KERNEL_FORMAT_VERSION = 2
 
 _MAGIC = b"TKTVMLIB"
 _OBJECT_HEADERS = 2**14

@@ -12,9 +12,10 @@ from tvm.tirx import compilation_pipeline
 
 from tvm_bridge._targets import exact_cuda_math
 from tvm_bridge.loops._arithmetic import DTYPES, number, storage_of
+from tvm_bridge.loops._compiled import Workspace
 from tvm_bridge.loops._emit import emit, identifier
-from tvm_bridge.loops._expressions import size
-from tvm_bridge.loops._statements import SCRATCH, Program, loads_in, scalar, stores_in
+from tvm_bridge.loops._expressions import RESIDUAL, size
+from tvm_bridge.loops._statements import SCRATCH, Program, loads_in, residuals_in, scalar, stores_in
 
 # The name of a pipeline that lowers our functions in our way, and all others in TVM's.
 PIPELINE = "tvm_bridge.loops"
@@ -47,12 +48,18 @@ def scratch_words(program: Program) -> int:
     return max((x.args[0].data for x in elements if x.tensor == SCRATCH), default=0)
 
 
+def workspace_of(fast: Program, general: Program) -> Workspace:
+    words = max(scratch_words(fast), scratch_words(general))
+    return Workspace(words, (residuals_in(fast.body), residuals_in(general.body)))
+
+
 def pointer_type(dtype: str) -> Any:
     return PointerType(PrimType(storage_of(dtype)), "global")
 
 
 def to_function(program: Program, device: str, indices: str | None) -> Any:
-    """Takes the device's number, the scratch memory, and each scalar or address with its sizes.
+    """Takes the device's number, the scratch memory, each scalar or address with its sizes, and the
+    address of each residual.
 
     Addresses cost less to pass than TVM's tensors, and need no alignment.
     """
@@ -70,6 +77,9 @@ def to_function(program: Program, device: str, indices: str | None) -> Any:
             ]
             inputs |= {size(each.name, i): variable for i, variable in enumerate(sizes)}
             parameters += [pointers[each.name], *sizes]
+    for name in residuals_in(program.body):
+        pointers[name + RESIDUAL] = tirx.Var(identifier(name + RESIDUAL), pointer_type("float64"))
+        parameters.append(pointers[name + RESIDUAL])
 
     body = emit(program, pointers, inputs, indices)
     if device == "cuda":

@@ -4,6 +4,7 @@ An entry appears whole or not at all, and is verified before it is loaded. So pr
 lock: two that miss at once both compile, and either result serves.
 """
 
+import contextlib
 import functools
 import hashlib
 import os
@@ -15,16 +16,19 @@ from typing import Any
 import tvm
 
 from tvm_bridge._machine import Machine
-from tvm_bridge._saved import KERNEL_FORMAT_VERSION, open_library, write_library
+from tvm_bridge._saved import open_library, write_library
 
 VARIABLE = "TORCH_KERNELS_CACHE_DIR"
+
+_MAX_ENTRIES = 1024
+_MAX_ENTRIES_OF_A_KERNEL = 32
 
 
 def cache_folder() -> Path:
     if not (root := os.environ.get(VARIABLE)):
         base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
         root = str(Path(base, "torch_kernels"))
-    return Path(root, f"python_kernels_v{KERNEL_FORMAT_VERSION}")
+    return Path(root, "python_kernels_v1")
 
 
 @functools.cache
@@ -34,9 +38,13 @@ def _compiler_digest() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
-def key_for(parts: Iterable[object]) -> str:
-    text = "\0".join(map(str, (_compiler_digest(), tvm.__version__, *parts)))
-    return hashlib.sha256(text.encode()).hexdigest()[:40]
+def key_for(kernel: Iterable[object], code: Iterable[object]) -> str:
+    """Entries of one `kernel`, such as those for the values of a global, share a prefix."""
+    return f"{_digest(kernel)[:16]}-{_digest([_compiler_digest(), tvm.__version__, *code])[:40]}"
+
+
+def _digest(parts: Iterable[object]) -> str:
+    return hashlib.sha256("\0".join(map(str, parts)).encode()).hexdigest()
 
 
 def read(key: str) -> tuple[Any, dict[str, Any]] | None:
@@ -59,9 +67,20 @@ def write(key: str, module: Any, machine: Machine, facts: dict[str, Any]) -> Non
         # Entries are machine code, so no other user may add one.
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         write_library(module, machine, {"signature": facts}, folder / f"{key}.so")
+        _keep_newest(folder.glob(f"{key.partition('-')[0]}-*.so"), _MAX_ENTRIES_OF_A_KERNEL)
+        _keep_newest(folder.glob("*.so"), _MAX_ENTRIES)
     except (OSError, ValueError, RuntimeError) as error:
         warnings.warn(
             f"A kernel cannot be cached in {folder}, which needs a C++ compiler and the right to "
             f"write there. {VARIABLE} names another folder. The error: {error}",
             stacklevel=2,
         )
+
+
+def _keep_newest(entries: Iterable[Path], count: int) -> None:
+    times = {}
+    for entry in entries:
+        with contextlib.suppress(FileNotFoundError):  # Another process was quicker.
+            times[entry] = entry.stat().st_mtime_ns
+    for entry in sorted(times, key=times.__getitem__)[:-count]:
+        entry.unlink(missing_ok=True)

@@ -27,13 +27,29 @@ _NULL = ctypes.c_void_p()
 
 
 @dataclasses.dataclass(frozen=True)
+class Workspace:
+    """The zeros that a call needs.
+
+    Attributes:
+        scratch_words: Those beyond the word for errors.
+        residuals: For the fast and the general version, the tensors that have one.
+    """
+
+    scratch_words: int
+    residuals: Sequence[Sequence[str]]
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "Workspace":
+        return cls(fields["scratch_words"], fields.get("residuals", ((), ())))
+
+
+@dataclasses.dataclass(frozen=True)
 class Interface:
     """What a caller needs besides the code.
 
     Attributes:
         written: The parameters that are stored to.
         functions: The names of the fast and the general version.
-        scratch_words: What they need beyond the word for errors.
     """
 
     name: str
@@ -42,10 +58,14 @@ class Interface:
     sites: tuple[Site, ...]
     contract: Contract
     functions: tuple[str, str]
-    scratch_words: int
+    workspace: Workspace
 
     def to_json(self) -> dict[str, Any]:
-        return vars(self) | {
+        return {
+            "name": self.name,
+            "written": self.written,
+            "functions": self.functions,
+            **vars(self.workspace),
             "parameters": list(map(dataclasses.asdict, self.parameters)),
             "sites": list(map(dataclasses.asdict, self.sites)),
             "contract": self.contract.to_json(),
@@ -60,7 +80,7 @@ class Interface:
             tuple(Site(**each) for each in fields["sites"]),
             Contract.from_json(fields["contract"]),
             tuple(fields["functions"]),
-            fields["scratch_words"],
+            Workspace.from_json(fields),
         )
 
 
@@ -129,20 +149,17 @@ class CompiledKernel:
     def run(self, call: Call) -> None:
         sizes = shapes_and_scalars(call)
         verdict = self.judge(sizes)
-        is_on_gpu = call.device != CPU
-        if not is_on_gpu:
+        if call.device == CPU:
             guard_later_forks()
-        if (
-            verdict.may_fail
-            and is_on_gpu
-            and sys.modules["torch"].cuda.is_current_stream_capturing()
-        ):
+        if verdict.may_fail and is_captured(call):
             raise RuntimeError(
                 f"{self.interface.name} cannot be captured in a CUDA graph: it checks an index or "
                 "a divisor as it runs, and the host has to wait for the outcome"
             )
 
-        scratch = self._scratch(call) if verdict.may_fail or self.interface.scratch_words else None
+        workspace, scratch = self.interface.workspace, None
+        if verdict.may_fail or workspace.scratch_words:
+            scratch = _zeros(call, [1 + workspace.scratch_words], "int64")
         arguments = [call.device[1], ctypes.c_void_p(scratch.address) if scratch else _NULL]
         copies, outputs = [], []
         for parameter, value in zip(self.interface.parameters, call.values, strict=True):
@@ -155,6 +172,10 @@ class CompiledKernel:
                     copies.append((value if is_written else None, array))
                 outputs += [value.value] if is_written and value.is_torch else []
                 arguments += [ctypes.c_void_p(array.address), *array.shape]
+        residuals = []
+        for name in workspace.residuals[not verdict.is_fast]:
+            residuals.append(_zeros(call, call.arrays()[name].shape, "float64"))
+            arguments.append(ctypes.c_void_p(residuals[-1].address))
 
         if outputs:
             sys.modules["torch"].autograd.graph.increment_version(outputs)
@@ -166,13 +187,6 @@ class CompiledKernel:
             if original:
                 original.take_values(copy)
 
-    def _scratch(self, call: Call) -> Array:
-        words = 1 + self.interface.scratch_words
-        if call.device == CPU:
-            return Array(np.zeros(words, np.int64))
-        torch = sys.modules["torch"]
-        return Array(torch.zeros(words, dtype=torch.int64, device=torch.device(*call.device)))
-
     def save(self, path: Path, call_form: Mapping[str, Any]) -> None:
         sites = tuple(dataclasses.replace(x, file=Path(x.file).name) for x in self.interface.sites)
         metadata = {
@@ -181,6 +195,17 @@ class CompiledKernel:
             **call_form,
         }
         write_library(self.module, self.machine, metadata, path)
+
+
+def _zeros(call: Call, shape: Sequence[int], dtype: str) -> Array:
+    if call.device == CPU:
+        return Array(np.zeros(shape, dtype))
+    torch = sys.modules["torch"]
+    return Array(torch.zeros(shape, dtype=getattr(torch, dtype), device=torch.device(*call.device)))
+
+
+def is_captured(call: Call) -> bool:
+    return call.device != CPU and sys.modules["torch"].cuda.is_current_stream_capturing()
 
 
 def on_stream(call: Call) -> contextlib.AbstractContextManager[None]:

@@ -29,6 +29,7 @@ from tvm_bridge.loops._tiles import (
     split_number,
     tile_count,
 )
+from tvm_bridge.loops._wide_sums import with_wide_sums
 
 # For the last axes. A task then repays the divisions that find its place.
 _TILE = (8, 4096)
@@ -50,7 +51,7 @@ def schedule_for_cpu(program: Program, hints: Hints, *, is_fast: bool) -> Block:
                 result.append(with_blocks(statement, partial(visit, is_repeated=inside)))
         return tuple(result)
 
-    return visit(registers.promote(program.body), False)
+    return visit(with_wide_sums(program, registers.promote(program.body)), False)
 
 
 def _schedule_nest(

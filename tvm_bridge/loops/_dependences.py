@@ -30,8 +30,8 @@ class _Access:
     axes: tuple[tuple[Expr, Expr], ...]
 
 
-def shared_tensor(outermost: Loop, tested: Expr, fixed: Sequence[Expr] = ()) -> str | None:
-    """A tensor through which iterations with different values of `tested` may be ordered.
+def shared_tensors(outermost: Loop, tested: Expr, fixed: Sequence[Expr] = ()) -> Iterator[str]:
+    """The tensors through which iterations with different values of `tested` may be ordered.
 
     Both lie in one run of `outermost`, and agree on the counters in `fixed`.
     """
@@ -41,8 +41,8 @@ def shared_tensor(outermost: Loop, tested: Expr, fixed: Sequence[Expr] = ()) -> 
             if other.element.tensor == store.element.tensor:
                 varying = {x for x, _ in store.axes + other.axes if x not in fixed} | {tested}
                 if not _never_meet(store, other, tested, varying):
-                    return store.element.tensor
-    return None
+                    yield store.element.tensor
+                    break
 
 
 def _accesses(block: Block, axes: tuple[tuple[Expr, Expr], ...]) -> Iterator[_Access]:

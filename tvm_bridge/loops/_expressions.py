@@ -26,6 +26,9 @@ class Type(enum.IntEnum):
     FLOAT64 = 4
 
 
+# After a tensor's name: a float64 tensor of its shape, with what rounding took from each element.
+RESIDUAL = ".residual"
+
 _LEAVES = ("size", "argument", "counter", "local")
 _MAX_TERMS = 64
 
@@ -117,7 +120,7 @@ TRUE, FALSE, ZERO, ONE = map(constant, (True, False, 0, 1))
 
 
 def size(tensor: str, dimension: int) -> Expr:
-    return Expr("size", Type.INT, data=(tensor, dimension))
+    return Expr("size", Type.INT, data=(tensor.removesuffix(RESIDUAL), dimension))
 
 
 def counter(name: str) -> Expr:

@@ -49,6 +49,7 @@ from tvm_bridge.loops._statements import (
     with_blocks,
 )
 from tvm_bridge.loops._tiles import derived, ordered_axes, split_number, tile_count
+from tvm_bridge.loops._wide_sums import with_wide_sums
 
 _TEAM = 512
 _BLOCK, _THREAD = counter("block"), counter("thread")
@@ -56,7 +57,7 @@ _BLOCK, _THREAD = counter("block"), counter("thread")
 
 def schedule_for_gpu(program: Program, hints: Hints, *, is_fast: bool) -> Block:
     registers = Registers(program)
-    body = registers.promote(program.body)
+    body = with_wide_sums(program, registers.promote(program.body))
     nests = NestScheduler(program, hints, registers, is_fast)
     return _Scheduler(body, hints, nests).on_host(body)
 

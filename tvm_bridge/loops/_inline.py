@@ -19,7 +19,7 @@ from tvm_bridge.loops._build import (
 )
 from tvm_bridge.loops._emit import emit, identifier
 from tvm_bridge.loops._errors import KernelError
-from tvm_bridge.loops._expressions import constant, counter, load, size
+from tvm_bridge.loops._expressions import RESIDUAL, constant, counter, load, size
 from tvm_bridge.loops._op import KernelOp, is_overwritten
 from tvm_bridge.loops._parse import element_type
 from tvm_bridge.loops._statements import SCRATCH, Block, Parameter, Program, Store, as_loops, scalar
@@ -66,8 +66,12 @@ def inline(
 
     unset = [x for x in op.outputs if not (is_static and is_overwritten(variant, x, traced))]
     zeros = [statement for name in unset for statement in _zero_fill(parameters[name])]
-    program = dataclasses.replace(variant.program, body=(*zeros, *variant.program.body))
     is_fast = {x: variant.judge(x)(traced).is_fast and is_static for x in ("cpu", "cuda")}
+    summed = variant.residuals(set(is_fast.values()))
+    residuals = [Parameter(x + RESIDUAL, "float64", parameters[x].rank) for x in summed]
+    named |= {x + RESIDUAL: named[x].double() for x in summed}
+    zeros += [statement for each in residuals for statement in _zero_fill(each)]
+    program = dataclasses.replace(variant.program, body=(*zeros, *variant.program.body))
     forms = {"cpu": variant.scheduled("cpu", is_fast=is_fast["cpu"], program=program)}
     try:
         forms["cuda"] = variant.scheduled("cuda", is_fast=is_fast["cuda"], program=program)
@@ -77,7 +81,7 @@ def inline(
 
     words = 1 + max(map(scratch_words, forms.values()))
     functions = {
-        device: _function(variant, form, tensors, named, words, device, is_fast[device])
+        device: _function(variant, form, tensors + residuals, named, words, device, is_fast[device])
         for device, form in forms.items()
     }
     function = functions["cpu"].with_attr(_FOR_GPU, for_gpu or functions["cuda"])
@@ -85,7 +89,8 @@ def inline(
         x if str(x.ty.dtype) == each.dtype else builder.emit(relax.op.astype(x, each.dtype))
         for x, each in zip(operands, tensors, strict=False)
     ]
-    types = [*map(type_of, outputs), relax.TensorType([words], "int64")]
+    stored = [*outputs, *(named[each.name] for each in residuals)]
+    types = [*map(type_of, stored), relax.TensorType([words], "int64")]
     callee = builder.add_func(function, function_name(identifier(f"{program.name}{len(callees)}")))
     callees[callee] = function
     results = builder.emit(relax.call_tir(callee, relax.Tuple(arguments), types))
@@ -145,7 +150,7 @@ def _function(
             number(x, "int64") if isinstance(x, int) else tirx.Var(f"size{i}", "int64")
             for i, x in enumerate(values[each.name].shape)
         ]
-        inputs |= {size(each.name, i): length for i, length in enumerate(shape)}
+        inputs = {size(each.name, i): length for i, length in enumerate(shape)} | inputs
         buffers[each.name] = tirx.decl_buffer(shape, each.dtype, identifier(each.name), layout=None)
     buffers[SCRATCH] = tirx.decl_buffer([number(words, "int64")], "int64", "scratch", layout=None)
     pointers = {

@@ -20,10 +20,10 @@ from tvm_bridge._machine import gpu_architecture
 from tvm_bridge._targets import TargetLike, resolve_target
 from tvm_bridge.loops._arguments import CPU, Call, describe_call
 from tvm_bridge.loops._build import build, device_of
-from tvm_bridge.loops._compiled import bind, shapes_and_scalars
+from tvm_bridge.loops._compiled import bind, is_captured, shapes_and_scalars
 from tvm_bridge.loops._errors import KernelError
 from tvm_bridge.loops._hints import Annotated, Settings
-from tvm_bridge.loops._source import Source
+from tvm_bridge.loops._source import UNDEFINED, Source
 from tvm_bridge.loops._statements import Parameter
 from tvm_bridge.loops._variables import Variables
 from tvm_bridge.loops._variant import Pass, Variant
@@ -32,6 +32,11 @@ if TYPE_CHECKING:
     from torch_kernels.benchmark import Roofline
     from tvm_bridge.loops._profile import Profile
     from tvm_bridge.loops._tune import Tuning
+
+# How many values of its globals a kernel keeps code for.
+_MAX_VERSIONS = 16
+# A graph may be replayed at any time, so its code is never unloaded.
+_IN_CUDA_GRAPHS: set[Variant] = set()
 
 
 @overload
@@ -74,19 +79,31 @@ class Kernel:
         functools.update_wrapper(self, function, updated=())
         self.function, self.settings, self._passes = function, settings, tuple(passes)
         self._lock = threading.RLock()
-        self._variants: dict[Any, Variant] = {}
-        # The globals as they last were, and a key for them.
-        self._outer: tuple[list[Any], str] = [], ""
+        self._instance: Any = UNDEFINED
+        # By a key for the globals, with the least recently used first, and then by the types.
+        self._variants: dict[str, dict[tuple[Parameter, ...], Variant]] = {}
+        # The globals as they last were, and their variants.
+        self._latest: tuple[list[Any], dict[tuple[Parameter, ...], Variant]] = [], {}
 
     def __repr__(self) -> str:
         return f"<kernel {self._source.name} of {self._source.file}>"
 
-    def __reduce__(self) -> str:
+    def __get__(self, instance: Any, owner: type | None = None) -> "Kernel":
+        """A bound method, which shares what is compiled."""
+        if instance is None or not self._source.instance or self._instance is not UNDEFINED:
+            return self
+        bound = object.__new__(Kernel)
+        vars(bound).update(vars(self), _instance=instance)
+        return bound
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
         """Like a function, it is pickled by name, and is its own copy."""
+        if self._instance is not UNDEFINED:
+            return getattr, (self._instance, self._source.name)
         return str(self.function.__qualname__)
 
     def with_settings(self, settings: Settings) -> "Kernel":
-        return Kernel(self.function, settings, self._passes)
+        return Kernel(self.function, settings, self._passes).__get__(self._instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         torch = sys.modules.get("torch")
@@ -96,6 +113,9 @@ class Kernel:
             self._call(args, kwargs)
 
     def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        if self._source.instance and self._instance is UNDEFINED and args:
+            self.__get__(args[0])._call(args[1:], kwargs)
+            return
         call = self._describe(args, kwargs)
         self._run(self._variant(call.parameters), call)
 
@@ -106,18 +126,25 @@ class Kernel:
         return describe_call(source.name, arguments, source.written, dtypes)
 
     def _variant(self, parameters: tuple[Parameter, ...]) -> Variant:
-        outer_values = self._source.outer_values()
-        values, (earlier, outer_key) = list(outer_values.values()), self._outer
+        outer_values = self._source.outer_values(self._instance)
+        values, (earlier, variants) = list(outer_values.values()), self._latest
         if len(values) != len(earlier) or not all(map(operator.is_, values, earlier)):
-            outer_key = repr(list(map(_identity, values)))
-            self._outer = values, outer_key
-        key = parameters, outer_key
-        if (variant := self._variants.get(key)) is None:
+            key = repr(list(map(_identity, values)))
+            with self._lock:
+                variants = self._variants[key] = self._variants.pop(key, {})
+                if len(self._variants) > _MAX_VERSIONS:
+                    del self._variants[next(iter(self._variants))]
+            self._latest = values, variants
+        if (variant := variants.get(parameters)) is None:
+            if self._source.instance and self._instance is UNDEFINED:
+                raise TypeError(f"{self._source.name} is a method; take it from an instance")
             variant = Variant(self._source, self.settings, self._passes, parameters, outer_values)
-            variant = self._variants.setdefault(key, variant)
+            variant = variants.setdefault(parameters, variant)
         return variant
 
     def _run(self, variant: Variant, call: Call) -> None:
+        if variant.has_constants and is_captured(call):
+            _IN_CUDA_GRAPHS.add(variant)
         if variant.tuned and (tuned := variant.tuned.get(tuning_key(call))):
             tuned(call)
             return

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from tvm_bridge.loops._dependences import shared_tensor
+from tvm_bridge.loops._dependences import shared_tensors
 from tvm_bridge.loops._expressions import TRUE, Expr, all_of, equal
 from tvm_bridge.loops._hints import Hints
 from tvm_bridge.loops._parse import loop_name
@@ -136,7 +136,7 @@ def _obstacle(chain: Sequence[Loop], loop: Loop, fixed: Sequence[Expr]) -> str |
         return f"carries {carried} from one iteration to the next, or out of the loop"
     if not stores_in(loop.body):
         return "stores nothing"
-    if tensor := shared_tensor(chain[0], loop.counter, fixed):
+    if tensor := next(shared_tensors(chain[0], loop.counter, fixed), None):
         return f"may store to an element of {tensor} that another iteration uses"
     return None
 

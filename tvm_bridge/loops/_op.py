@@ -1,9 +1,9 @@
 """A kernel as a PyTorch op."""
 
 import dataclasses
-import functools
 import itertools
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +18,8 @@ from tvm_bridge.loops._variant import Variant
 
 if TYPE_CHECKING:
     from tvm_bridge.loops._kernel import Kernel
+
+_FIRST_STORES = weakref.WeakKeyDictionary[Variant, dict[str, list[Expr] | None]]()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +76,10 @@ def _fits_a_schema(default: Any) -> bool:
 
 def is_overwritten(variant: Variant, tensor: str, values: Sequence[Any]) -> bool:
     """Whether every element is stored before any is read, given the shapes and the scalars."""
-    extents = _first_stores(variant, tensor)
+    remembered = _FIRST_STORES.setdefault(variant, {})
+    if tensor not in remembered:
+        remembered[tensor] = _first_stores(variant, tensor)
+    extents = remembered[tensor]
     if extents is None:
         return False
     parameters = variant.program.parameters
@@ -83,7 +88,6 @@ def is_overwritten(variant: Variant, tensor: str, values: Sequence[Any]) -> bool
     return [evaluate(extent, known) for extent in extents] == list(shape)
 
 
-@functools.lru_cache(maxsize=256)
 def _first_stores(variant: Variant, tensor: str) -> list[Expr] | None:
     """The extents of the box that its first use fills, if that is a plain nest of stores."""
 

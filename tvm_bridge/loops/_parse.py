@@ -1,9 +1,7 @@
 """From a kernel's source and the types of its arguments to a program."""
 
 import ast
-import collections
 import contextlib
-import dataclasses
 import functools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,6 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tvm_bridge.loops import _mixed as mixed
 from tvm_bridge.loops import _operators as operators
 from tvm_bridge.loops._errors import Site
 from tvm_bridge.loops._expressions import (
@@ -23,7 +22,6 @@ from tvm_bridge.loops._expressions import (
     all_of,
     apply,
     at_most,
-    cast,
     constant,
     counter,
     is_surely_nonnegative,
@@ -33,6 +31,8 @@ from tvm_bridge.loops._expressions import (
     negation,
     size,
 )
+from tvm_bridge.loops._locals import with_carried_locals, without_unused_locals
+from tvm_bridge.loops._mixed import Mixed, Number, rounded
 from tvm_bridge.loops._source import UNDEFINED, Source, dotted_name, split_subscript
 from tvm_bridge.loops._statements import (
     Assign,
@@ -44,19 +44,15 @@ from tvm_bridge.loops._statements import (
     Statement,
     Store,
     guarded,
-    locals_assigned,
-    locals_needed,
-    locals_read,
     scalar,
-    walk,
-    with_blocks,
 )
-from tvm_bridge.loops._variables import Variables
+from tvm_bridge.loops._variables import Variables, VariableTypes
 
-_Value: TypeAlias = "Expr | tuple[_Value, ...]"
+_Value: TypeAlias = "Number | tuple[_Value, ...]"
 
 # A larger value is kept in its variable, so that chains of assignments do not grow exponentially.
 _MAX_INLINED_NODES = 200
+_MAX_REPEATED_NODES = 40
 
 
 def parse(
@@ -66,16 +62,15 @@ def parse(
     accumulator: Type | None,
 ) -> Program:
     """`accumulator` is the type to which floating-point elements are converted when read."""
-    variables = Variables(source)
-    types: dict[int, Type] = {}
+    variables, types = Variables(source), VariableTypes()
     while True:
         # A variable's type is the widest of its values, of which some are met after its reads.
-        known = dict(types)
+        known = VariableTypes(dict(types.widest), dict(types.integers))
         parser = _Parser(source, variables, types, parameters, outer_values, accumulator)
         body = parser.parse()
         if types == known:
             break
-    body = _mark_carried_locals(body, _count_reads(body))
+    body = with_carried_locals(without_unused_locals(body))
     sites = tuple(parser.sites)
     return Program(source.name, tuple(parameters), body, sites, accumulator is not None)
 
@@ -101,7 +96,7 @@ class _Parser:
         self,
         source: Source,
         variables: Variables,
-        types: dict[int, Type],
+        types: VariableTypes,
         parameters: Sequence[Parameter],
         outer_values: Mapping[tuple[str, ...], Any],
         accumulator: Type | None,
@@ -160,7 +155,7 @@ class _Parser:
                 old = self._number(node.target)
                 new = self._binary(node, node.op, old, self._number(node.value))
                 if isinstance(node.target, ast.Subscript):
-                    self._store(node.target, old, new)
+                    self._store(node.target, rounded(old), new)
                 else:
                     self._assign(node.target, new)
 
@@ -189,6 +184,8 @@ class _Parser:
         return temporary
 
     def _held(self, value: _Value) -> _Value:
+        if isinstance(value, Mixed):
+            return Mixed(*map(self._hold, vars(value).values()))
         return tuple(map(self._held, value)) if isinstance(value, tuple) else self._hold(value)
 
     def _assign(self, target: ast.expr, value: _Value) -> None:
@@ -204,35 +201,50 @@ class _Parser:
             if isinstance(value, tuple) and not self._variables.is_assigned_once(variable):
                 raise self._source.error(target, f"{target.id} holds a tuple, so it cannot change")
             self._define(variable, target.id, value)
-        elif isinstance(target, ast.Subscript) and isinstance(value, Expr):
-            self._store(target, self._number(target), value)
+        elif isinstance(target, ast.Subscript) and not isinstance(value, tuple):
+            self._store(target, rounded(self._number(target)), value)
         else:
             raise self._source.error(target, "only a name or one element can be given a number")
 
-    def _store(self, target: ast.Subscript, element: Expr, value: Expr) -> None:
+    def _store(self, target: ast.Subscript, element: Expr, value: Number) -> None:
         if not self._tensor(split_subscript(target)[0]):
             raise self._source.error(target, "only an element of a tensor can be stored to")
-        self._statements.append(Store(element, operators.convert(value, element.type)))
+        self._statements.append(Store(element, mixed.convert(value, element.type)))
 
     def _define(self, variable: int, name: str, value: _Value) -> None:
         if isinstance(value, tuple) or (
             self._variables.is_assigned_once(variable)
-            and (value.is_static or value.is_invariant)
-            and value.weight <= _MAX_INLINED_NODES
+            and all(
+                (x.is_static or x.is_invariant) and x.weight <= _MAX_INLINED_NODES
+                for x in (vars(value).values() if isinstance(value, Mixed) else [value])
+            )
         ):
             self._inlined[variable] = value
-        else:
-            type = self._types[variable] = max(value.type, self._types.get(variable, Type.BOOL))
-            self._statements.append(Assign(local(f"{name}_{variable}", type), cast(value, type)))
+            return
+        self._types.add(variable, name, value)
+        target = self._types.locals_of(variable, name)
+        steps = [(rounded(target), mixed.convert(value, rounded(target).type))]
+        if isinstance(target, Mixed):
+            parts = map(self._hold, mixed.as_integer(value))
+            steps += zip((target.is_exact, target.exact), parts, strict=True)
+        self._statements += (Assign(x, y) for x, y in steps if not x.is_constant)
 
-    def _number(self, node: ast.expr) -> Expr:
+    def _number(self, node: ast.expr) -> Number:
         value = self._value(node)
         if isinstance(value, tuple):
             raise self._source.error(node, f"{ast.unparse(node)} is a tuple, not a number")
         return value
 
+    def _kept_small(self, value: Number) -> Number:
+        """Its parts repeat each other, so each further step would multiply its size."""
+        parts = list(vars(value).values()) if isinstance(value, Mixed) else []
+        if sum(x.weight for x in parts[1:]) <= _MAX_REPEATED_NODES:
+            return value
+        reached = (operators.select(self._reached_if, x, constant(0, x.type)) for x in parts)
+        return Mixed(*map(self._hold, reached))
+
     def _integer(self, node: ast.expr, role: str) -> Expr:
-        value = self._number(node)
+        value = rounded(self._number(node))
         if value.type is not Type.INT:
             kind = "bool" if value.type is Type.BOOL else "float"
             message = f"{role} must be an integer, but {ast.unparse(node)} may be a {kind}"
@@ -243,7 +255,7 @@ class _Parser:
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
             return negation(self._condition(node.operand))
         if not isinstance(node, ast.BoolOp):
-            return operators.truth(self._number(node))
+            return operators.truth(rounded(self._number(node)))
         is_and = isinstance(node.op, ast.And)
         result = constant(is_and)
         for operand in node.values:
@@ -262,9 +274,10 @@ class _Parser:
 
     def _value(self, node: ast.expr) -> _Value:
         try:
-            return self._expression(node)
+            value = self._expression(node)
         except operators.OperandError as error:
             raise self._source.error(node, str(error)) from None
+        return value if isinstance(value, tuple) else self._kept_small(value)
 
     def _expression(self, node: ast.expr) -> _Value:
         if (path := dotted_name(node)) and path in self._outer_values:
@@ -284,7 +297,8 @@ class _Parser:
                 tensor = self._tensor(base)
                 return self._element(node, tensor, indices) if tensor else self._item(node)
             case ast.UnaryOp():
-                return operators.unary(node.op, self._number(node.operand))
+                operator = functools.partial(operators.unary, node.op)
+                return mixed.operate(operator, self._number(node.operand))
             case ast.BinOp():
                 return self._binary(node, node.op, *map(self._number, (node.left, node.right)))
             case ast.Compare():
@@ -298,7 +312,7 @@ class _Parser:
                 with self._only_if(condition):
                     if_true = self._number(node.body)
                 with self._only_if(negation(condition)):
-                    return operators.select(condition, if_true, self._number(node.orelse))
+                    return mixed.select(condition, if_true, self._number(node.orelse))
             case ast.Call():
                 return self._call(node)
         raise self._source.error(node, f"{ast.unparse(node)} is not allowed in a kernel")
@@ -320,8 +334,8 @@ class _Parser:
         variable = self._variables.read_by(node)
         if variable in self._inlined:
             return self._inlined[variable]
-        if variable in self._types:
-            return local(f"{node.id}_{variable}", self._types[variable])
+        if variable in self._types.widest:
+            return self._types.locals_of(variable, node.id)
         raise self._source.error(node, f"{node.id} is a tensor, so it needs an index here")
 
     def _tensor(self, node: ast.expr) -> Parameter | None:
@@ -376,9 +390,9 @@ class _Parser:
             raise self._source.error(node, f"{ast.unparse(node.value)} has {len(items)} items")
         return items[position(node.slice)]
 
-    def _binary(self, node: ast.AST, op: ast.operator, left: Expr, right: Expr) -> Expr:
+    def _binary(self, node: ast.AST, op: ast.operator, left: Number, right: Number) -> Number:
         try:
-            return operators.binary(op, left, right, functools.partial(self._require, node))
+            return mixed.binary(op, left, right, functools.partial(self._require, node))
         except operators.OperandError as error:
             raise self._source.error(node, str(error)) from None
 
@@ -387,28 +401,29 @@ class _Parser:
         for op, operand in zip(node.ops, node.comparators, strict=True):
             with self._only_if(result):
                 right = self._number(operand)
-            result, left = all_of([result, operators.compare(op, left, right)]), right
+            result, left = all_of([result, mixed.compare(op, left, right)]), right
         return result
 
-    def _first_decisive(self, operands: Sequence[ast.expr], *, is_and: bool) -> Expr:
+    def _first_decisive(self, operands: Sequence[ast.expr], *, is_and: bool) -> Number:
         """`and` and `or` give one of their operands."""
         first = self._number(operands[0])
-        goes_on = operators.truth(first) if is_and else negation(operators.truth(first))
+        is_true = operators.truth(rounded(first))
+        goes_on = is_true if is_and else negation(is_true)
         if len(operands) == 1 or goes_on == FALSE:
             return first
         # From the right, so that no more than one operand is repeated in each step.
         with self._only_if(goes_on):
             rest = self._first_decisive(operands[1:], is_and=is_and)
-        if first.type is rest.type is Type.BOOL:
-            return apply("and" if is_and else "or", Type.BOOL, first, rest)
-        return operators.select(goes_on, rest, first)
+        if rounded(first).type is rounded(rest).type is Type.BOOL:
+            return apply("and" if is_and else "or", Type.BOOL, is_true, rounded(rest))
+        return mixed.select(goes_on, rest, first)
 
     def _callee(self, node: ast.Call) -> Any:
         if node.keywords:
             raise self._source.error(node, "a call in a kernel takes no keyword arguments")
         return self._outer_values.get(dotted_name(node.func) or ())
 
-    def _call(self, node: ast.Call) -> Expr:
+    def _call(self, node: ast.Call) -> Number:
         function, name = self._callee(node), ast.unparse(node.func)
         match node.args:
             case [ast.Constant(value=str(text))] if function is float and _is_nonfinite(text):
@@ -423,7 +438,12 @@ class _Parser:
         least, most, meaning = meanings[0]
         if not least <= len(node.args) <= most:
             raise self._source.error(node, f"{name} cannot take {len(node.args)} arguments here")
-        return meaning(*map(self._number, node.args))
+        if function is not min and function is not max:
+            return mixed.operate(meaning, *map(self._number, node.args))
+        return functools.reduce(
+            lambda a, b: self._kept_small(mixed.extreme(meaning, a, b, is_min=function is min)),
+            map(self._number, node.args),
+        )
 
     def _length(self, node: ast.expr) -> Expr:
         base, indices = split_subscript(node)
@@ -450,20 +470,3 @@ def _shape(tensor: Parameter) -> tuple[Expr, ...]:
 
 def _is_nonfinite(text: str) -> bool:
     return re.fullmatch(r"[+-]?(inf|infinity|nan)", text.lower()) is not None
-
-
-def _count_reads(block: Block) -> collections.Counter[Expr]:
-    return collections.Counter(each for statement in walk(block) for each in locals_read(statement))
-
-
-def _mark_carried_locals(block: Block, all_reads: collections.Counter[Expr]) -> Block:
-    result = []
-    for original in block:
-        statement = with_blocks(original, lambda inner: _mark_carried_locals(inner, all_reads))
-        if isinstance(statement, Loop):
-            outside = (all_reads - _count_reads(statement.body)).keys()
-            carried = locals_assigned(statement.body) & (locals_needed(statement.body) | outside)
-            names = (each.data.rpartition("_")[0] for each in carried)
-            statement = dataclasses.replace(statement, carried=min(names, default=None))
-        result.append(statement)
-    return tuple(result)

@@ -39,6 +39,7 @@ class Source:
 
     Attributes:
         tensors: The parameters that it uses as tensors.
+        instance: Of a method, the name of its first parameter, which is used like a global.
         written: Those that it stores to, in order.
     """
 
@@ -48,7 +49,11 @@ class Source:
         self._function = function
         self.name, self.file = function.__name__, function.__code__.co_filename
         self.definition = self._find_definition()
-        self.signature = inspect.signature(function, follow_wrapped=False)
+        declared = list(inspect.signature(function, follow_wrapped=False).parameters.values())
+        used = set(map(_tensor_used_by, ast.walk(self.definition)))
+        is_method = declared and declared[0].name in {"self", "cls"} - used
+        self.instance = declared.pop(0).name if is_method else None
+        self.signature = inspect.Signature(declared)
         self.parameters = list(self.signature.parameters)
         if self.definition.args.vararg or self.definition.args.kwarg:
             raise self.error(self.definition, "a kernel needs a name for each parameter")
@@ -69,7 +74,6 @@ class Source:
             zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         )
         self._nodes = nodes
-        used = set(map(_tensor_used_by, nodes))
         self.tensors = [name for name in self.parameters if name in used]
         stores = (x for x in nodes if isinstance(x, ast.Subscript) and isinstance(x.ctx, ast.Store))
         stored = {dotted_name(split_subscript(node)[0]) for node in stores}
@@ -116,14 +120,14 @@ class Source:
         text = self._lines[node.lineno].strip()
         return Site(self.file, node.lineno, text, error.__name__, message)
 
-    def outer_values(self) -> dict[tuple[str, ...], Any]:
+    def outer_values(self, instance: Any) -> dict[tuple[str, ...], Any]:
         """What its globals and closure, and the attributes of those that it names, are now."""
         values: dict[tuple[str, ...], Any] = {}
         for path in self._outer_paths:
             if len(path) > 1:
                 values[path] = getattr(values[path[:-1]], path[-1], UNDEFINED)
             else:
-                values[path] = self._look_up(path[0])
+                values[path] = instance if path[0] == self.instance else self._look_up(path[0])
         return values
 
     def _look_up(self, name: str) -> Any:

@@ -2,10 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import UnionType
 from typing import TypeAlias
 
 from tvm_bridge.loops._errors import Site
-from tvm_bridge.loops._expressions import Expr, Type, less, negation, substitute
+from tvm_bridge.loops._expressions import RESIDUAL, Expr, Type, less, negation, substitute
 
 # A kernel's own tensor of 64-bit words. The first reports an error; others pass locals on.
 SCRATCH = "_scratch"
@@ -143,6 +144,8 @@ class Program:
     keeps_sums_wide: bool
 
     def dtype_of(self, tensor: str) -> str:
+        if tensor.endswith(RESIDUAL):
+            return "float64"
         return next((x.dtype for x in self.parameters if x.name == tensor), "int64")
 
 
@@ -173,7 +176,7 @@ def walk(block: Iterable[Statement]) -> Iterator[Statement]:
             yield from walk(inner)
 
 
-def contains(block: Iterable[Statement], kind: type) -> bool:
+def contains(block: Iterable[Statement], kind: type | UnionType) -> bool:
     return any(isinstance(statement, kind) for statement in walk(block))
 
 
@@ -226,6 +229,12 @@ def loads_in(block: Iterable[Statement]) -> list[Expr]:
 
 def stores_in(block: Iterable[Statement]) -> list[Expr]:
     return [x.element for x in walk(block) if isinstance(x, Store | VectorStore)]
+
+
+def residuals_in(block: Iterable[Statement]) -> list[str]:
+    """The tensors that have one. The caller provides it, filled with zeros."""
+    names = {x.tensor for x in stores_in(block) if x.tensor.endswith(RESIDUAL)}
+    return sorted(name.removesuffix(RESIDUAL) for name in names)
 
 
 def locals_read(statement: Statement) -> set[Expr]:

@@ -1,6 +1,7 @@
 """A program of fixed sizes as tensor expressions, the form that MetaSchedule can schedule."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from tvm_bridge.loops._expressions import (
     all_of,
     apply,
     at_most,
+    cast,
     constant,
     counter,
     equal,
@@ -37,6 +39,10 @@ from tvm_bridge.loops._statements import (
     locals_assigned,
     locals_needed,
 )
+from tvm_bridge.loops._wide_sums import SHORT_SUM
+
+# MetaSchedule knows only plain sums, and there is no wider type for these.
+_MAX_FLOAT64_TERMS = 4096
 
 _Locals = dict[Expr, Expr]
 _ARITHMETIC = Arithmetic(lambda value: value, lambda node, left, right: node(left, right))
@@ -98,6 +104,11 @@ class TensorExpressions:
         inside = values | {total: total}
         _run(body, inside)
         term = _summand(inside[total], total)
+        length = math.prod(max(each.extent.data, 0) for each in chain)
+        if term.type is Type.FLOAT32:
+            term = cast(term, Type.FLOAT64) if length > SHORT_SUM else term
+        elif term.type is not Type.INT and length > _MAX_FLOAT64_TERMS:
+            raise NotExpressibleError(f"has a float64 sum of over {_MAX_FLOAT64_TERMS} terms")
 
         def compute(*indices: Any) -> Any:
             steps = {
@@ -113,7 +124,7 @@ class TensorExpressions:
         initial = values[total]
         for each in locals_assigned(body):
             values.pop(each, None)
-        values[total] = initial + load(name, total.type, (axis for axis, _ in axes))
+        values[total] = initial + cast(load(name, term.type, dict(axes)), total.type)
 
     def _stored(self, store: Store, axes: Axes, old: Any) -> Any:
         name, extents = store.element.tensor, dict(axes)

@@ -5,8 +5,11 @@ So a name that is used for two things gets two types, and ties no loop to anothe
 
 import ast
 import collections
+import dataclasses
 from collections.abc import Iterable
 
+from tvm_bridge.loops._expressions import FALSE, Expr, Type, local
+from tvm_bridge.loops._mixed import Mixed, Number, as_integer, rounded
 from tvm_bridge.loops._source import Source
 
 # The assignments that may have given each name its value. A name that may be unset is absent.
@@ -90,6 +93,32 @@ class Variables:
                 self._assignments[target] = len(self._parents)
                 self._parents.append(len(self._parents))
             reaching[target.id] = frozenset([self._assignments[target]])
+
+
+@dataclasses.dataclass
+class VariableTypes:
+    """What each variable has been given so far.
+
+    Attributes:
+        integers: For one that may hold an integer: that constant, or else the local that has it.
+    """
+
+    widest: dict[int, Type] = dataclasses.field(default_factory=dict)
+    integers: dict[int, Expr] = dataclasses.field(default_factory=dict)
+
+    def add(self, variable: int, name: str, value: Number) -> None:
+        self.widest[variable] = max(rounded(value).type, self.widest.get(variable, Type.BOOL))
+        is_integer, integer = as_integer(value)
+        if is_integer != FALSE:
+            if not integer.is_constant or self.integers.get(variable, integer) != integer:
+                integer = local(f"{name}_{variable}i", Type.INT)
+            self.integers[variable] = integer
+
+    def locals_of(self, variable: int, name: str) -> Number:
+        real = local(f"{name}_{variable}", self.widest[variable])
+        if real.type <= Type.INT or variable not in self.integers:
+            return real
+        return Mixed(real, local(f"{name}_{variable}is", Type.BOOL), self.integers[variable])
 
 
 def _merge(first: _Reaching, second: _Reaching) -> _Reaching:

@@ -1,10 +1,12 @@
 """A kernel for one set of argument types, and the steps that compile it."""
 
+import ast
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import tvm
 import tvm_ffi
 from tvm.target import Target
@@ -17,23 +19,26 @@ from tvm_bridge.loops._build import (
     build,
     device_of,
     index_type,
-    scratch_words,
     to_function,
     to_module,
+    workspace_of,
 )
-from tvm_bridge.loops._compiled import CompiledKernel, Interface, Judge
+from tvm_bridge.loops._compiled import CompiledKernel, Interface, Judge, Workspace
 from tvm_bridge.loops._hints import Settings
 from tvm_bridge.loops._parse import parse
 from tvm_bridge.loops._schedule import schedule, with_nests
 from tvm_bridge.loops._source import Source
-from tvm_bridge.loops._statements import Parameter, Program
+from tvm_bridge.loops._statements import Parameter, Program, residuals_in
 
 Pass = Callable[[tvm.IRModule], tvm.IRModule]
+
+_CONSTANTS = int, float, tuple, np.generic
 
 
 class Variant:
     """
     Attributes:
+        has_constants: Whether it was made for the values of some globals.
         compiled: By device, once it has been called there.
         tuned: What runs instead, by device and by the call's shapes and scalars.
     """
@@ -49,6 +54,7 @@ class Variant:
         self.source, self._hints, self._passes = source, settings.hints, passes
         accumulator = settings.precision.accumulator(each.dtype for each in parameters)
         self.program = parse(source, parameters, outer_values, accumulator)
+        self.has_constants = any(isinstance(x, _CONSTANTS) for x in outer_values.values())
         self.compiled: dict[tuple[str, int], CompiledKernel] = {}
         self.tuned: dict[Any, Callable[[Any], None]] = {}
 
@@ -65,6 +71,11 @@ class Variant:
     def scheduled(self, device: str, *, is_fast: bool, program: Program | None = None) -> Program:
         return schedule(program or self.program, self._hints, self.source, device, is_fast=is_fast)
 
+    def residuals(self, versions: Iterable[bool]) -> list[str]:
+        """The tensors that have one, on any device. `versions` has values of `is_fast`."""
+        programs = (self.scheduled("cpu", is_fast=is_fast) for is_fast in versions)
+        return residuals_in(statement for each in programs for statement in each.body)
+
     def after_passes(self, mod: tvm.IRModule, target: Target | str) -> tvm.IRModule:
         names = [each.name_hint for each in mod.get_global_vars()]
         for step in self._passes:
@@ -77,35 +88,37 @@ class Variant:
                 )
         return mod
 
-    def lowered(self, target: Target) -> tuple[tvm.IRModule, int]:
-        """The module after the user's passes, and the words of scratch memory that it needs."""
+    def lowered(self, target: Target) -> tuple[tvm.IRModule, Workspace]:
+        """The module after the user's passes, and the memory that it needs."""
         device = device_of(target)
         fast, general = (self.scheduled(device, is_fast=flag) for flag in (True, False))
         indices = index_type(device, is_fast=True)
         mod = to_module(to_function(fast, device, indices), to_function(general, device, None))
         mod = self.after_passes(mod, target)
-        return mod, max(scratch_words(fast), scratch_words(general))
+        return mod, workspace_of(fast, general)
 
     def build(self, target: Target) -> CompiledKernel:
-        mod, words = self.lowered(target)
-        return self._package(build(mod, target), words, target)
+        mod, workspace = self.lowered(target)
+        return self._package(build(mod, target), workspace, target)
 
     def load_or_build(self, target: Target) -> CompiledKernel:
         # Nothing but its result tells what a pass does.
         lowered = self.lowered(target) if self._passes else None
         content = tvm_ffi.structural_hash(lowered[0]) if lowered else self._hints
-        key = _cache.key_for([dataclasses.replace(self.program, sites=()), content, target])
+        code = [dataclasses.replace(self.program, sites=()), content, target]
+        kernel = [ast.dump(self.source.definition), self.program.parameters, target]
+        key = _cache.key_for(kernel, code)
         if found := _cache.read(key):
-            return self._package(found[0], found[1]["scratch_words"], target)
-        mod, words = lowered or self.lowered(target)
+            return self._package(found[0], Workspace.from_json(found[1]), target)
+        mod, workspace = lowered or self.lowered(target)
         module = build(mod, target)
-        _cache.write(key, module, machine_for(target, False), {"scratch_words": words})
-        return self._package(module, words, target)
+        _cache.write(key, module, machine_for(target, False), vars(workspace))
+        return self._package(module, workspace, target)
 
-    def interface(self, words: int) -> Interface:
+    def interface(self, workspace: Workspace) -> Interface:
         name, parameters, sites = self.program.name, self.program.parameters, self.program.sites
         written = tuple(self.source.written)
-        return Interface(name, parameters, written, sites, self.contract, FUNCTIONS, words)
+        return Interface(name, parameters, written, sites, self.contract, FUNCTIONS, workspace)
 
-    def _package(self, module: Any, words: int, target: Target) -> CompiledKernel:
-        return CompiledKernel(module, self.interface(words), machine_for(target, False))
+    def _package(self, module: Any, workspace: Workspace, target: Target) -> CompiledKernel:
+        return CompiledKernel(module, self.interface(workspace), machine_for(target, False))
