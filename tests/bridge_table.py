@@ -43,7 +43,7 @@ _MORE_SAMPLES = {
     "gated_mlp": ("odd",),
     "multi_linear_2": ("mixed_layouts",),
     "multi_linear_4": ("odd",),
-    "linear_cross_entropy": ("odd", "wide_out", "empty_rows"),
+    "linear_cross_entropy": ("odd", "wide_out", "byte_targets", "empty_rows"),
     "layer_norm": ("plain", "two_dims", "odd_wide_parameters", "empty"),
     "rms_norm": ("one_plus_weight", "transposed"),
     "add_layer_norm": ("broadcast_residual",),

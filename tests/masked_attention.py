@@ -18,20 +18,25 @@ def arguments(q, k, v, attn_mask=None, *, window=(None, None), **options):
     return [q, k, v, *(named.get(each.name, each.default_value) for each in parameters)]
 
 
-def pytorch(*args, **options):
-    return pytorch_masked_attention(*arguments(*args, **options))
+def pytorch(q, k, v, *args, **options):
+    return pytorch_masked_attention(*arguments(q, k.nan_to_num(), v.nan_to_num(), *args, **options))
 
 
-def run(attention, q, k, v, padding, bias, lengths):
+def as_cache(tensor, lengths, unused=math.nan):
+    """With what `torch.empty` may leave from each length on."""
+    positions = torch.arange(tensor.shape[2], device=tensor.device)[:, None]
+    return tensor.masked_fill(positions >= lengths[:, None, None, None], unused)
+
+
+def run(attention, q, k, v, padding, bias, lengths, k_cache, v_cache):
     options = {"enable_gqa": True}
+    cached, bounds = (q, k_cache, v_cache), {"lower_right": True, **options}
     return [
         attention(q, k, v, padding, **options),
         attention(q, k, v, bias, is_causal=True, scale=0.3, **options),
-        attention(q, k, v, is_causal=True, key_lengths=lengths, lower_right=True, **options),
+        attention(*cached, is_causal=True, key_lengths=lengths, **bounds),
         attention(q, k, v, window=(2, 1), **options),
-        attention(
-            q, k, v, bias, key_lengths=lengths.int(), window=(3, None), lower_right=True, **options
-        ),
+        attention(*cached, bias, key_lengths=lengths.int(), window=(3, None), **bounds),
     ]
 
 
@@ -43,15 +48,16 @@ def inputs(batch, queries, keys, dtype, device="cpu", seed=0):
     bias[bias < -1] = -math.inf
     bias[:, 2:3] = -math.inf
     lengths = torch.tensor([keys // 2 + seed, keys + 5, -1, keys - 1], device=device)
-    operands = t(batch, 4, queries, 16), t(batch, 2, keys, 16), t(batch, 2, keys, 8)
-    return *operands, padding, bias, lengths[:batch].clone()
+    lengths = lengths[:batch].clone()
+    q, k, v = t(batch, 4, queries, 16), t(batch, 2, keys, 16), t(batch, 2, keys, 8)
+    return q, k, v, padding, bias, lengths, as_cache(k, lengths), as_cache(v, lengths)
 
 
 def dynamic_shapes():
     batch, queries, keys = torch.export.dims("batch", "queries", "keys")
     per_key = {0: batch, 2: keys}
     masks = {0: batch, 3: keys}, {1: queries, 2: keys}
-    return (({0: batch, 2: queries}, per_key, per_key, *masks, {0: batch}),)
+    return (({0: batch, 2: queries}, per_key, per_key, *masks, {0: batch}, per_key, per_key),)
 
 
 def assert_right(outputs, tensors):

@@ -91,6 +91,11 @@ def operands(t, batch, heads, key_heads, queries, keys, width):
     return t(batch, heads, queries, width), *(t(batch, key_heads, keys, width) for _ in "kv")
 
 
+def cached(t, lengths, *sizes):
+    (q, *cache), lengths = operands(t, *sizes), torch.tensor(lengths, device=t.device)
+    return (q, *(masked_attention.as_cache(x, lengths) for x in cache)), {"key_lengths": lengths}
+
+
 VENDOR_CALLS = {
     "wide_heads": lambda t: (operands(t, 2, 4, 2, 70, 90, 256), {"is_causal": True}),
     "odd_heads": lambda t: (operands(t, 2, 3, 1, 20, 70, 13), {}),
@@ -103,6 +108,8 @@ VENDOR_CALLS = {
         (*operands(t, 2, 6, 3, 2500, 2600, 136), t(2, 6, 1, 2600) > 0),
         {"window": (300, 0), "lower_right": True},
     ),
+    "chunks_of_a_cache": lambda t: cached(t, [90_000, 0, 77], 3, 6, 3, 2, 100_000, 136),
+    "chunks_of_queries_on_a_cache": lambda t: cached(t, [5000, 300], 2, 2, 1, 6000, 6001, 136),
 }
 
 

@@ -1,9 +1,11 @@
 """torch_kernels.dlpack, with tensors of torch, CuPy, JAX and no library at all."""
 
 import ast
+import ctypes
 import gc
 import inspect
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from accuracy import assert_accurate, assert_matches, to_float64
 from op_table import NATIVE_OPS, Case
+from toolchain import run
 
 from torch_kernels import _native, dlpack
 
@@ -203,7 +206,9 @@ def test_out_dtype():
 def test_statuses_become_exceptions():
     with pytest.raises(ValueError, match=r"gemm: b has shape \[4, 5\]"):
         dlpack.gemm(randn(2, 3), randn(4, 5))
-    with pytest.raises(ValueError, match="target has dtype float16, but needs int32 or int64"):
+    with pytest.raises(
+        ValueError, match="target has dtype float16, but needs int32, int64 or uint8"
+    ):
         dlpack.linear_cross_entropy(randn(2, 3), randn(4, 3), randn(2))
     with pytest.raises(MemoryError, match="has no room for"):
         dlpack.gelu(randn(1).expand(2**40))
@@ -285,6 +290,55 @@ def test_threads():
         results = list(pool.map(lambda pair: dlpack.gemm(*pair), pairs))
     for (a, b), result in zip(pairs, results, strict=True):
         assert torch.equal(result, dlpack.gemm(a, b))
+
+
+def on_a_new_thread(function):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+@gpu
+def test_a_thread_is_left_without_a_context():
+    """On a machine with several GPUs, that would be one on GPU 0."""
+    array = dlpack.gelu(Foreign(randn(8)))
+
+    def work():
+        dlpack.gelu(dlpack.gelu(array))
+        dlpack.synchronize()
+        context = ctypes.c_void_p()
+        assert ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(context)) == 0
+        return context.value
+
+    assert on_a_new_thread(work) is None
+
+
+@gpu
+def test_no_context_is_made_on_another_gpu():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    program = """
+import torch
+from concurrent.futures import ThreadPoolExecutor
+from torch_kernels import dlpack
+torch.cuda.set_device(1)
+x = torch.ones(8, device="cuda")
+dlpack.gelu(x)
+ThreadPoolExecutor(1).submit(dlpack.synchronize).result()
+assert not torch._C._cuda_hasPrimaryContext(0)
+"""
+    run(sys.executable, "-c", program)
+
+
+@gpu
+def test_an_array_states_a_version_of_dlpack_that_has_its_dtype():
+    def version(array):
+        capsule = array.__dlpack__(max_version=(1, 1))
+        pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+            ("PyCapsule_GetPointer", ctypes.pythonapi)
+        )(capsule, b"dltensor_versioned")
+        return tuple((ctypes.c_uint32 * 2).from_address(pointer))
+
+    assert [*map(version, dlpack.quantize(Foreign(randn(4, 16))))] == [(1, 1), (1, 0)]
 
 
 @gpu

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import torch
 
+from torch_kernels import _native
+
 HOPPER = 90
 
 
@@ -27,6 +29,15 @@ def describe(device: torch.device) -> Gpu:
     if device.type != "cuda":
         return _as_forced(_INTERPRETER)
     return _describe_cuda(torch.cuda.current_device() if device.index is None else device.index)
+
+
+def usable_sms(device: torch.device) -> int:
+    """Those of the current stream, which in a green context are fewer than the GPU's."""
+    if device.type == "cuda":
+        stream = torch.cuda.current_stream(device)
+        if count := _native.sm_count(stream.device_index, stream.cuda_stream):
+            return count
+    return describe(device).sm_count
 
 
 @functools.cache

@@ -67,6 +67,18 @@ def record_kernel(name: str) -> None:
     _core().tk_private_record_kernel(name.encode())
 
 
+def pass_to_binding(message: str, is_out_of_memory: bool) -> None:
+    """What the PyTorch binding raises for a failed reference, whose exception it never sees."""
+    binding = load(library_path(), ctypes.CDLL)
+    binding.tk_private_reference_failed(is_out_of_memory, message.encode(errors="replace"))
+
+
+def sm_count(ordinal: int, stream: int) -> int:
+    """How many SMs `stream` may use; 0 if this build cannot run on that GPU."""
+    count: int = _core().tk_private_sm_count(ordinal, ctypes.c_void_p(stream))
+    return count
+
+
 def cuda_version() -> str | None:
     """The CUDA version of the build, such as "13.0"; None in a CPU-only build."""
     version: int = _core().tk_cuda_version()

@@ -53,15 +53,33 @@ Tensor as_chunk(Tensor rows, const Extents& count) {
 }
 
 // Fills the inner dimensions first, so that a chunk's queries are consecutive in the order of
-// batch, head and row.
-Extents chunk_extents(const Shape& queries, int64_t keys) {
+// batch, head and row. A copy of `copied_columns` of the values has as much room as the scores.
+Extents chunk_extents(const Shape& queries, int64_t keys, int64_t copied_columns) {
   int64_t room = kChunkScores / round_up(keys, kCacheLineBytes / 2);
   Extents extents;
   for (int dim = kCutRank - 1; dim >= 0; --dim) {
+    if (dim == kKeyHeads && copied_columns > 0) {
+      room = std::min(room, kChunkScores / keys / round_up(copied_columns, kCacheLineBytes / 2));
+    }
     extents[dim] = std::clamp<int64_t>(room, 1, queries[dim]);
     room /= queries[dim];
   }
   return extents;
+}
+
+// Copies a chunk's values, with zeros from each batch entry's length on.
+void copy_used_part(Sequence& sequence, const Tensor& copy, const Tensor& values, int first_batch,
+                    const attention::Visibility& visibility) {
+  sequence.copy(copy, values);
+  const int64_t vectors = copy.strides[kQueries] * size_of(copy.dtype) / kVectorBytes;
+  const attention::UnusedValues unused{{copy.data, vectors},
+                                       first_batch,
+                                       static_cast<int>(copy.shape[kBatches]),
+                                       static_cast<int>(copy.shape[kKeyHeads]),
+                                       visibility};
+  sequence.launch([&](const Queue& queue) {
+    if constexpr (kWithCuda) attention::launch_clearing(queue, unused);
+  });
 }
 
 // Steps to the next chunk, and returns whether there is one.
@@ -80,10 +98,13 @@ void Attention::run_in_chunks(Sequence& sequence, const Tensor& out) const {
   const int64_t key_heads = k.shape[kHead], keys = k.shape[kRow];
   const Tensor all_q = grouped(q, key_heads), all_k = grouped(k, key_heads),
                all_v = grouped(v, key_heads), all_out = grouped(out, key_heads);
-  const Extents step = chunk_extents(all_q.shape, keys);
+  const int64_t copied_columns = key_lengths != nullptr ? v.shape[kColumn] : 0;
+  const Extents step = chunk_extents(all_q.shape, keys, copied_columns);
   const Shape most{2, {step[0] * step[1] * step[2] * step[3], keys}};
   const Tensor scores = sequence.temporary(most, promote(q.dtype, DType::kFloat32));
   const Tensor weights = is_half(q.dtype) ? sequence.temporary(most, q.dtype) : scores;
+  const Tensor copied_values =
+      sequence.temporary({2, {step[kBatches] * step[kKeyHeads] * keys, copied_columns}}, v.dtype);
 
   attention::Softmax softmax{};
   softmax.dtype = q.dtype;
@@ -107,7 +128,13 @@ void Attention::run_in_chunks(Sequence& sequence, const Tensor& out) const {
     }
     const Tensor chunk_q = part_of(all_q, first, count), chunk_weights = as_chunk(weights, count);
     const Tensor chunk_k = part_of(all_k, first, count, kGroup);
-    const Tensor chunk_v = part_of(all_v, first, count, kGroup);
+    Tensor chunk_v = part_of(all_v, first, count, kGroup);
+    if (key_lengths != nullptr) {
+      const Tensor copy = as_chunk(copied_values, {count[kBatches], count[kKeyHeads], 1, keys});
+      const bool is_new = first[kGroup] == 0 && first[kQueries] == 0;
+      if (is_new) copy_used_part(sequence, copy, chunk_v, first[kBatches], softmax.visibility);
+      chunk_v = copy;
+    }
 
     Product{chunk_q, chunk_k, /*b_is_transposed=*/true}.run(sequence, as_chunk(scores, count),
                                                             nullptr);

@@ -33,8 +33,7 @@ Support find_support(const Op& op, const Arguments& arguments, const TkOutput* o
   if constexpr (kWithCuda) {
     if (unavailable == nullptr) {
       const Device& device = query_device(arguments.device().device_id);
-      if (device.arch < kOldestArch)
-        return {TK_ROUTE_NONE, "the kernels need an sm_80 or newer GPU"};
+      if (device.failure != nullptr) return {TK_ROUTE_NONE, device.failure};
       return op.supports(arguments, outputs, device);
     }
   }
@@ -81,7 +80,7 @@ struct CheckedCall {
 };
 
 void run(const Op& op, const TkValue* values, const DLTensor* given, const TkContext* context,
-         const TkGemmOptions& options = {}) {
+         const TkGemmOptions& options = {}, bool asserts = false) {
   if (context == nullptr) reject("the context is null");
   const auto& [arguments, wanted, outputs] = CheckedCall(op, values, given);
   const Support support = restrict_to(options.backend, find_support(op, arguments, wanted));
@@ -91,10 +90,11 @@ void run(const Op& op, const TkValue* values, const DLTensor* given, const TkCon
                   [](const Tensor& output) { return output.shape.is_empty(); })) {
     last_kernel = "none";
   } else if constexpr (kWithCuda) {
-    const Device& device = query_device(arguments.device().device_id);
-    const DeviceGuard guard(device.ordinal);
-    last_kernel = op.launch(
-        {arguments, outputs, support.route, {device, context->stream}, *context, options.block});
+    const Device& card = query_device(arguments.device().device_id);
+    const DeviceGuard guard(card.ordinal);
+    const Queue queue{share_of(card, context->stream), context->stream};
+    last_kernel =
+        op.launch({arguments, outputs, support.route, queue, *context, options.block, asserts});
   }
   if (log_enabled()) log_call(op, arguments, last_kernel.c_str(), support.reason);
 }
@@ -130,6 +130,13 @@ TkStatus tk_plan(const TkOp* op, const TkValue* values, TkPlan* plan) {
 TkStatus tk_run(const TkOp* op, const TkValue* values, const DLTensor* outputs,
                 const TkContext* context) {
   return tk::guarded(tk::subject(op), [&] { tk::run(tk::row_of(op), values, outputs, context); });
+}
+
+TkStatus tk_private_run_asserting(const TkOp* op, const TkValue* values, const DLTensor* outputs,
+                                  const TkContext* context) {
+  return tk::guarded(tk::subject(op), [&] {
+    tk::run(tk::row_of(op), values, outputs, context, {}, /*asserts=*/true);
+  });
 }
 
 TkStatus tk_gemm(const TkContext* context, const DLTensor* a, const DLTensor* b, const DLTensor* c,
@@ -178,6 +185,18 @@ const char* tk_last_kernel(void) { return tk::last_kernel.c_str(); }
 // For the kernels that the Python package launches itself.
 extern "C" TK_API TkStatus tk_private_record_kernel(const char* name) {
   return tk::guarded("record_kernel", [&] { tk::last_kernel = name; });
+}
+
+extern "C" TK_API int32_t tk_private_sm_count([[maybe_unused]] int32_t ordinal,
+                                              [[maybe_unused]] void* stream) {
+  int32_t count = 0;
+  if constexpr (tk::kWithCuda) {
+    tk::guarded("sm_count", [&] {
+      const tk::DeviceGuard guard(ordinal);
+      count = tk::share_of(tk::query_device(ordinal), stream).sm_count;
+    });
+  }
+  return count;
 }
 
 TkStatus tk_log_fallback(const TkOp* op, const TkValue* values, const TkPlan* plan) {

@@ -16,7 +16,7 @@ extern "C" TK_API TkStatus tk_private_route_on_hopper(const char* name, const Tk
     const tk::Arguments arguments(*op, values);
     TkOutput outputs[TK_MAX_OUTPUTS];
     op->infer(arguments, outputs);
-    *route = op->supports(arguments, outputs, tk::Device{-1, 90, 0, {}}).route;
+    *route = op->supports(arguments, outputs, tk::Device{-1, 90, 0}).route;
   });
 }
 

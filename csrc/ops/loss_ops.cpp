@@ -151,8 +151,8 @@ class Loss {
         launch_cross_entropy(
             queue, {chunk.logits.data, x_.dtype, chunk.logits.row_stride, chunk.first_row,
                     chunk.rows, static_cast<int>(classes()), per_row(&target_), ignore_index_,
-                    static_cast<float>(label_smoothing_), writes_gradient, gradient_scale(),
-                    per_row(grad_losses_), losses});
+                    sequence.asserts(), static_cast<float>(label_smoothing_), writes_gradient,
+                    gradient_scale(), per_row(grad_losses_), losses});
       }
     });
   }
@@ -184,7 +184,7 @@ class Loss {
   DType dtype_;
 };
 
-Holds holds(int parameter) { return parameter == kTarget ? Holds::kIndices : Holds::kReals; }
+Holds holds(int parameter) { return parameter == kTarget ? Holds::kClasses : Holds::kReals; }
 
 const char* run(const Call& call, const Loss& loss, const Gradients& gradients) {
   Sequence::run(call, [&](Sequence& sequence) { loss.run(sequence, call.outputs[0], gradients); });

@@ -55,7 +55,8 @@ void* Call::allocate_scratch(size_t bytes) const {
   }
   void* memory = context.allocate(context.allocator_state, bytes);
   if (memory == nullptr) {
-    throw Error(TK_OUT_OF_MEMORY, concat("CUDA out of memory: no ", bytes, " bytes for scratch"));
+    throw Error(TK_OUT_OF_MEMORY,
+                concat(kOutOfMemory, "Tried to allocate ", bytes, " bytes of scratch memory"));
   }
   return memory;
 }

@@ -50,6 +50,7 @@ struct Call {
   Queue queue;
   const TkContext& context;
   TkBlockSize gemm_block;  // all zero unless the caller chose one
+  bool asserts;            // on bad values in device memory, which otherwise give NaN
 
   // May be called once; gives null for 0 bytes.
   void* allocate_scratch(size_t bytes) const;

@@ -26,6 +26,7 @@ class Sequence {
   }
 
   const Device& device() const { return call_.queue.device; }
+  bool asserts() const { return call_.asserts; }
   bool is_on_hopper_kernels() const { return call_.route == TK_ROUTE_KERNEL; }
 
   // Lasts until the op ends. In a rehearsal the address leads nowhere.

@@ -24,12 +24,14 @@ constexpr DTypeInfo kDTypes[] = {
     {DType::kInt64, {kDLInt, 64, 1}, "int64"},
     {DType::kBool, {kDLBool, 8, 1}, "bool"},
     {DType::kFloat8, {kDLFloat8_e4m3fn, 8, 1}, "float8_e4m3fn"},
+    {DType::kUInt8, {kDLUInt, 8, 1}, "uint8"},
 };
 
 const DTypeInfo& info(DType dtype) { return kDTypes[static_cast<int>(dtype)]; }
 
 bool may_hold(Holds holds, DType dtype) {
   if (holds == Holds::kIndices) return dtype == DType::kInt32 || dtype == DType::kInt64;
+  if (holds == Holds::kClasses) return dtype == DType::kUInt8 || may_hold(Holds::kIndices, dtype);
   if (holds == Holds::kFloat8) return dtype == DType::kFloat8;
   return is_floating(dtype) || (holds == Holds::kMask && dtype == DType::kBool);
 }
@@ -127,6 +129,7 @@ DType from_dlpack(DLDataType dtype, const char* name, Holds holds) {
     }
   }
   constexpr const char* kNeeds[] = {"float16, bfloat16, float32 or float64", "int32 or int64",
+                                    "int32, int64 or uint8",
                                     "bool, float16, bfloat16, float32 or float64", "float8_e4m3fn"};
   reject(name, " has dtype ", describe(dtype), ", but needs ", kNeeds[static_cast<int>(holds)]);
 }

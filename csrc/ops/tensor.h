@@ -38,8 +38,8 @@ struct Tensor {
   }
 };
 
-// Which dtypes a tensor may have. A mask is real or boolean.
-enum class Holds { kReals, kIndices, kMask, kFloat8 };
+// Which dtypes a tensor may have. A mask is real or boolean, and classes are indices or uint8.
+enum class Holds { kReals, kIndices, kClasses, kMask, kFloat8 };
 
 Tensor view_tensor(const DLTensor& tensor, const char* name, Holds holds = Holds::kReals);
 

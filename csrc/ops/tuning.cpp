@@ -13,7 +13,11 @@ constexpr tk::Device kReferenceDevice{-1, 90, 132, {0, 132, 66, 39, 30, 22, 17, 
 
 const tk::Device& device_at(int32_t ordinal) {
   if (ordinal < 0) return kReferenceDevice;
-  if constexpr (tk::kWithCuda) return tk::query_device(ordinal);
+  if constexpr (tk::kWithCuda) {
+    const tk::Device& card = tk::query_device(ordinal);
+    const tk::DeviceGuard guard(ordinal);
+    return tk::share_of(card, nullptr);
+  }
   throw tk::Error(TK_UNSUPPORTED, tk_cuda_unavailable_reason());
 }
 
@@ -90,8 +94,8 @@ TK_API TkStatus tk_private_gemm_schedule(const int64_t* extents, const char* con
     const tk::gemm::TileSchedule schedule({extents[0], extents[1], extents[2], extents[3]}, config,
                                           kReferenceDevice.max_clusters[config.cluster_size()]);
     for (int worker = 0; worker < schedule.workers; ++worker) {
-      for (int step = 0; schedule.work(worker, step).tile >= 0; ++step) {
-        const tk::gemm::Work work = schedule.work(worker, step);
+      for (int index = worker; schedule.work(index).tile >= 0; index += schedule.workers) {
+        const tk::gemm::Work work = schedule.work(index);
         const tk::gemm::TilePosition at = schedule.order.position(work.tile);
         for (const int value : {worker, at.batch, at.row, at.column, work.first_block,
                                 work.block_count, work.first_slot, work.slot_count}) {

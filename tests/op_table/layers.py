@@ -222,6 +222,10 @@ LOSS_SAMPLES = {
         *(t(131, 46)[:, 1:], _transposed(t, 259, 45), t.targets(259, 131, dtype=torch.int32)),
         *(t(260)[1:], -100, SUM),
     ),
+    # 156 is what -100 wraps around to.
+    "byte_targets": lambda t: (
+        *(t(18, 24), t.weight(300, 24), t.targets(256, 18, ignored=156, dtype=torch.uint8)),
+    ),
     "wide_out": lambda t: (
         *(t(18, 24), _transposed(t, 40, 24), t.targets(40, 18), None),
         *(-100, NO_REDUCTION, 0.2, t.wide),

@@ -27,12 +27,11 @@ def launch_gemm(product: Product, block: Block) -> None:
     (a, a_transposed), (b, b_transposed) = as_stored(product.a), as_stored(product.b)
     arrays = map(_as_array, (a, b, a if c is None else c, out))
     tiles = batches * ceil_div(m, block.m) * ceil_div(n, block.n)
-    gpu = _gpu.describe(out.device)
-    overlap = gpu.arch == _gpu.HOPPER
+    overlap = _gpu.describe(out.device).arch == _gpu.HOPPER
     with torch.cuda.device(out.device):
         ct.launch(
             torch.cuda.current_stream(),
-            (min(tiles, gpu.sm_count),),
+            (min(tiles, _gpu.usable_sms(out.device)),),
             kernel_for(block, out.dtype if a.element_size() > 2 else a.dtype),
             (*arrays, alpha, beta, c is not None, a_transposed, b_transposed, overlap, *block),
             programmatic_dependent_launch=overlap,

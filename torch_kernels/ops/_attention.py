@@ -160,8 +160,18 @@ def visible_keys(call: Call) -> Tensor | None:
     return functools.reduce(torch.logical_and, conditions) if conditions else None
 
 
+def with_clean_padding(call: Call) -> Call:
+    """Zeroes the keys and values past `key_lengths`: a weight of zero would not hide a NaN."""
+    if call.key_lengths is None:
+        return call
+    positions = torch.arange(call.k.shape[2], device=call.k.device).unsqueeze(1)
+    is_used = positions < call.key_lengths.long()[:, None, None, None]
+    return call._replace(k=torch.where(is_used, call.k, 0.0), v=torch.where(is_used, call.v, 0.0))
+
+
 def attend(call: Call) -> Tensor:
     """Attention in plain PyTorch, with derivatives of any order. It holds the scores."""
+    call = with_clean_padding(call)
     q, v = call.q, repeat_heads(call.v, call.q.shape[1])
     with torch._C._DisableAutocast():
         scores, has_keys = _products(call) * _scale(call), None
@@ -198,7 +208,7 @@ def gradients(grad: Tensor, out: Tensor, statistics: Tensor, call: Call) -> list
     heads, key_heads = call.q.shape[1], call.k.shape[1]
     with torch._C._DisableAutocast():
         scores, c = _kernel_scores(call)
-        q, k, v = (repeat_heads(x, heads).to(scores.dtype) for x in call[:3])
+        q, k, v = (repeat_heads(x, heads).to(scores.dtype) for x in with_clean_padding(call)[:3])
         grad, out = grad.to(scores.dtype), out.to(scores.dtype)
         weights = ((scores - statistics[..., :1]) * c - statistics[..., 1:]).exp2()
         grad_scores = weights * (grad @ v.mT - (grad * out).sum(-1, keepdim=True)) * _scale(call)

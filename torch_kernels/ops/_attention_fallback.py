@@ -15,6 +15,7 @@ from torch_kernels.ops._attention import (
     laid_out,
     repeat_heads,
     visible_keys,
+    with_clean_padding,
 )
 from torch_kernels.ops._operands import aligned
 
@@ -25,10 +26,10 @@ _FEW_SCORES = 2**18
 
 def attend_fused(call: Call) -> Tensor:
     """Runs `call` under PyTorch's autograd, with what SDPA cannot express turned into a mask."""
-    q, k, v, bias = call.q, call.k, call.v, call.bias
-    if any(tensor.numel() == 0 for tensor in (q, k, v)) or _trains_only_the_bias(call):
+    if any(tensor.numel() == 0 for tensor in call[:3]) or _trains_only_the_bias(call):
         return attend(call)
 
+    (q, k, v), bias = with_clean_padding(call)[:3], call.bias
     scale = float(default_scale(q)) if call.scale is None else call.scale
     if scale <= 0:  # The kernels would scale a masked score's minus infinity too.
         q, scale = (-q, -scale) if scale < 0 else (q * 0, 1.0)

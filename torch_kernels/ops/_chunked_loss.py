@@ -53,7 +53,7 @@ def chunked_gradients(
     transposed: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     wide, classes = wide_dtype(x), weight.shape[0]
-    rows, targets = as_matrix(x), target.reshape(-1)
+    rows, targets = as_matrix(x), target.reshape(-1).long()
     counted = is_counted(targets, ignore_index)
     _check_range(targets, counted, classes, ignore_index)
 

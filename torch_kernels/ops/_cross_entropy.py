@@ -8,6 +8,7 @@ from torch_kernels.ops._layer import absent, weight_backward_reference
 
 # Schemas take integers because the stable ABI leaks strings.
 NO_REDUCTION, MEAN, SUM = range(3)
+TARGET_DTYPES = torch.int64, torch.int32, torch.uint8
 
 
 def wide_dtype(x: Tensor) -> torch.dtype:
@@ -15,7 +16,7 @@ def wide_dtype(x: Tensor) -> torch.dtype:
 
 
 def is_counted(target: Tensor, ignore_index: int) -> Tensor:
-    # Compared with int32 targets, a larger ignore_index would wrap around.
+    # Compared with narrow targets, a larger ignore_index would wrap around.
     return target.long() != ignore_index
 
 
@@ -50,10 +51,10 @@ def reduce_losses(losses: Tensor, counted: Tensor, reduction: int, dtype: torch.
 
 def check_target(x: Tensor, target: Tensor) -> None:
     """For `torch.func` and shape inference, which do not pass through the core's checks."""
-    if target.dtype not in (torch.int64, torch.int32) or target.shape != x.shape[:-1]:
+    if target.dtype not in TARGET_DTYPES or target.shape != x.shape[:-1]:
         raise RuntimeError(
             f"linear_cross_entropy: target is {target.dtype} of shape {list(target.shape)}, "
-            f"but needs int64 or int32 and the shape {list(x.shape[:-1])}"
+            f"but needs int64, int32 or uint8 and the shape {list(x.shape[:-1])}"
         )
 
 

@@ -16,6 +16,7 @@ _DLPACK_DTYPES = {
     torch.float32: (2, 32, 1),
     torch.int32: (0, 32, 1),
     torch.int64: (0, 64, 1),
+    torch.uint8: (1, 8, 1),
     torch.bool: (6, 8, 1),
     torch.float8_e4m3fn: (10, 8, 1),
 }

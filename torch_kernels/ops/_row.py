@@ -81,8 +81,12 @@ class NativeRow(Row):
             return _below_autograd(self.fallback, *args)
 
         def when_declined(*args: Any) -> Any:
-            _warn_if_cuda_is_unusable(args[0])
-            return _below_autograd(self.fallback, *args)
+            try:
+                _warn_if_cuda_is_unusable(args[0])
+                return _below_autograd(self.fallback, *args)
+            except Exception as error:
+                _native.pass_to_binding(str(error), isinstance(error, torch.OutOfMemoryError))
+                raise
 
         library.impl(self.op, on_other_devices, "CompositeExplicitAutograd")
         library.impl(self._reference_op, when_declined, "CompositeExplicitAutograd")

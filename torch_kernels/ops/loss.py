@@ -44,7 +44,7 @@ def linear_cross_entropy(
     Args:
         x: The input, `(..., in_features)`. The weight and the bias have its dtype.
         weight: `(classes, in_features)`.
-        target: Each row's class, `(...)`, as int64 or int32.
+        target: Each row's class, `(...)`, as int64, int32 or uint8.
         bias: `(classes,)`.
         ignore_index: Rows with this target add nothing to the loss, the count or the gradients.
         reduction: `"mean"` or `"sum"`, which form the gradients in the forward pass if any are

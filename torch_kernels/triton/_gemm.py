@@ -41,7 +41,7 @@ def launch_gemm(product: Product, config: GemmConfig) -> None:
     target = Tiled(out, [1, config.block_m, store_n]) if tma_stores else out
     if c is not None or not tma_stores:
         options["num_stages"] -= 1  # Blocks read or written through pointers need its memory.
-    programs = torch.sym_min(tiles, config.programs_per_sm * _gpu.describe(out.device).sm_count)
+    programs = torch.sym_min(tiles, config.programs_per_sm * _gpu.usable_sms(out.device))
     wrap_triton(persistent_gemm, out, programs)(
         *(tiled_a, tiled_b, target, *common, batches, a.shape[0], b.shape[0]),
         A_TRANSPOSED=a_is_transposed,

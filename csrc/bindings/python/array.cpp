@@ -30,7 +30,8 @@ py::capsule to_capsule(const Array& array) {
   managed.manager_ctx = owned.get();
   managed.deleter = [](Managed* self) { delete static_cast<Export*>(self->manager_ctx); };
   if constexpr (std::is_same_v<Managed, DLManagedTensorVersioned>) {
-    managed.version = {DLPACK_MAJOR_VERSION, 0};  // nothing here is newer than 1.0
+    // The oldest that can describe the array: FP8 came with 1.1.
+    managed.version = {1, array.layout.dtype.code == kDLFloat8_e4m3fn ? 1u : 0u};
   }
 
   const PyCapsule_Destructor delete_unless_consumed = [](PyObject* capsule) {

@@ -14,6 +14,8 @@
 #include <utility>
 
 #include "bindings/torch/convert.h"
+#include "kernels/common/error.h"
+#include "ops/binding_api.h"
 
 namespace tk::torch_binding {
 namespace {
@@ -27,8 +29,20 @@ constexpr char kNamespace[] = "Kernels";
 // Without the Python package, which sets this, there is no reference to fall back on.
 std::atomic<bool> references_registered{false};
 
+// The stable ABI drops what a reference raises, so the Python package leaves it here.
+struct Failure {
+  TkStatus status = TK_INTERNAL_ERROR;
+  std::string message = "PyTorch's implementation failed, and printed the cause above";
+};
+thread_local Failure reference_failure;
+
+[[noreturn]] void raise(TkStatus status, const std::string& message) {
+  if (status == TK_OUT_OF_MEMORY) torch_abi::throw_out_of_memory(message);
+  throw std::runtime_error(message);
+}
+
 void raise_on(TkStatus status) {
-  if (status != TK_OK) throw std::runtime_error(tk_last_error());
+  if (status != TK_OK) raise(status, tk_last_error());
 }
 
 std::string companion_name(const TkOp& op, const char* suffix) {
@@ -53,10 +67,8 @@ void call_reference(const TkOp& op, BoxedArguments& arguments, Value* stack) {
   const std::string name = std::string(kNamespace) + "::" + companion_name(op, "_reference");
   arguments.release();
   if (cpu().torch_call_dispatcher(name.c_str(), "", stack, torch_abi::kTargetVersion) != 0) {
-    // The stable ABI drops the exception, but the arguments have passed our checks.
-    throw std::runtime_error(std::string(op.name) +
-                             ": PyTorch's implementation failed, most likely with CUDA out of "
-                             "memory. It printed the cause above");
+    const Failure failure = std::exchange(reference_failure, {});
+    raise(failure.status, concat(op.name, ": ", failure.message));
   }
 }
 
@@ -75,16 +87,15 @@ void run(const TkOp& op, Value* stack) {
   for (int i = 0; i < op.output_count; ++i) {
     outputs[i] = allocate(plan.outputs[i], device, descriptors[i]);
     if (!outputs[i]) {
-      // Batch-size finders look for these words.
-      throw std::runtime_error(std::string(op.name) + ": CUDA out of memory. The output does not " +
-                               "fit; PyTorch printed the details above");
+      raise(TK_OUT_OF_MEMORY, concat(op.name, ": ", kOutOfMemory,
+                                     "The output does not fit; PyTorch printed the details above"));
     }
   }
   Scratch scratch{device, nullptr};
   TkContext context{nullptr, Scratch::allocate_bytes, &scratch, 0};
   check(torch_abi::cuda().aoti_torch_get_current_cuda_stream(device.device_id, &context.stream),
         "finding the current stream");
-  raise_on(tk_run(&op, arguments.values(), descriptors, &context));
+  raise_on(tk_private_run_asserting(&op, arguments.values(), descriptors, &context));
   for (int i = 0; i < op.output_count; ++i) {
     stack[i] = reinterpret_cast<Value>(outputs[i].release());
   }
@@ -189,3 +200,8 @@ void register_ops() {
 
 }  // namespace
 }  // namespace tk::torch_binding
+
+extern "C" TK_API void tk_private_reference_failed(bool is_out_of_memory, const char* message) {
+  tk::torch_binding::reference_failure = {is_out_of_memory ? TK_OUT_OF_MEMORY : TK_INTERNAL_ERROR,
+                                          message};
+}

@@ -1,9 +1,16 @@
 #include "bindings/torch/stable_abi.h"
 
+#include <cxxabi.h>
 #include <dlfcn.h>
 
 #include <stdexcept>
 #include <string>
+
+// Only their type_info is used, which a handler matches by name. torch does not export its own.
+namespace c10 {
+struct Error : std::exception {};
+struct OutOfMemoryError : Error {};
+}  // namespace c10
 
 namespace tk::torch_abi {
 namespace {
@@ -55,6 +62,27 @@ void check(Status status, const char* action) {
     throw std::runtime_error(std::string("torch_kernels: PyTorch failed at ") + action +
                              "; it printed the cause above");
   }
+}
+
+void throw_out_of_memory(const std::string& message) {
+  // c10::OutOfMemoryError adds no member to c10::Error, which takes about 130 bytes.
+  constexpr char kConstructor[] =
+      "_ZN3c105ErrorC1ENS_14SourceLocationENSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE";
+  constexpr size_t kAmpleBytes = 1024;
+  struct SourceLocation {
+    const char *function, *file;
+    uint32_t line;
+  };
+
+  void* torch = dlopen(kCpuLibrary, RTLD_LAZY | RTLD_NOLOAD);
+  const auto construct =
+      reinterpret_cast<void (*)(void*, SourceLocation, std::string)>(dlsym(torch, kConstructor));
+  dlclose(torch);
+  if (construct == nullptr) throw std::runtime_error(message);
+  void* error = abi::__cxa_allocate_exception(kAmpleBytes);
+  construct(error, {__func__, "torch_kernels", 0}, message);
+  abi::__cxa_throw(error, const_cast<std::type_info*>(&typeid(c10::OutOfMemoryError)),
+                   [](void* thrown) { static_cast<std::exception*>(thrown)->~exception(); });
 }
 
 }  // namespace tk::torch_abi

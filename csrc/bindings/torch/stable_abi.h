@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string>
 
 struct AtenTensorOpaque;
 class TorchLibraryOpaque;
@@ -80,5 +81,9 @@ const CpuFunctions& cpu();
 const CudaFunctions& cuda();
 
 void check(Status status, const char* action);
+
+// Throws what Python sees as torch.OutOfMemoryError. This alone is outside the stable ABI: under a
+// torch that lacks the symbols, it throws a std::runtime_error.
+[[noreturn]] void throw_out_of_memory(const std::string& message);
 
 }  // namespace tk::torch_abi

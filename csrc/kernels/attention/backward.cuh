@@ -159,6 +159,13 @@ class BackwardKernel {
       key_grads.clear();
       value_grads.clear();
       if (!job.is_empty) {
+        if (const int first_key = job.tile * kBlockKeys;
+            problem_.visibility.ends_within(job.band, first_key, kBlockKeys)) {
+#pragma unroll 1
+          for (auto* tile : {&shared_.keys[job_stage], &shared_.values[job_stage]}) {
+            tile->clear_rows(job.band.keys - first_key, warp / kWarpsPerWarpgroup);
+          }
+        }
 #pragma unroll 1
         while (!(run_step(job_stage, warp, key_grads, value_grads) & kLast)) {
         }

@@ -211,6 +211,10 @@ class ForwardKernel {
       weights.assign(scores);
     }
 
+    if (const int first_key = tile.index * kBlockKeys;
+        problem_.visibility.ends_within(job.band, first_key, kBlockKeys)) {
+      shared_.stages[stage].clear_rows(job.band.keys - first_key, warpgroup);
+    }
     const JobOrder::Position position = finish_with_queries(job_stage);
     start_accumulating(out, weights, shared_.stages[stage].columns_from(0));
     await_products<0>(out, weights);

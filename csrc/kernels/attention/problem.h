@@ -64,6 +64,12 @@ struct Visibility {
     return given < 0 ? 0 : given < keys ? static_cast<int>(given) : keys;
   }
 
+  // Whether a cache's unused part begins between these keys. It may hold NaNs, which a weight of
+  // zero does not hide.
+  TK_HOST_DEVICE bool ends_within(const Band& band, int first, int count) const {
+    return band.keys < keys && first < band.keys && band.keys < first + count;
+  }
+
   TK_HOST_DEVICE Band band(int batch) const { return band_of(length(batch)); }
 
   TK_HOST_DEVICE Band band_of(int length) const {

@@ -76,6 +76,18 @@ struct alignas(kSwizzlePeriodBytes) SharedTile {
     }
   }
 
+  // Zeroes the rows from `first` on. For a whole warpgroup, which may multiply them afterwards.
+  TK_DEVICE void clear_rows(int first, int warpgroup) {
+    constexpr int kRowVectors = kRowBytes / kVectorBytes, kFirstFreeBarrier = 4;
+#pragma unroll 1
+    for (int i = first * kRowVectors + threadIdx.x % kWarpgroupThreads; i < kRows * kRowVectors;
+         i += kWarpgroupThreads) {
+      for (auto& panel : panels) reinterpret_cast<uint4*>(panel)[i] = {};
+    }
+    cute::tma_store_fence();
+    cutlass::arch::NamedBarrier::sync(kWarpgroupThreads, kFirstFreeBarrier + warpgroup);
+  }
+
   // A wgmma operand, whose products run along the tile's columns, or else along its rows.
   template <bool kAlongColumns>
   struct Operand {

@@ -1,7 +1,7 @@
-#include <algorithm>
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
+#include <map>
 #include <mutex>
 #include <vector>
 
@@ -13,17 +13,6 @@ namespace tk {
 namespace {
 
 __global__ void occupancy_probe() {}
-
-int attribute(cudaDeviceAttr name, int ordinal) {
-  int value = 0;
-  check(cudaDeviceGetAttribute(&value, name, ordinal), "reading a device attribute");
-  return value;
-}
-
-int real_arch(int ordinal) {
-  return 10 * attribute(cudaDevAttrComputeCapabilityMajor, ordinal) +
-         attribute(cudaDevAttrComputeCapabilityMinor, ordinal);
-}
 
 int effective_arch(int real_arch) {
   const char* forced = std::getenv("TORCH_KERNELS_ARCH");
@@ -38,79 +27,66 @@ int effective_arch(int real_arch) {
   return arch;
 }
 
-int count_clusters(int size, int shared_bytes) {
-  cudaLaunchAttribute cluster{};
-  cluster.id = cudaLaunchAttributeClusterDimension;
-  cluster.val.clusterDim = {static_cast<unsigned>(size), 1, 1};
-  const cudaLaunchConfig_t config{dim3(size), dim3(128), static_cast<size_t>(shared_bytes),
-                                  nullptr,    &cluster,  1};
-  int count = 0;
-  check(cudaOccupancyMaxActiveClusters(&count, occupancy_probe, &config), "counting clusters");
-  return count;
+// The driver may be unable to compile our PTX, for its age or for a missing part.
+bool can_load_kernels() {
+  cudaFuncAttributes attributes;
+  switch (const cudaError_t status = cudaFuncGetAttributes(&attributes, occupancy_probe)) {
+    case cudaErrorUnsupportedPtxVersion:
+    case cudaErrorNoKernelImageForDevice:
+    case cudaErrorJitCompilerNotFound:
+    case cudaErrorJitCompilationDisabled:
+      cudaGetLastError();
+      return false;
+    default:
+      check(status, "loading the kernels");
+      return true;
+  }
+}
+
+// Of the SMs that `stream` may use.
+void count_clusters(Device& device, void* stream) {
+  device.max_clusters[1] = device.sm_count;
+  if (device.arch != 90) return;
+  const int whole_sm = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device.ordinal);
+  check(
+      cudaFuncSetAttribute(occupancy_probe, cudaFuncAttributeMaxDynamicSharedMemorySize, whole_sm),
+      "raising the shared memory limit");
+  for (unsigned size = 2; size <= kMaxClusterSize; ++size) {
+    cudaLaunchAttribute cluster{};
+    cluster.id = cudaLaunchAttributeClusterDimension;
+    cluster.val.clusterDim = {size, 1, 1};
+    const cudaLaunchConfig_t config{
+        dim3(size), dim3(128), static_cast<size_t>(whole_sm), static_cast<cudaStream_t>(stream),
+        &cluster,   1};
+    check(cudaOccupancyMaxActiveClusters(&device.max_clusters[size], occupancy_probe, &config),
+          "counting clusters");
+  }
 }
 
 Device describe(int ordinal) {
-  Device device{};
-  device.ordinal = ordinal;
-  device.arch = effective_arch(real_arch(ordinal));
-  device.sm_count = attribute(cudaDevAttrMultiProcessorCount, ordinal);
-  device.max_clusters[1] = device.sm_count;
-  if (device.arch == 90) {
-    const DeviceGuard guard(ordinal);
-    const int whole_sm = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, ordinal);
-    check(cudaFuncSetAttribute(occupancy_probe, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               whole_sm),
-          "raising the shared memory limit");
-    for (int size = 2; size <= kMaxClusterSize; ++size) {
-      device.max_clusters[size] = count_clusters(size, whole_sm);
-    }
+  Device device{ordinal, effective_arch(real_arch(ordinal)),
+                device_attribute(cudaDevAttrMultiProcessorCount, ordinal)};
+  if (device.arch < kOldestArch) {
+    device.failure = "the kernels need an sm_80 or newer GPU";
+  } else if (const DeviceGuard guard(ordinal); !can_load_kernels()) {
+    device.failure = "the driver cannot compile this build's PTX for the GPU; update the driver";
   }
   return device;
 }
 
-struct Machine {
-  int device_count = 0;
-  std::string failure;
-};
-
-const Machine& machine() {
-  static const Machine probed = [] {
-    Machine result;
-    const cudaError_t status = cudaGetDeviceCount(&result.device_count);
-    if (status == cudaSuccess) return result;
-    result.device_count = 0;
-    int driver_version = 0;
-    if (cudaDriverGetVersion(&driver_version) != cudaSuccess || driver_version == 0) {
-      result.failure = "no NVIDIA driver was found; the kernels need an NVIDIA GPU and its driver";
-    } else if (status == cudaErrorInsufficientDriver) {
-      result.failure = concat("this build uses CUDA ", CUDART_VERSION / 1000,
-                              " but the driver supports CUDA ", driver_version / 1000,
-                              "; update the driver, or reinstall with CUDA_HOME set to a ", "CUDA ",
-                              driver_version / 1000, " toolkit");
-    } else {
-      result.failure = concat("CUDA could not start (", cudaGetErrorString(status),
-                              "); check nvidia-smi and CUDA_VISIBLE_DEVICES");
-    }
-    return result;
-  }();
-  return probed;
+// Fewer than the card has in a green context, or under a limit of MPS.
+int sm_count_of([[maybe_unused]] CUcontext context, const Device& card) {
+#if CUDA_VERSION >= 12040
+  if (driver().get_resource != nullptr) {
+    CUdevResource resource;
+    check(driver().get_resource(context, &resource, CU_DEV_RESOURCE_TYPE_SM), "counting SMs");
+    return resource.sm.smCount;
+  }
+#endif
+  return card.sm_count;
 }
 
 }  // namespace
-
-int cuda_runtime_version() { return CUDART_VERSION; }
-
-const char* cuda_failure() {
-  return machine().failure.empty() ? nullptr : machine().failure.c_str();
-}
-
-int newest_arch() {
-  int newest = 0;
-  for (int ordinal = 0; ordinal < machine().device_count; ++ordinal) {
-    newest = std::max(newest, real_arch(ordinal));
-  }
-  return newest;
-}
 
 const Device& query_device(int ordinal) {
   struct Slot {
@@ -118,8 +94,8 @@ const Device& query_device(int ordinal) {
     std::atomic<bool> known{false};
     Device device;
   };
-  static std::vector<Slot> slots(machine().device_count);
-  if (ordinal < 0 || ordinal >= machine().device_count) {
+  static std::vector<Slot> slots(gpu_count());
+  if (ordinal < 0 || ordinal >= gpu_count()) {
     reject("the tensors are on cuda:", ordinal, ", but there are ", slots.size(), " GPUs");
   }
   Slot& slot = slots[ordinal];
@@ -129,6 +105,28 @@ const Device& query_device(int ordinal) {
     slot.known.store(true, std::memory_order_release);
   }
   return slot.device;
+}
+
+const Device& share_of(const Device& card, void* stream) {
+  // Contexts come and go, and a later one may get the same handle, but never the same id.
+  constexpr size_t kRememberedContexts = 64;
+  thread_local std::map<unsigned long long, const Device*> by_context;
+  CUcontext context = nullptr;
+  unsigned long long id = 0;
+  check(driver().get_stream_context(static_cast<CUstream>(stream), &context),
+        "finding the stream's context");
+  check(driver().get_context_id(context, &id), "identifying the stream's context");
+  if (const auto found = by_context.find(id); found != by_context.end()) return *found->second;
+
+  Device share = card;
+  share.sm_count = sm_count_of(context, card);
+  count_clusters(share, stream);
+  static std::mutex mutex;
+  static auto& shares = *new std::map<std::pair<int, decltype(share.max_clusters)>, Device>;
+  const std::lock_guard lock(mutex);
+  const Device& kept = shares.try_emplace({card.ordinal, share.max_clusters}, share).first->second;
+  if (by_context.size() == kRememberedContexts) by_context.clear();
+  return *(by_context[id] = &kept);
 }
 
 DeviceGuard::DeviceGuard(int ordinal) {

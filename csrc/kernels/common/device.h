@@ -23,7 +23,8 @@ struct Device {
   int sm_count;
   // By cluster size, how many one-block-per-SM clusters fit at once. Clusters cannot span GPCs,
   // so this is often less than sm_count / size.
-  std::array<int, kMaxClusterSize + 1> max_clusters;
+  std::array<int, kMaxClusterSize + 1> max_clusters{};
+  const char* failure = nullptr;  // why no kernel can run on it
 };
 
 // Where a call's kernels go.
@@ -37,10 +38,20 @@ int cuda_runtime_version();
 // Null when there is a usable driver and GPU.
 const char* cuda_failure();
 
-// The highest compute capability among the GPUs, such as 90; 0 if there is none.
+int gpu_count();
+
+// The compute capability, such as 90.
+int real_arch(int ordinal);
+
+// The highest among the GPUs that this build has code for; 0 if there is none. Unless the machine
+// has GPUs of several kinds it does not start CUDA, which a forked process could then not use.
 int newest_arch();
 
+// The whole card, without its counts of clusters.
 const Device& query_device(int ordinal);
+
+// The part of the current device that `stream` may use. Equal parts are one object, for good.
+const Device& share_of(const Device& card, void* stream);
 
 // Makes a device current for a scope. It also gives a fresh thread the context that the driver's
 // functions need.

@@ -10,10 +10,17 @@ namespace tk {
 void check(cudaError_t status, const char* action);
 void check(CUresult status, const char* action);
 
+int device_attribute(cudaDeviceAttr name, int ordinal);
+
 struct Driver {
   decltype(&cuCtxGetCurrent) get_context;
   decltype(&cuCtxSetCurrent) set_context;
   decltype(&cuCtxGetDevice) get_device;
+  decltype(&cuCtxGetId) get_context_id;
+  decltype(&cuStreamGetCtx) get_stream_context;
+#if CUDA_VERSION >= 12040
+  decltype(&cuCtxGetDevResource) get_resource;  // null under an older driver
+#endif
   decltype(&cuGetErrorString) error_string;
   decltype(&cuTensorMapEncodeTiled) encode_tensor_map;
   decltype(&cuTensorMapEncodeIm2col) encode_window_map;

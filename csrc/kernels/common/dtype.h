@@ -13,6 +13,7 @@ enum class DType : uint8_t {
   kInt64,
   kBool,
   kFloat8,
+  kUInt8,
 };
 
 // kFloat8 is e4m3. It only stores operands, so it does not count.
@@ -24,7 +25,7 @@ constexpr bool is_half(DType dtype) {
 
 constexpr int size_of(DType dtype) {
   if (is_half(dtype)) return 2;
-  if (dtype == DType::kBool || dtype == DType::kFloat8) return 1;
+  if (dtype == DType::kBool || dtype == DType::kFloat8 || dtype == DType::kUInt8) return 1;
   return dtype == DType::kFloat32 || dtype == DType::kInt32 ? 4 : 8;
 }
 

@@ -19,6 +19,9 @@ class Error : public std::runtime_error {
   TkStatus status_;
 };
 
+// Batch-size finders look for these words, full stop included.
+constexpr char kOutOfMemory[] = "CUDA out of memory. ";
+
 template <class... Parts>
 std::string concat(const Parts&... parts) {
   std::ostringstream text;

@@ -38,9 +38,7 @@ void allow_all_shared_memory(const Device& device) {
   static std::atomic<uint64_t> done_by_ordinal{0};
   const uint64_t bit = device.ordinal < 64 ? uint64_t{1} << device.ordinal : 0;
   if (done_by_ordinal.load(std::memory_order_acquire) & bit) return;
-  int limit = 0;
-  check(cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device.ordinal),
-        "reading the shared memory limit");
+  const int limit = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device.ordinal);
   check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit),
         "raising the shared memory limit");
   done_by_ordinal.fetch_or(bit, std::memory_order_release);

@@ -3,7 +3,6 @@
 
 #include "kernels/common/launch.cuh"
 #include "kernels/gemm/epilogue.cuh"
-#include "kernels/gemm/tile_queue.cuh"
 
 namespace tk::gemm {
 
@@ -12,7 +11,6 @@ struct GroupTable {
   int starts[kMaxGroups + 2];
   // For groups along M, whose row tiles are numbered through.
   int first_tiles[kMaxGroups + 2];
-  TileSlots slots;
 
   // For the whole block. A row tile has `tile_rows` rows.
   TK_DEVICE void fill(const GroupedParams& params, int tile_rows) {
@@ -67,7 +65,7 @@ struct GroupTable {
   }
 
   TK_DEVICE Work work_in_depth(const GroupedParams& params, int tile) const {
-    if (tile >= params.schedule.order.count()) return {-1};
+    if (tile < 0) return {-1};
     return {tile, 0, blocks(params.schedule.order.position(tile).batch)};
   }
 

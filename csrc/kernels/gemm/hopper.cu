@@ -11,7 +11,7 @@
 namespace tk::gemm {
 namespace {
 
-constexpr size_t kCounterBytes = round_up(sizeof(TileCounter::State), kScratchAlignment);
+constexpr size_t kCounterBytes = round_up(sizeof(JobCounter::State), kScratchAlignment);
 
 // The memory through which the warps of cut tiles hand over their sums.
 struct PartialsLayout {
@@ -60,7 +60,7 @@ class HopperGemm {
 
   size_t scratch_bytes() const {
     size_t bytes = partials().bytes() + row_sum_partials().bytes();
-    if (gemm_.fusion == Fusion::kGroupedRows) bytes += kCounterBytes;
+    if (plan_.draws_jobs) bytes += kCounterBytes;
     for (int i = 0; i < gemm_.part_count; ++i) {
       bytes += (a_[i] ? a_[i]->scratch_bytes() : 0) + (b_[i] ? b_[i]->scratch_bytes() : 0);
     }
@@ -271,9 +271,9 @@ class HopperGemm {
       params.rows = kForm == kGroupedRows ? first_.m : first_.k;
       params.band = config_.band;
     }
-    if constexpr (kForm == kGroupedRows) {
+    if (plan_.draws_jobs) {
       char* state = std::exchange(scratch_, scratch_ + kCounterBytes);
-      params.counter = {reinterpret_cast<TileCounter::State*>(state), next_token()};
+      params.counter = {reinterpret_cast<JobCounter::State*>(state), next_token()};
     }
     if constexpr (kForm == kScaled) {
       params.row_scales = gemm_.row_scales;

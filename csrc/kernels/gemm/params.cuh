@@ -26,6 +26,17 @@ struct Partials {
   uint64_t token;
 };
 
+// How many jobs have been drawn: see WorkDealer. The flag says that the count has been reset, and
+// works as those of Partials do.
+struct JobCounter {
+  struct State {
+    uint64_t flag;
+    int drawn;
+  };
+  State* state;  // null for fixed rounds
+  uint64_t token;
+};
+
 struct KernelParams {
   OperandLayout a, b;
   int m, n;
@@ -47,6 +58,7 @@ struct PersistentParams : KernelParams {
   bool accumulates;  // TMA adds to `out`, in place of an addend
   int cluster_m, cluster_n;
   TileSchedule schedule;
+  JobCounter counter;
   Partials partials;
   RowSums row_sums;
   Partials row_sum_partials;
@@ -66,19 +78,7 @@ struct GradientParams : PersistentParams {
   CUtensorMap hidden_map;
 };
 
-// How many tiles have been drawn: see TileDealer. The flag says that the count has been reset, and
-// works as those of Partials do.
-struct TileCounter {
-  struct State {
-    uint64_t flag;
-    int drawn;
-  };
-  State* state;
-  uint64_t token;
-};
-
 struct GroupedParams : PersistentParams {
-  TileCounter counter;
   Groups groups;
   int rows;  // that the groups divide
   int band;

@@ -13,6 +13,7 @@
 #include "kernels/gemm/partials.cuh"
 #include "kernels/gemm/row_sums.cuh"
 #include "kernels/gemm/scaled.cuh"
+#include "kernels/gemm/work_queue.cuh"
 
 namespace tk::gemm {
 
@@ -30,6 +31,7 @@ class PersistentKernel {
     uint8_t staging[Tile::kConsumers * kWarpsPerWarpgroup][kBuffers * kChunkBytes];
     StageBarriers barriers[Tile::kStages];
     LoadBarriers load_barriers[Tile::kConsumers * kWarpsPerWarpgroup];
+    WorkSlots slots;
     std::conditional_t<(kForm & kGrouped) != 0, GroupTable, char> groups;
   };
   static_assert(sizeof(Shared) <= kHopperSharedBytes);
@@ -42,22 +44,19 @@ class PersistentKernel {
   TK_DEVICE void run() {
     const int warp = warp_index();
 
-    if (warp == 1 && cute::elect_one_sync()) {
-      if constexpr (kForm == kGroupedRows) {
-        shared_.groups.slots.initialise((1 + Tile::kConsumers * kWarpsPerWarpgroup) *
-                                        cluster_size());
-      }
-      pipeline_.initialise(kWarpsPerTile + (sums_rows() ? kSummingWarps : 0));
-    }
+    const int summers = sums_rows() ? kSummingWarps : 0;
+    if (warp == 1 && cute::elect_one_sync()) pipeline_.initialise(kWarpsPerTile + summers);
     if (warp == 2 && cute::elect_one_sync()) prefetch_descriptors();
+    if (warp == kDealingWarp && cute::elect_one_sync()) {
+      shared_.slots.initialise((1 + Tile::kConsumers * kWarpsPerWarpgroup + summers) *
+                               cluster_size());
+    }
     let_next_kernel_start();
     if constexpr (kForm & kGrouped) shared_.groups.fill(params_, Tile::kM * params_.cluster_m);
-    if constexpr (kForm == kGroupedRows) {
-      const int worker = cute::cluster_id_in_grid().x;
-      const int first = worker < shared_.groups.tile_count(params_) ? worker : -1;
-      // Unless it is known to be uniform, the main loop loses its uniform registers.
-      dealt_ = TileReader(__shfl_sync(kAllLanes, first, 0));
-    }
+    const int worker = cute::cluster_id_in_grid().x;
+    // Unless it is known to be uniform, the main loop loses its uniform registers.
+    const bool is_idle = kForm == kGroupedRows && __shfl_sync(kAllLanes, worker >= job_count(), 0);
+    dealt_ = WorkReader(is_idle ? -1 : worker);
     if (warp < kWarpsPerWarpgroup) {
       // Found while the barriers are set up: the first load waits for both.
       const Work first = work(0);
@@ -65,9 +64,10 @@ class PersistentKernel {
       wait_for_barriers();
       if constexpr (kNeedsMoreRegisters) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
       if (warp == 0) {
-        const bool is_idle = kForm == kGroupedRows && first.tile < 0;
         if (!is_idle && cute::elect_one_sync()) run_producer(first, origin);
-      } else if (sums_rows() && warp <= kSummingWarps) {
+      } else if (warp == kDealingWarp) {
+        if (!is_idle && cute::block_rank_in_cluster() == 0 && cute::elect_one_sync()) run_dealer();
+      } else if (sums_rows()) {
         run_summer(warp - 1);
       }
     } else {
@@ -79,14 +79,13 @@ class PersistentKernel {
 
  private:
   static constexpr bool kPingPong = Tile::kKind == Kind::kPingPong;
-  // The other warpgroup's tile is not yet drawn when this one starts.
-  static constexpr bool kAlwaysGivesTurn = kPingPong && kForm == kGroupedRows;
+  static constexpr int kDealingWarp = 1 + kSummingWarps;
   static constexpr int kWarpsPerTile = Tile::kWarpgroupsPerTile * kWarpsPerWarpgroup;
   static constexpr int kRowsPerWarpgroup = Tile::kM / Tile::kWarpgroupsPerTile;
   // Named barriers 0 and 1 give the ping-pong warpgroups their turns.
   static constexpr int kSetUpBarrier = 2;
 
-  // A cluster draws its next tile late, but so that the wait leaves no gap between the loads.
+  // Tiles of unequal cost are drawn late, but so that the wait leaves no gap between the loads.
   static constexpr int kBlocksAfterDraw = 4;
 
   static constexpr int kProducerRegisters = 40;
@@ -114,16 +113,21 @@ class PersistentKernel {
   TK_DEVICE int rank_m() const { return cute::block_rank_in_cluster() & (params_.cluster_m - 1); }
   TK_DEVICE int rank_n() const { return cute::block_rank_in_cluster() >> (params_.cluster_m - 1); }
 
+  TK_DEVICE int job_count() const {
+    if constexpr (kForm == kGroupedRows) return shared_.groups.tile_count(params_);
+    return params_.schedule.jobs();
+  }
+
   // For a whole warp, or else for the producer.
   template <bool kIsWarp = true>
   TK_DEVICE Work work(int step) {
-    const int worker = cute::cluster_id_in_grid().x;
+    const int index = dealt_.index<kIsWarp>(shared_.slots, step);
     if constexpr (kForm == kGroupedRows) {
-      return shared_.groups.work_on_rows(params_, dealt_.tile<kIsWarp>(shared_.groups.slots, step));
+      return shared_.groups.work_on_rows(params_, index);
     } else if constexpr (kForm == kGroupedDepth) {
-      return shared_.groups.work_in_depth(params_, worker + step * params_.schedule.workers);
+      return shared_.groups.work_in_depth(params_, index);
     } else {
-      return params_.schedule.work(worker, step);
+      return params_.schedule.work(index);
     }
   }
 
@@ -251,39 +255,31 @@ class PersistentKernel {
                    }
                  });
     wait_for_previous_kernel();
-    const bool deals = kForm == kGroupedRows && cute::block_rank_in_cluster() == 0;
-    if constexpr (kForm == kGroupedRows) {
-      if (deals) dealer().start();
-    }
     const auto load = [&](int first_block, int block_count) {
       for_each_run(origin, first_block, block_count,
                    [&](const auto& left, const auto& right, int first, int count) {
                      produce(pipeline_, shared_.stages, left, right, first, count);
                    });
     };
-    int step = 1;
 #pragma unroll 1
-    for (;; ++step) {
+    for (int step = 1;; ++step) {
+      int early_blocks = 0;
       if constexpr (kForm == kGroupedRows) {
-        const int last_blocks = min(next.block_count, kBlocksAfterDraw);
-        load(0, next.block_count - last_blocks);
-        if (deals) dealer().deal(step);
-        load(next.block_count - last_blocks, last_blocks);
-      } else {
-        load(next.first_block, next.block_count);
+        early_blocks = max(next.block_count - kBlocksAfterDraw, 0);
+        load(0, early_blocks);
       }
+      shared_.slots.ask_for_next();
+      load(next.first_block + early_blocks, next.block_count - early_blocks);
       next = work</*kIsWarp=*/false>(step);
       if (next.tile < 0) break;
       origin = tile_origin(next.tile);
     }
-    if constexpr (kForm == kGroupedRows) {
-      if (deals) dealer().drain(step);
-    }
     pipeline_.drain();
   }
 
-  TK_DEVICE TileDealer dealer() const {
-    return {params_, shared_.groups.slots, shared_.groups.tile_count(params_)};
+  TK_DEVICE void run_dealer() const {
+    wait_for_previous_kernel();
+    WorkDealer(params_, shared_.slots, job_count()).run();
   }
 
   TK_DEVICE void run_summer(int warp) {
@@ -349,7 +345,7 @@ class PersistentKernel {
     for (int step = kPingPong ? warpgroup : 0;; step += kPingPong ? 2 : 1) {
       const Work next = work(step);
       if (next.tile < 0) {
-        if (kAlwaysGivesTurn && step > 0 && work(step - 1).tile >= 0) await_turn(warpgroup);
+        if (kPingPong && step > 0 && work(step - 1).tile >= 0) await_turn(warpgroup);
         break;
       }
       WarpOrigin origin = tile_origin(next.tile);
@@ -362,7 +358,6 @@ class PersistentKernel {
         if (!next.contributes) epilogue.prepare_addend(origin);
       }
 
-      const bool gives_turn = kAlwaysGivesTurn || (kPingPong && work(step + 1).tile >= 0);
       if (kPingPong && step > 0) {
         pipeline_.skip(work(step - 1).block_count);
         await_turn(warpgroup);
@@ -370,7 +365,8 @@ class PersistentKernel {
 
       Sums sums;
       multiply(view, origin, sums, next.block_count, [&] {
-        if (gives_turn) give_turn(1 - warpgroup);
+        // Also after the last tile, which the dealer may not yet have shown to be the last.
+        if (kPingPong) give_turn(1 - warpgroup);
       });
 
       const WarpPartials<Sums> partials(
@@ -391,7 +387,7 @@ class PersistentKernel {
   const Params& params_;
   Shared& shared_;
   Pipeline pipeline_;
-  TileReader dealt_;
+  WorkReader dealt_;
 };
 
 // The tile's size is repeated in the name for the sake of profiles.

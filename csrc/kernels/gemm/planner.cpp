@@ -63,12 +63,15 @@ bool matches_only_skinny(const TkBlockSize& block) {
 }
 
 template <class Function>
-void for_each_skinny(const Workload& workload, Config config, Function&& function) {
+void for_each_skinny(const Workload& workload, const Device& device, Config config,
+                     Function&& function) {
   const Extents& extents = workload.extents;
   config.band = ceil_div(std::min<int64_t>(extents.m, kBandRows), config.tile().m);
   config.prefetch = 6;
   const int max_splits = std::clamp<int64_t>(ceil_div(extents.k, kBlockK), 1, kMaxClusterSize);
-  for (; config.splits <= max_splits; ++config.splits) function(config);
+  for (; config.splits <= max_splits && device.max_clusters[config.splits] > 0; ++config.splits) {
+    function(config);
+  }
 }
 
 template <class Function>
@@ -123,7 +126,7 @@ void for_each_candidate(const Workload& given, const Device& device, Function&& 
       workload = in_whole_tiles(given, {index});
       // A block size that the caller asks for must run, however poorly it suits the problem.
       if (suits_skinny(workload, tile) || matches_only_skinny(workload.block)) {
-        for_each_skinny(workload, {index}, rate);
+        for_each_skinny(workload, device, {index}, rate);
       }
       continue;
     }
@@ -148,11 +151,14 @@ Plan complete(Config config, const Workload& workload, const Device& device) {
     config.splits = 1;
     config.helped = 0;
   }
-  Plan plan{config, in_whole_tiles(workload, config).extents, {}, {}};
+  Plan plan{config, in_whole_tiles(workload, config).extents, {}, false, {}};
   if (config.tile().kind != Kind::kSkinny) {
     const int available = device.max_clusters[config.cluster_size()];
     plan.schedule = {plan.extents, config, available};
     if (workload.row_groups > 0) plan.schedule.workers = available;
+    plan.draws_jobs = workload.row_groups > 0 ||
+                      (workload.may_use_scratch && plan.schedule.jobs() > plan.schedule.workers &&
+                       !std::getenv("TK_STATIC"));
   }
   std::snprintf(plan.name, sizeof(plan.name), "gemm_sm90 %s", to_string(config).c_str());
   return plan;
@@ -277,7 +283,7 @@ const Plan& plan(const Workload& workload, const Device& device) {
                             workload.part_columns[3],
                             workload.row_groups,
                             workload.taps,
-                            device.ordinal};
+                            reinterpret_cast<intptr_t>(&device)};
   auto& [plans, forced] = planner;
   if (const auto found = plans.find(key); found != plans.end()) return found->second;
   if (plans.size() == Planner::kCapacity) plans.clear();

@@ -23,6 +23,7 @@ struct Plan {
   Config config;
   Extents extents;        // with each part rounded up to whole tiles
   TileSchedule schedule;  // all zero for a skinny tile
+  bool draws_jobs;        // from a counter in scratch memory, or else in fixed rounds
   char name[128];
 };
 

@@ -5,8 +5,9 @@
 // The workers left over become helpers and take several remainders each. Unlike in stream-K, all
 // tiles are cut at the same depths, so workers that share an operand still read it together.
 //
-// The worker with a tile's last equal piece adds the other pieces in a fixed order. It waits only
-// for lower-numbered workers, which never wait, so the grid need not be resident all at once.
+// A job is a whole tile, an equal piece, or a helper's remainders. The job with a tile's last equal
+// piece adds the others in a fixed order. It waits only for jobs with lower numbers, which never
+// wait. So any worker may take any job, in their order, and the grid need not be resident at once.
 #pragma once
 
 #include <algorithm>
@@ -78,7 +79,7 @@ struct TileSchedule {
   int workers;
   int whole_tiles, whole_rounds, cut_tiles;
   int helpers, remainder_blocks;
-  Divisor splits, by_cut_tiles;
+  Divisor splits, by_cut_tiles, by_workers;
 
   TileSchedule() = default;
 
@@ -98,21 +99,28 @@ struct TileSchedule {
     cut_tiles = slots_per_tile() > 0 ? last_round : 0;
     by_cut_tiles = Divisor(std::max(cut_tiles, 1));
     whole_tiles = order.count() - cut_tiles;
-    workers = std::max(std::min(whole_tiles, available), cut_tiles * splits.value() + helpers);
+    workers = std::max(std::min(whole_tiles, available), jobs() - whole_tiles);
+    by_workers = Divisor(workers);
     whole_rounds = ceil_div(whole_tiles, workers);
   }
 
   TK_HOST_DEVICE int slots_per_tile() const { return splits.value() - 1 + (helpers > 0); }
   int slots() const { return cut_tiles * slots_per_tile(); }
 
-  // The worker's piece of work number `step`.
-  TK_HOST_DEVICE Work work(int worker, int step) const {
-    const int whole = worker + step * workers;
-    if (whole < whole_tiles) return {whole, 0, k_blocks, 0, 0, false};
+  TK_HOST_DEVICE int jobs() const { return whole_tiles + cut_tiles * splits.value() + helpers; }
+
+  // A job's first work has its number for an index, and each further one `workers` more.
+  TK_HOST_DEVICE bool job_goes_on(int index) const {
+    return helpers > 0 && index >= whole_tiles && work(index + workers).tile >= 0;
+  }
+
+  TK_HOST_DEVICE Work work(int index) const {
+    if (index < whole_tiles) return {index, 0, k_blocks, 0, 0, false};
     constexpr Work kDone{-1, 0, 0, 0, 0, false};
     if (cut_tiles == 0) return kDone;
 
-    const int cut_step = step - whole_rounds;
+    const int cut_step = by_workers.quotient(index - whole_tiles);
+    const int worker = by_workers.remainder(index - whole_tiles);
     const int equal_blocks = k_blocks - remainder_blocks;
     const int last_piece = splits.value() - 1;
     if (worker < helpers) {

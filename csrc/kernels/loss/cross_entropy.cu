@@ -165,14 +165,13 @@ __global__ void __launch_bounds__(kMaxThreads)
     if (chunk.writes_gradient) row.write_zeros();
     return;
   }
-  if (target < 0 || target >= chunk.classes) {
-    assert(threadIdx.x > 0 &&
-           "linear_cross_entropy: a target is out of range for the weight's rows");
-    return;
+  const bool is_in_range = target >= 0 && target < chunk.classes;
+  if (chunk.asserts && threadIdx.x == 0) {
+    assert(is_in_range && "linear_cross_entropy: a target is out of range for the weight's rows");
   }
 
   // Read before the barrier in gather_statistics, after which it may be overwritten.
-  const float chosen = static_cast<float>(logits[target]);
+  const float chosen = is_in_range ? static_cast<float>(logits[target]) : NAN;
   const float weight = chunk.grad_losses.data ? read<float>(chunk.grad_losses, index) : 1;
   const Statistics<T> statistics = row.gather_statistics();
   const float smoothing = chunk.label_smoothing;
@@ -186,7 +185,8 @@ __global__ void __launch_bounds__(kMaxThreads)
     chunk.losses[index] = {loss, true};
   }
   if (chunk.writes_gradient) {
-    row.write_gradient(statistics, target, smoothing, chunk.gradient_scale * weight);
+    row.write_gradient(statistics, target, smoothing,
+                       is_in_range ? chunk.gradient_scale * weight : NAN);
   }
 }
 

@@ -32,6 +32,7 @@ struct LogitsChunk {
   int classes;
   PerRow target;
   int64_t ignore_index;
+  bool asserts;  // that each target is in range; otherwise a bad one's row is NaN
   float label_smoothing;
   bool writes_gradient;
   float gradient_scale;

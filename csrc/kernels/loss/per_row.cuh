@@ -26,6 +26,8 @@ TK_DEVICE void with_value(const PerRow& values, uint32_t row, Function&& functio
       return function(static_cast<double*>(values.data)[offset]);
     case DType::kInt32:
       return function(static_cast<int32_t*>(values.data)[offset]);
+    case DType::kUInt8:
+      return function(static_cast<uint8_t*>(values.data)[offset]);
     default:
       return function(static_cast<int64_t*>(values.data)[offset]);
   }

@@ -64,7 +64,7 @@ std::vector<Array> launch(Call call) {
   TkPlan plan;
   raise_unless_ok(tk_plan(call.op, call.values.data(), &plan));
 
-  const auto finished = std::make_shared<Event>();
+  const auto finished = std::make_shared<Event>(call.device);
   std::vector<Array> outputs(call.op->output_count);
   Scratch scratch(call.device, call.stream);
   TkStatus status;

@@ -1,6 +1,5 @@
 #include "bindings/python/cuda/memory.h"
 
-#include <cstdio>
 #include <utility>
 
 namespace tk::python {
@@ -29,19 +28,14 @@ OutputStorage::OutputStorage(const TkOutput& layout, int device, Stream stream,
 // named may since have been destroyed. So the memory is freed on the default stream, which always
 // exists, behind all queued work if any other stream was involved.
 OutputStorage::~OutputStorage() {
-  int current = 0;
-  if (cudaGetDevice(&current) == cudaErrorCudartUnloading) return;  // the process is exiting
-  try {
-    const DeviceGuard guard(device_);
+  clean_up(device_, [&] {
     if (left_default_stream_) {
-      Event all_work;
+      Event all_work(device_);
       all_work.record_device();
       all_work.block(kDefaultStream);
     }
     check(cudaFreeAsync(data_, to_cuda(kDefaultStream)), "free a result");
-  } catch (const std::exception& error) {
-    std::fprintf(stderr, "torch_kernels.dlpack: %s\n", error.what());
-  }
+  });
 }
 
 void OutputStorage::share_with(std::optional<Stream> consumer) {
@@ -52,7 +46,8 @@ void OutputStorage::share_with(std::optional<Stream> consumer) {
 }
 
 Scratch::~Scratch() {
-  if (data_) warn_if_failed(cudaFreeAsync(data_, to_cuda(stream_)), "free scratch memory");
+  if (data_ == nullptr) return;
+  clean_up(device_, [&] { check(cudaFreeAsync(data_, to_cuda(stream_)), "free scratch memory"); });
 }
 
 TkContext Scratch::context() {

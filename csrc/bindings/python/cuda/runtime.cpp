@@ -3,7 +3,6 @@
 #include <dlfcn.h>
 
 #include <algorithm>
-#include <cstdio>
 #include <map>
 #include <mutex>
 #include <stdexcept>
@@ -41,6 +40,13 @@ Function* driver_function(const char* name) {
   return driver ? reinterpret_cast<Function*>(dlsym(driver, name)) : nullptr;
 }
 
+// Null if the thread has none. Unlike the runtime's functions, this makes no context.
+void* current_context() {
+  static auto* const get_context = driver_function<int(void**)>("cuCtxGetCurrent");
+  void* context = nullptr;
+  return get_context(&context) == 0 ? context : nullptr;
+}
+
 }  // namespace
 
 void check(cudaError_t status, const char* step) {
@@ -49,37 +55,41 @@ void check(cudaError_t status, const char* step) {
                            cudaGetErrorString(status));
 }
 
-void warn_if_failed(cudaError_t status, const char* step) noexcept {
-  // At exit the runtime may go first, and takes its resources with it.
-  if (status == cudaSuccess || status == cudaErrorCudartUnloading) return;
-  std::fprintf(stderr, "torch_kernels.dlpack: CUDA failed to %s: %s\n", step,
-               cudaGetErrorString(status));
+bool is_exiting() {
+  int device = 0;
+  return cudaGetDevice(&device) == cudaErrorCudartUnloading;
 }
 
-DeviceGuard::DeviceGuard(int device) : device_(device) {
-  check(cudaGetDevice(&previous_), "find the current device");
-  check(cudaSetDevice(device), "select the device");  // also gives a new thread its context
+DeviceGuard::DeviceGuard(int device) {
+  int current = 0;
+  check(cudaGetDevice(&current), "find the current device");
+  previous_context_ = current_context();
+  has_switched_ = previous_context_ == nullptr || current != device;
+  if (has_switched_) check(cudaSetDevice(device), "select the device");
 }
 
 DeviceGuard::~DeviceGuard() {
-  if (previous_ != device_) warn_if_failed(cudaSetDevice(previous_), "restore the device");
+  // Not cudaSetDevice: it would make a context on a GPU that the process may never use.
+  static auto* const set_context = driver_function<int(void*)>("cuCtxSetCurrent");
+  if (has_switched_) set_context(previous_context_);
 }
 
-Event::Event() {
+Event::Event(int device) : device_(device) {
+  const DeviceGuard guard(device_);
   check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "create an event");
 }
 
-Event::~Event() { warn_if_failed(cudaEventDestroy(event_), "destroy an event"); }
+Event::~Event() {
+  clean_up(device_, [&] { check(cudaEventDestroy(event_), "destroy an event"); });
+}
 
 void Event::record(Stream stream) {
   check(cudaEventRecord(event_, to_cuda(stream)), "record an event");
 }
 
 void Event::record_device() {
-  static auto* const get_context = driver_function<int(void**)>("cuCtxGetCurrent");
   static auto* const record_context = driver_function<int(void*, cudaEvent_t)>("cuCtxRecordEvent");
-  void* context = nullptr;
-  if (record_context && get_context(&context) == 0 && record_context(context, event_) == 0) return;
+  if (record_context && record_context(current_context(), event_) == 0) return;
   check(cudaDeviceSynchronize(), "wait for the device");
 }
 
@@ -88,13 +98,17 @@ void Event::block(Stream stream) const {
 }
 
 bool Event::has_happened() const {
+  const DeviceGuard guard(device_);
   const cudaError_t status = cudaEventQuery(event_);
   if (status == cudaErrorNotReady) return false;
   check(status, "run an earlier op");
   return true;
 }
 
-void Event::synchronize() const { check(cudaEventSynchronize(event_), "run an earlier op"); }
+void Event::synchronize() const {
+  const DeviceGuard guard(device_);
+  check(cudaEventSynchronize(event_), "run an earlier op");
+}
 
 void* allocate_on(Stream stream, int device, size_t bytes) {
   void* data = nullptr;

@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
+#include <cstdio>
 #include <new>
 #include <string>
 #include <utility>
@@ -27,9 +28,10 @@ class OutOfDeviceMemory : public std::bad_alloc {
 // Throws std::runtime_error.
 void check(cudaError_t status, const char* step);
 
-// For destructors, which cannot throw.
-void warn_if_failed(cudaError_t status, const char* step) noexcept;
+// At exit the runtime may go first, and takes its resources with it.
+bool is_exiting();
 
+// Every call of the runtime needs one: on a thread without a context, it would make one on GPU 0.
 class DeviceGuard {
  public:
   explicit DeviceGuard(int device);
@@ -38,14 +40,26 @@ class DeviceGuard {
   ~DeviceGuard();
 
  private:
-  int device_;
-  int previous_ = 0;
+  void* previous_context_;
+  bool has_switched_;
 };
 
-// An event of the device that is current at its construction.
+// For destructors, which cannot throw.
+template <class Function>
+void clean_up(int device, Function&& function) noexcept {
+  if (is_exiting()) return;
+  try {
+    const DeviceGuard guard(device);
+    function();
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "torch_kernels.dlpack: %s\n", error.what());
+  }
+}
+
+// To record it, or to block a stream, its device must be current.
 class Event {
  public:
-  Event();
+  explicit Event(int device);
   Event(const Event&) = delete;
   Event& operator=(const Event&) = delete;
   ~Event();
@@ -59,6 +73,7 @@ class Event {
   void synchronize() const;
 
  private:
+  int device_;
   cudaEvent_t event_ = nullptr;
 };
 

@@ -1,0 +1,90 @@
+"""Times our ops and PyTorch's on a part of the GPU: beside a kernel that holds SMs, and in a
+green context."""
+
+import argparse
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from benchmarks import attention, family, layers
+from benchmarks.held_sms import held_sms
+from torch_kernels.benchmark import workloads
+from torch_kernels.benchmark._race import Replay, input_set_count, race
+from torch_kernels.benchmark.workloads import Function
+
+DTYPE = torch.bfloat16
+
+_Case = tuple[str, Function, Function, Any]
+
+
+def _training(function: Function) -> Function:
+    def step(*inputs: torch.Tensor) -> Any:
+        leaves = [x.detach().requires_grad_() for x in inputs]
+        out = function(*leaves)
+        return torch.autograd.grad(out, leaves, out.detach())
+
+    return step
+
+
+def cases() -> Iterator[_Case]:
+    """Each has a label, our function, PyTorch's, and a function that makes their inputs."""
+    for shape in (16384, 768, 768), (16384, 3072, 768), (4096, 4096, 4096), (8192, 4096, 14336):
+        work = workloads.linear(shape)
+        yield f"linear, {work.label}", work.ours, work.pytorch, lambda w=work: _make(w)
+    shape = 4, 16, 4096, 128
+    work = attention.AttentionCase("", shape, shape, causal=True, backward=True).workload("")
+    yield "attention, fwd+bwd", work.ours, work.pytorch, lambda: _make(work)
+    for name, layer in [
+        ("GELU MLP", layers.gelu_mlp((16384, 768, 3072))),
+        ("SwiGLU MLP", layers.swiglu_mlp((8192, 2048, 8192))),
+        ("RMSNorm", layers.norm("rms_norm", (16384, 4096), backward=True)),
+    ]:
+        yield (
+            f"{name}, fwd+bwd",
+            *map(_training, (layer.ours, layer.pytorch)),
+            lambda layer=layer: [each.make(DTYPE, "cuda") for each in layer.inputs],
+        )
+    conv = family.conv((128, 128, 28, 128, 3, 1))
+    yield "convolution", conv.ours, conv.peers[family.CUDNN], lambda: conv.make_inputs("cuda")
+
+
+def _make(work: workloads.Workload) -> list[torch.Tensor]:
+    return work.make_inputs(DTYPE, "cuda")
+
+
+def _captured(case: _Case, stream: torch.cuda.Stream | None = None) -> dict[str, Replay]:
+    _, ours, pytorch, make = case
+    input_sets = [make()]
+    input_sets += [make() for _ in range(1, input_set_count(sum(x.nbytes for x in input_sets[0])))]
+    functions = {"ours": ours, "pytorch": pytorch}
+    return {name: Replay(each, input_sets, stream=stream) for name, each in functions.items()}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.shared_gpu", description=__doc__)
+    parser.add_argument("--held", type=int, default=16, help="SMs that the other kernel holds")
+    parser.add_argument("--green", type=int, default=96, help="SMs of the green context")
+    arguments = parser.parse_args(argv)
+    if not torch.cuda.is_available():
+        parser.error("PyTorch finds no GPU")
+
+    torch.zeros((), device="cuda")
+    green = torch.cuda.GreenContext.create(arguments.green)
+    green_stream = green.Stream()
+    print(torch.cuda.get_device_name(), "us, ours / PyTorch's", sep=": ")
+    print("Work", "Alone", f"{arguments.held} SMs held", f"On {arguments.green} SMs", sep=" | ")
+    for case in cases():
+        graphs = _captured(case)
+        times = [race(graphs, rounds=5)]
+        with held_sms(arguments.held):
+            times.append(race(graphs, rounds=5))
+        with torch.cuda.stream(green_stream):
+            times.append(race(_captured(case, green_stream), rounds=5))
+        print(case[0], *(f"{t['ours']:.0f} / {t['pytorch']:.0f}" for t in times), sep=" | ")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
