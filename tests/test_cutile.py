@@ -92,6 +92,18 @@ def test_tile_kernel_goes_to_the_gpu_and_back(kind):
         assert out.tolist() == [[3.0, 6.0]]
 
 
+@pytest.mark.parametrize("kind", [np.array, torch.tensor, lambda rows: np.array(rows)[:, ::-1]])
+def test_tile_kernel_brings_back_what_it_writes_into_an_argument(kind):
+    @tile_kernel
+    def double(out, same, constant):
+        out.data.mul_(constant.data)
+        same.data.add_(1)
+
+    data = kind([[3.0, 3.0]])
+    double(TileArray(data), TileArray(data), TileArray(np.broadcast_to(2.0, (1, 2))))
+    assert data.tolist() == [[7, 7]]
+
+
 @runs_tiled_gemm
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
 def test_tiled_gemm_of_numpy_arrays(dtype, caplog):

@@ -84,7 +84,7 @@ def tile_kernel(function: Callable[_Parameters, _Result]) -> Callable[_Parameter
     The function sees each array's `data` as a tensor: on the GPU of the first that is on one, or
     else the current GPU, or the CPU if there is none. Each `TileArray` or tensor that it returns,
     in lists, tuples and dicts too, comes back as the kind of array that the first argument held.
-    What it writes into a copied argument is not brought back.
+    What it writes into an argument reaches the caller's array.
     """
 
     @functools.wraps(function)
@@ -94,8 +94,16 @@ def tile_kernel(function: Callable[_Parameters, _Result]) -> Callable[_Parameter
             return function(*args, **kwargs)
         device, home = _working_device(arrays), arrays[0].data
 
+        # An array that is passed twice is sent once, so that both names see a write.
+        sent = {id(array.data): array.to_tensor().to(device) for array in arrays}
+        copies = [
+            (array, tensor, _bytes(tensor))
+            for array in arrays
+            if not _is_memory_of(array, tensor := sent[id(array.data)])
+        ]
+
         def send(array: TileArray) -> TileArray:
-            return TileArray(array.to_tensor().to(device), array.tile_shape)
+            return TileArray(sent[id(array.data)], array.tile_shape)
 
         def fetch(value: Any) -> Any:
             if isinstance(value, TileArray):
@@ -106,9 +114,30 @@ def tile_kernel(function: Callable[_Parameters, _Result]) -> Callable[_Parameter
 
         args, kwargs = pytree.tree_map_only(TileArray, send, (args, kwargs))
         with torch.cuda.device(device if device.type == "cuda" else -1):
-            return cast("_Result", pytree.tree_map(fetch, function(*args, **kwargs)))
+            result = function(*args, **kwargs)
+            for array, tensor, before in copies:
+                # A kernel's writes leave no trace but the bytes.
+                if not torch.equal(_bytes(tensor), before):
+                    _write(array, tensor)
+            return cast("_Result", pytree.tree_map(fetch, result))
 
     return on_gpu
+
+
+def _is_memory_of(array: TileArray, tensor: Tensor) -> bool:
+    data = array.data
+    return data is tensor if isinstance(data, Tensor) else data.ctypes.data == tensor.data_ptr()
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8)
+
+
+def _write(array: TileArray, values: Tensor) -> None:
+    if isinstance(array.data, Tensor):
+        array.data.copy_(values)
+    else:
+        np.copyto(array.data, values.numpy(force=True))
 
 
 def _working_device(arrays: Sequence[TileArray]) -> torch.device:

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from torch_kernels.nn._conversions import FusedActivation
+from torch_kernels.nn._plain import require_plain
 from torch_kernels.ops.activation import Activation, activation_code
 from torch_kernels.ops.batch_norm import batch_norm
 
@@ -16,12 +18,15 @@ class _FusedBatchNorm(_BatchNorm):
         activation_code(type(self).__name__, activation)
         super().__init__(*args, **kwargs)
         self.activation = activation
+        if activation is not None:
+            self.fused_activation = FusedActivation(activation)
 
     @classmethod
     def from_torch(
         cls: type[_Layer], module: _BatchNorm, *, activation: Activation | None = None
     ) -> _Layer:
         """A layer that shares the parameters and the buffers of `module`."""
+        require_plain(cls.__name__, {"module": module}, _BatchNorm, cls, activation=activation)
         options = module.eps, module.momentum, module.affine, module.track_running_stats
         layer = cls(module.num_features, *options, device="meta", activation=activation)
         for name in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked"):

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torch_kernels.nn._linear import epilogue
+from torch_kernels.nn._plain import is_packed, require_plain
 from torch_kernels.ops.activation import Activation, activation_code
 from torch_kernels.ops.conv import conv2d
 
@@ -34,6 +36,7 @@ class Conv2d(torch.nn.Conv2d):
         residual_first: bool = False,
     ) -> "Conv2d":
         """A layer that shares the parameters of `module`, so optimizers and tied weights hold."""
+        require_plain("Conv2d", {"module": module}, torch.nn.Conv2d, Conv2d, activation=activation)
         layer = cls(
             *(module.in_channels, module.out_channels, module.kernel_size),
             *(module.stride, module.padding, module.dilation, module.groups),
@@ -47,12 +50,17 @@ class Conv2d(torch.nn.Conv2d):
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         """`activation(convolution + bias) + residual`, unless `residual_first` is set."""
-        padding = self.padding
+        weight, padding = self.weight, self.padding
+        if is_packed(weight):
+            out = self._conv_forward(input, weight, self.bias)
+            if residual is not None and self.residual_first:
+                out, residual = out + residual, None
+            return epilogue(out, self.activation, residual)
         if self.padding_mode != "zeros":
             input = F.pad(input, self._reversed_padding_repeated_twice, mode=self.padding_mode)
             padding = (0, 0)
         return conv2d(
-            *(input, self.weight, self.bias, self.stride, padding, self.dilation, self.groups),
+            *(input, weight, self.bias, self.stride, padding, self.dilation, self.groups),
             activation=self.activation,
             residual=residual,
             residual_first=self.residual_first,

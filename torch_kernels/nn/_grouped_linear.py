@@ -3,7 +3,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from torch_kernels.nn._linear import require_plain_linear
+from torch_kernels.nn._linear import Linear
+from torch_kernels.nn._plain import is_packed, require_plain
 from torch_kernels.ops.activation import Activation, activation_code
 from torch_kernels.ops.grouped_gemm import grouped_gemm
 
@@ -43,7 +44,12 @@ class GroupedLinear(torch.nn.Module):
     ) -> "GroupedLinear":
         """A layer with stacked copies of the parameters of `modules`, which are all alike."""
         modules = list(modules)
-        require_plain_linear("GroupedLinear", {f"layer {i}": m for i, m in enumerate(modules)})
+        named = {f"layer {i}": module for i, module in enumerate(modules)}
+        require_plain("GroupedLinear", named, torch.nn.Linear, Linear, activation=activation)
+        if any(is_packed(module.weight) for module in modules):
+            raise TypeError(
+                "GroupedLinear: a layer has a quantised weight, which cannot be stacked"
+            )
         kinds = {(m.weight.shape, m.weight.dtype, m.bias is None) for m in modules}
         if len(kinds) != 1:
             raise ValueError(

@@ -1,10 +1,12 @@
-from collections.abc import Mapping
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from torch_kernels.nn._plain import has_hooks, is_packed, require_plain
 from torch_kernels.ops._autograd import is_transformed
-from torch_kernels.ops.activation import Activation, activation_code
+from torch_kernels.ops.activation import Activation, activate, activation_code
 from torch_kernels.ops.fp8_linear import Precision, check_precision, fp8_linear
 from torch_kernels.ops.linear import linear
 
@@ -42,15 +44,19 @@ class Linear(torch.nn.Linear):
         precision: Precision | None = None,
     ) -> "Linear":
         """A layer that shares the parameters of `module`, so optimizers and tied weights hold."""
+        options: dict[str, Any] = {"activation": activation, "precision": precision}
+        require_plain("Linear", {"module": module}, torch.nn.Linear, Linear, **options)
         sizes = module.in_features, module.out_features
-        layer = cls(*sizes, device="meta", activation=activation, precision=precision)
+        layer = cls(*sizes, device="meta", **options)
         layer.weight, layer.bias = module.weight, module.bias
         return layer.train(module.training)
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         """`activation(input @ weight.T + bias) + residual`."""
         weight, bias = self.weight, self.bias
-        if self.precision == "fp8" and not _needs_gradients(input, weight, bias, residual):
+        if is_packed(weight):
+            return epilogue(F.linear(input, weight, bias), self.activation, residual)
+        if self.precision == "fp8" and not _is_for_gradients(input, weight, bias, residual):
             code = activation_code("Linear", self.activation)
             return fp8_linear(input, weight, bias, residual, code)
         return linear(input, weight, bias, activation=self.activation, residual=residual)
@@ -61,20 +67,38 @@ class Linear(torch.nn.Linear):
         return super().extra_repr() + fused + precision
 
 
-def _needs_gradients(*tensors: Tensor | None) -> bool:
+def _is_for_gradients(*tensors: Tensor | None) -> bool:
     # `is_differentiating`, in a form that Dynamo can trace.
     is_trained = any(tensor is not None and tensor.requires_grad for tensor in tensors)
-    return (is_trained and torch.is_grad_enabled()) or is_transformed()
+    if (is_trained and torch.is_grad_enabled()) or is_transformed():
+        return True
+    # An autograd Function's forward turns this mode off. A reentrant checkpoint makes its first
+    # pass there, which must agree with the second.
+    return not torch.compiler.is_compiling() and not (
+        torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
+    )
 
 
-def require_plain_linear(owner: str, layers: Mapping[str, torch.nn.Module]) -> None:
-    """Refuses a layer that computes more than its weight and bias say, as an adapter does."""
-    for name, layer in layers.items():
-        is_ours = type(layer).forward is Linear.forward and not (
-            layer.activation or layer.precision
-        )
-        if not (is_ours or type(layer).forward is torch.nn.Linear.forward):
-            raise TypeError(
-                f"{owner}: {name} is a {type(layer).__name__} that computes more than a linear "
-                "layer, but only its weight and bias would be used"
-            )
+def epilogue(product: Tensor, activation: Activation | None, residual: Tensor | None) -> Tensor:
+    """What our ops fuse, for a product that they cannot compute."""
+    out = activate(product, activation_code("Linear", activation))
+    return out if residual is None else out + residual
+
+
+def parameters_of(layer: Any) -> tuple[Tensor, Tensor | None] | None:
+    """The weight and the bias of a module's child. None if it has to be called.
+
+    Adapters, hooks and quantisation may come at any time, so this runs in every call. It reads
+    `_parameters` first, which takes a fraction of the time of `Module.__getattr__`.
+    """
+    forward, found = type(layer).forward, layer._parameters
+    is_ours = forward is Linear.forward and not (layer.activation or layer.precision)
+    if not (is_ours or forward is torch.nn.Linear.forward) or "forward" in layer.__dict__:
+        return None
+    if has_hooks(layer):
+        return None
+    if "weight" in found and "bias" in found:
+        weight, bias = found["weight"], found["bias"]
+    else:
+        weight, bias = layer.weight, layer.bias
+    return None if is_packed(weight) else (weight, bias)

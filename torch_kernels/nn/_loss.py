@@ -1,7 +1,11 @@
+from typing import Any
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from torch_kernels.nn._linear import require_plain_linear
+from torch_kernels.nn._linear import Linear
+from torch_kernels.nn._plain import is_packed, require_plain
 from torch_kernels.ops.loss import Reduction, linear_cross_entropy, reduction_code
 
 
@@ -42,7 +46,7 @@ class LinearCrossEntropy(torch.nn.Module):
         out_dtype: torch.dtype | None = None,
     ) -> "LinearCrossEntropy":
         """A module that shares the parameters of `head`, so optimizers and tied weights hold."""
-        require_plain_linear("LinearCrossEntropy", {"head": head})
+        require_plain("LinearCrossEntropy", {"head": head}, torch.nn.Linear, Linear)
         module = cls(
             head.in_features,
             head.out_features,
@@ -59,16 +63,19 @@ class LinearCrossEntropy(torch.nn.Module):
         torch.nn.Linear.reset_parameters(self)  # type: ignore[arg-type]
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return linear_cross_entropy(
-            input,
-            self.weight,
-            target,
-            self.bias,
-            ignore_index=self.ignore_index,
-            reduction=self.reduction,
-            label_smoothing=self.label_smoothing,
-            out_dtype=self.out_dtype,
-        )
+        weight = self.weight
+        options: dict[str, Any] = {
+            "ignore_index": self.ignore_index,
+            "reduction": self.reduction,
+            "label_smoothing": self.label_smoothing,
+        }
+        if not is_packed(weight):
+            return linear_cross_entropy(
+                input, weight, target, self.bias, out_dtype=self.out_dtype, **options
+            )
+        logits = F.linear(input, weight, self.bias).reshape(-1, weight.shape[0])
+        loss = F.cross_entropy(logits.to(self.out_dtype), target.flatten().long(), **options)
+        return loss.view(target.shape) if self.reduction == "none" else loss
 
     def extra_repr(self) -> str:
         classes, in_features = self.weight.shape

@@ -1,7 +1,8 @@
 import torch
 from torch import Tensor
 
-from torch_kernels.nn._linear import require_plain_linear
+from torch_kernels.nn._linear import Linear, epilogue, parameters_of
+from torch_kernels.nn._plain import require_class
 from torch_kernels.ops.activation import Activation, activation_code
 from torch_kernels.ops.gated_mlp import gated_mlp
 from torch_kernels.ops.mlp import mlp
@@ -33,14 +34,17 @@ class MLP(torch.nn.Module):
         cls, fc1: torch.nn.Linear, fc2: torch.nn.Linear, *, activation: Activation | None = "gelu"
     ) -> "MLP":
         """A module made of these very layers, so optimizers and tied weights hold."""
-        require_plain_linear("MLP", {"fc1": fc1, "fc2": fc2})
+        require_class("MLP", {"fc1": fc1, "fc2": fc2}, torch.nn.Linear, Linear)
         module = cls(1, 1, device="meta", activation=activation).train(fc1.training)
         module.fc1, module.fc2 = fc1, fc2
         return module
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         fc1, fc2 = self.fc1, self.fc2
-        return mlp(input, fc1.weight, fc1.bias, fc2.weight, fc2.bias, self.activation, residual)
+        first, second = parameters_of(fc1), parameters_of(fc2)
+        if first is None or second is None:
+            return epilogue(fc2(epilogue(fc1(input), self.activation, None)), None, residual)
+        return mlp(input, *first, *second, self.activation, residual)
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}"
@@ -78,7 +82,7 @@ class GatedMLP(torch.nn.Module):
     ) -> "GatedMLP":
         """A module made of these very layers, so optimizers and tied weights hold."""
         layers = {"gate_proj": gate_proj, "up_proj": up_proj, "down_proj": down_proj}
-        require_plain_linear("GatedMLP", layers)
+        require_class("GatedMLP", layers, torch.nn.Linear, Linear)
         module = cls(1, 1, device="meta", activation=activation).train(gate_proj.training)
         for name, layer in layers.items():
             if layer.bias is not None:
@@ -87,8 +91,13 @@ class GatedMLP(torch.nn.Module):
         return module
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
-        weights = self.gate_proj.weight, self.up_proj.weight, self.down_proj.weight
-        return gated_mlp(input, *weights, self.activation, residual)
+        gate, up, down = self.gate_proj, self.up_proj, self.down_proj
+        found = parameters_of(gate), parameters_of(up), parameters_of(down)
+        weights = [each[0] for each in found if each is not None and each[1] is None]
+        if len(weights) < len(found):
+            hidden = epilogue(gate(input), self.activation, None) * up(input)
+            return epilogue(down(hidden), None, residual)
+        return gated_mlp(input, weights[0], weights[1], weights[2], self.activation, residual)
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}"

@@ -4,7 +4,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from torch_kernels.nn._linear import require_plain_linear
+from torch_kernels.nn._linear import Linear, parameters_of
+from torch_kernels.nn._plain import require_class
 from torch_kernels.ops.multi_linear import multi_linear
 
 _Value = TypeVar("_Value")
@@ -34,7 +35,7 @@ class MultiLinear(torch.nn.Module):
     ) -> "MultiLinear":
         """A module made of these very layers, so optimizers and tied weights hold."""
         named = _named(layers)
-        require_plain_linear("MultiLinear", named)
+        require_class("MultiLinear", named, torch.nn.Linear, Linear)
         module = cls(0, ()).train(all(layer.training for layer in named.values()))
         for name, layer in named.items():
             module.add_module(name, layer)
@@ -44,8 +45,10 @@ class MultiLinear(torch.nn.Module):
         """Each layer's output, in order."""
         # `children()` would list a layer that is used twice only once.
         layers: list[Any] = list(self._modules.values())
-        weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers]
-        return multi_linear(input, weights, biases)
+        found = [each for layer in layers if (each := parameters_of(layer)) is not None]
+        if len(found) < len(layers):
+            return [layer(input) for layer in layers]
+        return multi_linear(input, [weight for weight, _ in found], [bias for _, bias in found])
 
 
 def _named(values: Mapping[str, _Value] | Iterable[_Value]) -> dict[str, _Value]:

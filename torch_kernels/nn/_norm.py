@@ -3,6 +3,7 @@ from typing import overload
 import torch
 from torch import Tensor
 
+from torch_kernels.nn._plain import require_plain
 from torch_kernels.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 
 
@@ -29,8 +30,11 @@ class LayerNorm(torch.nn.LayerNorm):
     @classmethod
     def from_torch(cls, module: torch.nn.LayerNorm) -> "LayerNorm":
         """A layer that shares the parameters of `module`, so optimizers and tied weights hold."""
-        shape = list(module.normalized_shape)
-        layer = cls(shape, module.eps, module.elementwise_affine, device="meta")
+        offset = module.weight_offset if isinstance(module, LayerNorm) else 0.0
+        stock = torch.nn.LayerNorm
+        require_plain("LayerNorm", {"module": module}, stock, LayerNorm, weight_offset=offset)
+        options = list(module.normalized_shape), module.eps, module.elementwise_affine
+        layer = cls(*options, device="meta", weight_offset=offset)
         layer.weight, layer.bias = module.weight, module.bias
         return layer.train(module.training)
 
@@ -78,8 +82,11 @@ class RMSNorm(torch.nn.RMSNorm):
     @classmethod
     def from_torch(cls, module: torch.nn.RMSNorm) -> "RMSNorm":
         """A layer that shares the weight of `module`, so optimizers and tied weights hold."""
-        shape = list(module.normalized_shape)
-        layer = cls(shape, module.eps, module.elementwise_affine, device="meta")
+        offset = module.weight_offset if isinstance(module, RMSNorm) else 0.0
+        stock = torch.nn.RMSNorm
+        require_plain("RMSNorm", {"module": module}, stock, RMSNorm, weight_offset=offset)
+        options = list(module.normalized_shape), module.eps, module.elementwise_affine
+        layer = cls(*options, device="meta", weight_offset=offset)
         layer.weight = module.weight
         return layer.train(module.training)
 
