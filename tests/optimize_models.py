@@ -1,13 +1,16 @@
 """One-layer transformers models, and a backend that shows what reached it."""
 
+import contextlib
 import copy
 
 import pytest
 import torch
 from accuracy import assert_accurate
+from torch import nn
 from torch.testing import assert_close
 
 from torch_kernels.rewrite._backend import Backend
+from torch_kernels.rewrite._explain_state import entries_of, with_entries
 from torch_kernels.rewrite._optimize import optimize_with
 from torch_kernels.rewrite._target import Target
 
@@ -49,6 +52,14 @@ _MODELS = {
 }
 
 
+def mlp(width=32):
+    return nn.Sequential(nn.Linear(16, width), nn.GELU(), nn.Linear(width, 16)).double()
+
+
+def rows(length=5):
+    return torch.randn(2, length, 16, dtype=torch.float64)
+
+
 def tiny(name, **settings):
     """In float64, where the rewritten model must agree with the stock one."""
     class_name, defaults = _MODELS[name]
@@ -76,15 +87,55 @@ def batch(name="llama", length=7):
     return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
 
 
+def word_tokenizer():
+    """Its words are w00, w01 and so on."""
+    tokenizers = pytest.importorskip("tokenizers")
+    words = tokenizers.models.WordLevel(
+        {f"w{index:02}": index for index in range(VOCABULARY)}, "w03"
+    )
+    tokenizer = tokenizers.Tokenizer(words)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, pad_token="w00", eos_token="w02", mask_token="w09"
+    )
+
+
+def trl_trainer(method, model, folder, with_adapters=False, length=6, **settings):
+    """TRL's SFT or DPO trainer, for two steps on random words."""
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    torch.manual_seed(1)
+    columns = ("text",) if method == "SFT" else ("prompt", "chosen", "rejected")
+    words = torch.randint(10, VOCABULARY, (len(columns), 32, length)).tolist()
+    texts = [["".join(f" w{word}" for word in row) for row in column] for column in words]
+    steps = {"max_steps": 2, "per_device_train_batch_size": 2, "learning_rate": 0.1}
+    config = getattr(trl, f"{method}Config")(
+        folder, optim="sgd", save_strategy="no", disable_tqdm=True, **steps | settings
+    )
+    config._n_gpu = min(config.n_gpu, 1)  # or it would use nn.DataParallel where there are more
+    extras = {}
+    if with_adapters:
+        extras["peft_config"] = pytest.importorskip("peft").LoraConfig(task_type="CAUSAL_LM")
+    elif method == "DPO":
+        extras["ref_model"] = type(model)(model.config).to(model.dtype)
+    return getattr(trl, f"{method}Trainer")(
+        model,
+        args=config,
+        train_dataset=datasets.Dataset.from_dict(dict(zip(columns, texts, strict=True))),
+        processing_class=word_tokenizer(),
+        **extras,
+    )
+
+
 class CountingBackend(Backend):
     def __init__(self, compiler="eager", target=Target.ANY_DTYPE):
         super().__init__(target, compiler)
-        self.fused_losses = []
+        self.fused_losses, self.modes = [], []
 
     def __call__(self, module, example_inputs, **settings):
         losses = sum("linear_cross_entropy" in str(node.target) for node in module.graph.nodes)
         compiled = super().__call__(module, example_inputs, **settings)
         self.fused_losses.append(losses)
+        self.modes.append(settings.get("mode"))
         return compiled
 
     @property
@@ -99,6 +150,13 @@ class CountingBackend(Backend):
 def stock_and_optimized(model, compiler="eager", **options):
     stock, backend = copy.deepcopy(model), CountingBackend(compiler)
     return stock, optimize_with(model, backend, **options), backend
+
+
+@contextlib.contextmanager
+def optimized_with(model, backend, **options):
+    """Optimises it until the block ends, as `explain` does."""
+    with with_entries(entries_of(model)):
+        yield optimize_with(model, backend, False, **options)
 
 
 def loss_and_gradients(model, inputs):

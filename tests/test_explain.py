@@ -1,6 +1,8 @@
 """`explain`, and `python -m torch_kernels optimize`."""
 
+import contextlib
 import copy
+import functools
 import json
 import math
 import random
@@ -88,6 +90,7 @@ class Stateful(nn.Module):
     def forward(self, x, cache):
         out = self.layers(x.mul_(2)) + self.embedding(torch.tensor([1]))
         self.total += 1
+        self.layers[0].bias.data.add_(1)
         self.calls += 1
         self.history.append(self.calls)
         cache.seen.append(out)
@@ -123,13 +126,77 @@ def test_a_call_that_fails_leaves_the_model_as_it_was():
 
 
 def test_an_optimised_model_is_compared_with_the_stock_one_and_stays_optimised():
-    model, backend = llama(), Backend(Target.HOPPER, "eager")
+    model, backend = llama().train(), Backend(Target.HOPPER, "eager")
     forward = optimize_with(model, backend, fused_loss=True).forward
     tokens = torch.randint(96, (2, 5))
     report = explain(model, tokens, labels=tokens, use_cache=False)
     assert report.replaced["linear_cross_entropy"] == report.replaced["gated_mlp"] == 1
     assert math.isfinite(report.difference.value)
     assert (model.forward, backend.graphs) == (forward, [])
+
+
+class Coder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.decoder = mlp(), mlp(nn.Linear(WIDTH, WIDTH))
+
+    def forward(self, x):
+        return self.decoder(self.encoder(x))
+
+    def encode(self, x):
+        return self.encoder(x).float().numpy(force=True)
+
+
+@pytest.mark.parametrize("is_optimised", [False, True])
+def test_a_bound_method(is_optimised):
+    model = torch_kernels.optimize(Coder()) if is_optimised else Coder()
+    before = [dict(vars(module)) for module in model.modules()]
+    report = explain(model.encode, rows())
+    assert (report.model, report.replaced) == ("Coder.encode", {"mlp": 1})
+    assert report.difference[:2] == (0, "output")
+    report = explain(model.forward, rows())
+    assert (report.replaced["mlp"], report.graphs) == (2, 1)
+    assert [vars(module) for module in model.modules()] == before
+
+
+def test_without_inputs_it_reports_the_calls_so_far():
+    model = Coder()
+    with pytest.raises(TypeError, match="Coder is not optimised, so it needs inputs"):
+        explain(model)
+    optimize_with(model, Backend(Target.HOPPER, "eager"))
+    assert str(explain(model)) == "Coder has had no call since it was optimised."
+    model(rows()), model(rows()), model(rows()[:3]), model.encode(rows())
+    with torch.compiler.set_stance("force_eager"):
+        model(rows())
+    with model.encoder.register_forward_hook(lambda *_: None):
+        model(rows())
+    history = explain(model)
+    assert history.calls == {"Coder": (4, 1), "Sequential": (1, 0)}
+    assert (history.compiled_calls, history.eager_calls, history.graphs) == (5, 1, 4)
+    assert history.replaced["mlp"] == 7
+    assert str(history).split("\n")[:11] == [
+        "Coder so far, in 4 graphs",
+        "",
+        "Called      Count  How",
+        "Coder           5  4 compiled, 1 eager",
+        "Sequential      1  1 compiled, 0 eager",
+        "",
+        "Compiled    Count  Cause",
+        "Coder           1  the first call",
+        "Coder           1  tensor 'args[0]' size mismatch at index 0. expected 8, actual 3",
+        "Sequential      1  the first call",
+        "Coder           1  a new hook",
+    ]
+
+
+def test_the_record_is_bounded(monkeypatch):
+    monkeypatch.setattr("torch_kernels.rewrite._optimize_record._GRAPHS_KEPT", 2)
+    backend = Backend(Target.HOPPER, "eager")
+    model = optimize_with(mlp(), backend, dynamic=False)
+    for length in range(2, 6):
+        model(rows()[:length])
+    history = explain(model)
+    assert (history.graphs, len(history.compilations), len(backend.graphs)) == (4, 2, 2)
 
 
 @torch.no_grad()
@@ -201,7 +268,8 @@ def test_every_timed_call_gets_inputs_of_its_own():
         cache.append(None)
         lengths.append(len(cache))
 
-    time_ms, _ = measure(call, call, [], gpus=[])
+    variant = functools.partial(contextlib.nullcontext, call)
+    time_ms, _ = measure(variant, variant, [], gpus=[])
     assert set(lengths) == {1}
     assert min(time_ms) > 0
 

@@ -1,37 +1,22 @@
 """`optimize` on plain modules: what stays as it was, and the ways in which it could do nothing."""
 
 import copy
-import gc
 import inspect
-import io
 import threading
 import warnings
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from optimize_models import CountingBackend, stock_and_optimized
+from optimize_models import CountingBackend, mlp, optimized_with, rows, stock_and_optimized
 from torch import nn
 from torch.testing import assert_close
 
 import torch_kernels
-from torch_kernels.rewrite._optimize import optimize_with, optimized_with
+from torch_kernels.rewrite._optimize import optimize_with
 from torch_kernels.rewrite._target import Target
 
 pytestmark = pytest.mark.filterwarnings("error:.*torch_kernels.optimize")
-
-
-def mlp():
-    return nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 16)).double()
-
-
-def rows(length=5):
-    return torch.randn(2, length, 16, dtype=torch.float64)
-
-
-def backend_of(model):
-    return model.forward.runner.compilation.backend
 
 
 class BreaksItsGraph(nn.Module):
@@ -87,6 +72,28 @@ def test_an_encoder_layer_does_not_hide_in_its_fast_path():
     assert torch.backends.mha.get_fastpath_enabled()
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("is_called_directly", [False, True])
+def test_an_encoder_clears_the_padding_where_its_fast_path_would(is_called_directly):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            layer = nn.TransformerEncoderLayer(16, 2, 32, activation="gelu", batch_first=True)
+            self.encoder = nn.TransformerEncoder(layer, 1, nn.LayerNorm(16))
+            nn.init.normal_(self.encoder.norm.bias)
+
+        def forward(self, x, src_key_padding_mask):
+            return self.encoder(x, None, src_key_padding_mask)
+
+    stock, model, backend = stock_and_optimized(Model().double().eval())
+    calls = [each.encoder if is_called_directly else each for each in (model, stock)]
+    x, padding = rows(), torch.arange(5) >= torch.tensor([[3], [5]])
+    for needs_grad, mask in (False, padding), (False, padding.flip(1)), (True, padding):
+        with torch.set_grad_enabled(needs_grad):
+            assert_close(*(call(x, src_key_padding_mask=mask) for call in calls))
+    assert backend.mlps == [1, 1]
+
+
 def test_another_model_of_the_class_is_unchanged():
     stock, _, backend = stock_and_optimized(mlp())
     stock(rows())
@@ -132,6 +139,16 @@ def test_hooks_that_come_and_go_after_the_first_call_are_honoured(make):
     assert backend.mlps == [1, 1, 1]
 
 
+def test_after_a_graph_break_a_layer_with_a_hook_does_not_use_the_graph_of_one_without():
+    model = BreaksItsGraph()
+    model.blocks.append(Block())
+    model.blocks[1].mlp[2].register_forward_hook(lambda module, args, out: 2 * out)
+    stock, model, _ = stock_and_optimized(model)
+    x = rows()
+    with torch.no_grad():
+        assert_close(model(x), stock(x))
+
+
 def test_a_global_hook_after_the_first_call_is_honoured():
     stock, model, _ = stock_and_optimized(mlp())
     x = rows()
@@ -149,34 +166,6 @@ def test_a_hook_outside_the_forward_does_not_recompile():
     model(rows()).register_hook(lambda _: None)
     model(rows())
     assert backend.mlps == [1]
-
-
-def saved_and_loaded(model):
-    file = io.BytesIO()
-    torch.save(model, file)
-    file.seek(0)
-    return torch.load(file, weights_only=False)
-
-
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded])
-def test_a_copy_is_optimised_and_uses_its_own_weights(duplicate):
-    stock, model, _ = stock_and_optimized(mlp())
-    x = rows()
-    model(x)
-    twin = duplicate(model)
-    nn.init.zeros_(model[2].weight)
-    assert_close(twin(x), stock(x))
-    assert_close(model(x), model[2].bias.expand_as(x))
-    assert backend_of(twin).mlps == [1, 1]
-
-
-def test_a_model_that_has_run_can_be_freed():
-    model = optimize_with(mlp(), CountingBackend())
-    model(rows())
-    weight = weakref.ref(model[0].weight)
-    del model
-    gc.collect()
-    assert weight() is None
 
 
 def test_the_second_optimize_replaces_the_first():
@@ -280,7 +269,7 @@ def test_the_one_line_runs_through_inductor():
     model = torch_kernels.optimize(copy.deepcopy(stock), fullgraph=True)
     with torch.no_grad(), pytest.warns(UserWarning, match="replaced nothing in Sequential"):
         assert_close(model(x), stock(x))
-    assert len(backend_of(model).graphs) == 1
+    assert torch_kernels.explain(model).graphs == 1
 
 
 @pytest.mark.parametrize(
@@ -305,7 +294,7 @@ def test_bad_options_are_refused_before_anything_changes(options, error, message
     ("make", "error", "message"),
     [
         (lambda: torch.relu, TypeError, "must be an nn.Module"),
-        (lambda: nn.ModuleList([mlp()]), TypeError, "ModuleList has no forward"),
+        (lambda: nn.ModuleList([nn.Module()]), TypeError, "ModuleList has no forward"),
         (lambda: nn.DataParallel(mlp()), TypeError, "use DistributedDataParallel"),
         (lambda: torch.compile(mlp(), backend="eager"), ValueError, "already compiled"),
     ],

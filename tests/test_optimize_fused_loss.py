@@ -13,6 +13,7 @@ from optimize_models import (
     assert_trains_alike,
     batch,
     loss_and_gradients,
+    optimized_with,
     stock_and_optimized,
     tiny,
     with_lora,
@@ -21,7 +22,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_kernels
-from torch_kernels.rewrite._optimize import optimize_with, optimized_with
+from torch_kernels.rewrite._optimize import optimize_with
 from torch_kernels.rewrite._target import Target
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:.*torch_kernels.optimize")]
@@ -133,6 +134,21 @@ def test_it_is_the_stock_loss(make, extra):
     with uncompiled(model):
         assert_close(loss_and_gradients(model, inputs), expected)
         assert model(**inputs).logits is None
+
+
+def test_in_evaluation_mode_the_logits_are_there():
+    model, inputs = tiny("llama").eval(), batch()
+    expected = model(**inputs)
+    with uncompiled(model):
+        out = model(**inputs)
+        assert_close((out.loss, out.logits), (expected.loss, expected.logits))
+        assert model.train()(**inputs).logits is None
+
+
+def test_training_without_labels_warns():
+    model = tiny("llama").train()
+    with uncompiled(model), pytest.warns(UserWarning, match="trained without labels"):
+        assert model(batch()["input_ids"]).logits is not None
 
 
 def test_labels_may_be_positional():

@@ -1,6 +1,8 @@
 """`optimize` with our kernels, Inductor and CUDA graphs."""
 
 import copy
+import gc
+import types
 
 import pytest
 import torch
@@ -9,12 +11,14 @@ from optimize_models import (
     CountingBackend,
     assert_trains_accurately,
     batch,
+    mlp,
     tiny,
     transformers,
     with_lora,
 )
 from torch._dynamo.utils import counters
 
+from torch_kernels import explain
 from torch_kernels.rewrite._optimize import optimize_with
 from torch_kernels.rewrite._target import Target
 
@@ -55,7 +59,7 @@ def test_lora_with_checkpointing():
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_generate(cache):
-    """Over a static cache, `generate` compiles the steps itself, with the plain backend."""
+    """Over a static cache, `generate` compiles the steps itself, with CUDA graphs."""
     options = {"mode": "reduce-overhead", "dynamic": True}
     model, stock, exact, backend = on_gpu(tiny("llama", **SIZES).eval(), **options)
     counters.clear()
@@ -77,7 +81,7 @@ def test_generate(cache):
         assert_accurate(torch.stack(out.logits, 1).bfloat16(), pytorch, oracle)
         graph_counts.append(len(backend.mlps))
     # The prompt, the first step, and at most one more for the ten steps after it.
-    assert backend.mlps in ([[1, 1], [1, 1, 1]] if cache == "dynamic" else [[]])
+    assert backend.mlps in ([[1, 1], [1, 1, 1]] if cache == "dynamic" else [[1]])
     assert graph_counts[0] == graph_counts[1]
     assert counters["inductor"]["cudagraph_skips"] == 0
 
@@ -93,6 +97,61 @@ def test_reduce_overhead_replays_a_cuda_graph():
     assert backend.mlps == [1]
     assert counters["inductor"]["cudagraph_recorded_non_static_inputs"] > 0
     assert counters["inductor"]["cudagraph_skips"] == 0
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_caller_of_the_backbone_trains_checkpointed_layers(reentrant):
+    model = tiny("llama", **SIZES, num_hidden_layers=2)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    *models, _ = on_gpu(model, mode="reduce-overhead")
+    ids = gpu_batch()["input_ids"]
+
+    def gradients(each):
+        each.model(ids, use_cache=False).last_hidden_state[..., 0].sum().backward()
+        return torch.cat([p.grad.flatten() for p in each.model.parameters()])
+
+    assert_accurate(*map(gradients, models))
+    history = explain(models[0])
+    assert history.replaced["attention"] >= 1
+    assert history.eager_calls == 0
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_del_frees_the_weights_at_once(mode):
+    model, *_ = on_gpu(tiny("llama", **SIZES), fused_loss=True, mode=mode)
+    weights = sum(p.nbytes for p in model.parameters())
+    gc.disable()
+    try:
+        for _ in range(3):
+            model(**gpu_batch()).loss.backward()
+            model.zero_grad()
+        before = torch.cuda.memory_allocated()
+        del model
+        assert before - torch.cuda.memory_allocated() >= weights
+    finally:
+        gc.enable()
+
+
+@torch.no_grad()
+def test_a_pipeline_keeps_outputs_while_a_cuda_graph_replays():
+    stock = mlp().to("cuda", torch.bfloat16)
+    pipeline = types.SimpleNamespace(model=copy.deepcopy(stock))
+    optimize_with(
+        pipeline, CountingBackend("inductor", Target.DEVICE), False, mode="reduce-overhead"
+    )
+    inputs = torch.randn(4, 8, 16, device="cuda", dtype=torch.bfloat16)
+    outputs = torch.stack([pipeline.model(x.clone()) for x in inputs])
+    assert_accurate(outputs, stock(inputs), stock.double()(inputs.double()))
+
+
+@torch.no_grad()
+def test_the_replicas_of_data_parallel_run_their_own_parameters():
+    """Trainer wraps a model so where it finds several GPUs."""
+    stock = mlp().to("cuda", torch.bfloat16)
+    model = optimize_with(copy.deepcopy(stock), CountingBackend("inductor", Target.DEVICE), False)
+    x = torch.randn(8, 16, device="cuda", dtype=torch.bfloat16)
+    out = torch.nn.DataParallel(model, device_ids=[0, 0])(x)
+    assert_accurate(out, stock(x), stock.double()(x.double()))
 
 
 def test_trainer_under_mixed_precision(tmp_path):

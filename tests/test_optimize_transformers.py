@@ -9,6 +9,7 @@ from optimize_models import (
     CountingBackend,
     assert_trains_alike,
     batch,
+    optimized_with,
     stock_and_optimized,
     tiny,
     transformers,
@@ -18,8 +19,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import torch_kernels
-from torch_kernels.rewrite import _backend
-from torch_kernels.rewrite._optimize import optimize_with, optimized_with
+from torch_kernels.rewrite._backend import Backend
+from torch_kernels.rewrite._optimize import optimize_with
 from torch_kernels.rewrite._target import Target
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:.*torch_kernels.optimize")]
@@ -103,36 +104,28 @@ def test_generate_through_peft_is_compiled():
 
 
 def test_generate_compiles_the_encoder_and_records_no_cuda_graph_of_a_growing_cache():
-    modes = []
-
-    class Backend(CountingBackend):
-        def __call__(self, *args, mode=None):
-            modes.append(mode)
-            return super().__call__(*args)
-
-    stock, backend = tiny("t5"), Backend()
+    stock, backend = tiny("t5"), CountingBackend()
     model = optimize_with(copy.deepcopy(stock), backend, mode="reduce-overhead")
     assert_generates_alike(model, stock, tokens=2)
     assert backend.mlps == [1, 1, 1]
-    assert modes == [None] * 3
+    assert backend.modes == [None] * 3
 
 
-def test_generate_over_a_static_cache_uses_our_backend(monkeypatch):
-    counting = CountingBackend()
-    monkeypatch.setattr(_backend, "Backend", lambda precision: counting)
-    stock, model, _ = stock_and_optimized(tiny("llama"))
+def test_generate_over_a_static_cache_uses_our_backend():
+    stock, model, backend = stock_and_optimized(tiny("llama"))
     config = transformers.CompileConfig()
     config._compile_all_devices = True
     model.generation_config.update(cache_implementation="static", compile_config=config)
-    assert_generates_alike(model, stock, tokens=4)
-    assert counting.mlps == [1]
+    for _ in range(2):
+        assert_generates_alike(model, stock, tokens=4)
+    assert (backend.mlps, backend.modes) == ([1], ["reduce-overhead"])
+    assert torch_kernels.explain(model).compiled_calls >= 6
 
 
 @torch.no_grad()
-def test_the_steps_over_a_static_cache_keep_fp8(monkeypatch):
-    model = torch_kernels.optimize(tiny("llama").float(), precision="fp8")
-    steps = _backend.Backend(compiler="eager", precision="fp8")
-    monkeypatch.setattr(_backend, "Backend", lambda precision: {"fp8": steps}[precision])
+def test_the_steps_over_a_static_cache_keep_fp8():
+    steps = Backend(compiler="eager", precision="fp8")
+    model = optimize_with(tiny("llama").float(), steps)
     model.get_compiled_call(None)(torch.ones(1, 1, dtype=torch.long), use_cache=False)
     assert any(each.pattern == "scaled_gemm" and not each.reason for each in steps.graphs[0])
 
@@ -216,11 +209,13 @@ def test_a_model_that_accelerate_has_wrapped_can_be_optimised(accelerator):
     assert model(x).dtype == torch.float32
     assert sum(backend.mlps) == 1
     assert torch.equal(accelerator.unwrap_model(model, keep_fp32_wrapper=False)(x), stock(x))
+    assert torch_kernels.explain(model).calls == {"Sequential": (2, 0)}
 
 
 @pytest.mark.parametrize("is_prepared_first", [False, True])
 def test_fused_loss_works_on_either_side_of_accelerate(accelerator, is_prepared_first):
-    prepare = accelerator(mixed_precision="bf16").prepare
+    accelerator = accelerator(mixed_precision="bf16")
+    prepare = accelerator.prepare
     model, backend = tiny("gpt2").float(), CountingBackend()
     if is_prepared_first:
         model = optimize_with(prepare(model), backend, fused_loss=True)
@@ -230,6 +225,9 @@ def test_fused_loss_works_on_either_side_of_accelerate(accelerator, is_prepared_
     assert out.logits is None
     assert out.loss.dtype == torch.float32
     assert sum(backend.mlps) == sum(backend.fused_losses) == 1
+    unwrapped = accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+    with torch.compiler.set_stance("force_eager"):
+        assert unwrapped(**batch()).logits is None
 
 
 @pytest.mark.usefixtures("accelerator")
@@ -252,12 +250,19 @@ def test_trainer_takes_the_same_steps_and_evaluates(tmp_path):
         save_strategy="no",
         disable_tqdm=True,
     )
-    losses = []
+
+    def metrics(prediction):
+        return {"logits": prediction.predictions.std().item()}
+
+    results = []
     for each in (model, stock):
-        trainer = transformers.Trainer(each, arguments, train_dataset=samples)
+        trainer = transformers.Trainer(
+            each, arguments, train_dataset=samples, compute_metrics=metrics
+        )
         assert trainer.model_accepts_loss_kwargs
         trainer.train()
-        losses.append(torch.tensor(trainer.evaluate(samples)["eval_loss"]))
+        result = trainer.evaluate(samples)
+        results.append(torch.tensor([result["eval_loss"], result["eval_logits"]]))
     assert_close(model.state_dict(), stock.state_dict())
-    assert_close(*losses)
-    assert backend.mlps == backend.fused_losses == [1, 1]
+    assert_close(*results)
+    assert (backend.mlps, backend.fused_losses) == ([1, 1], [1, 0])

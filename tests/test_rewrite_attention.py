@@ -74,9 +74,9 @@ def viewed_afterwards(q, k, v):
     return spelled(*heads).view(-1, 16)
 
 
-def additive_causal(q, k, v):
+def additive_causal(q, k, v, make=torch.tensor):
     rows, columns = positions(q, k)
-    zero = torch.tensor(0.0, dtype=q.dtype, device=q.device)
+    zero = make(0.0, dtype=q.dtype, device=q.device)
     mask = torch.where(columns <= rows, zero, torch.finfo(q.dtype).min)
     return spelled(q, k, v, lambda scores: scores + mask)
 
@@ -154,6 +154,9 @@ CASES = {
     ),
     "triangle": case(triangle, "causal"),
     "additive causal": case(additive_causal, "causal"),
+    "additive causal from zeros": case(
+        lambda *qkv: additive_causal(*qkv, lambda _, **kind: torch.zeros((), **kind)), "causal"
+    ),
     "bias then scale": case(
         lambda q, k, v, b: spelled(q, k, v, lambda scores: (scores + b.mT) * 0.5), "mask", BIAS
     ),
@@ -164,6 +167,12 @@ CASES = {
         SPARSE,
     ),
     "finite fill with empty rows": case(filled(-1e9), "mask", SPARSE.tril(-1)),
+    "lowest fill with empty rows": case(
+        lambda q, k, v, m: filled(torch.finfo(q.dtype).min)(q, k, v, m), "mask", SPARSE.tril(-1)
+    ),
+    "mild fill": case(filled(-5.0), "mask", SPARSE),
+    "mild fill of keys": case(filled(-2.0), "mask", PADDING[:, None, None]),
+    "mild fill of queries": case(filled(-2.0), "mask", PADDING[:, None, :, None]),
     "merged heads": case(lambda *qkv: merged(*qkv, lambda s: s), ""),
     "merged heads with a bias by head": case(
         lambda q, k, v, b: merged(q, k, v, lambda s: s + b), "mask", BIAS
@@ -197,7 +206,6 @@ NEAR_MISSES = {
         lambda *qkv: merged(*qkv, lambda s: s.view(2, 4, 5, 20)), (Q, Q, Q), []
     ),
     "soft cap": Case(lambda *qkv: spelled(*qkv, torch.tanh), (Q, Q, Q), []),
-    "mild fill": Case(filled(-5.0), (Q, Q, Q, SPARSE), []),
     "kept weights": Case(keeps_weights, (Q, Q, Q), [], "used elsewhere"),
     "dropout": Case(lambda *qkv: sdpa(*qkv, dropout_p=0.5), (Q, Q, Q), [], "no dropout"),
     "trained bias": Case(sdpa, (Q, Q, Q, (4, 10, 10)), [], "needs a gradient"),

@@ -112,6 +112,9 @@ CASES = {
         ["conv2d: silu"],
     ),
     "residual last": Case(lambda x, w: x + conv(x, w).relu(), (X, W), ["conv2d: relu + residual"]),
+    "residual in its own layout": Case(
+        lambda x, w: (x + conv(x.contiguous(), w)) / 2, (X, W), ["conv2d: residual"]
+    ),
     "residual first": Case(
         lambda x, w: (conv(x, w) + x).relu(), (X, W), ["conv2d: residual + relu"]
     ),
@@ -214,7 +217,9 @@ def test_values_strides_and_counts(name):
     check_inference(case, inputs_of(case))
 
 
-@pytest.mark.parametrize("name", ["network", "depthwise between", "one channel"])
+@pytest.mark.parametrize(
+    "name", ["network", "depthwise between", "one channel", "residual in its own layout"]
+)
 def test_channels_last_models_and_inputs(name):
     case = CASES[name]
     last, contiguous = inputs_of(case, torch.channels_last), inputs_of(case)

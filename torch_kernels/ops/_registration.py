@@ -14,6 +14,7 @@ from torch_kernels.ops._autograd import (
     make_autograd_kernel,
 )
 from torch_kernels.ops._batching import map_reference
+from torch_kernels.ops._compile_cache import extend_cache_key
 from torch_kernels.ops._inductor import declare_opaque
 from torch_kernels.ops._row import DEVICE_TYPES, NativeRow, Row
 from torch_kernels.ops._sharding import has_dtensor, register_sharding
@@ -24,6 +25,7 @@ Cast = Callable[[Tensor | None], Tensor | None]
 ROWS: dict[Any, Row] = {}
 
 _library = torch.library.Library("Kernels", "FRAGMENT")
+extend_cache_key()
 
 
 def register(
@@ -76,6 +78,7 @@ def _fake_kernel(row: Row, describe: Callable[..., Any]) -> Callable[..., Any]:
     def kernel(*args: Any) -> Any:
         # Here, because importing Inductor is slow, and it runs this before it lowers the op.
         declare_opaque(row.op)
+        extend_cache_key()  # Again, in case the user has since replaced the table that holds it.
         return describe(*args)
 
     return kernel if isinstance(row, NativeRow) else describe

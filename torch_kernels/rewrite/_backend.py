@@ -1,26 +1,27 @@
 """The torch.compile backend: the pass, then Inductor."""
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
-from torch._inductor.compile_fx import compile_fx
-from torch._library.utils import is_builtin
 
-from torch_kernels.ops._inductor import declare_opaque
 from torch_kernels.ops.fp8_linear import Precision, check_precision
 from torch_kernels.rewrite._composites import inline_composites
 from torch_kernels.rewrite._effects import Mode, bodies_of
-from torch_kernels.rewrite._embedding import decompositions
 from torch_kernels.rewrite._finding import Finding
+from torch_kernels.rewrite._inductor import compile_with_inductor
 from torch_kernels.rewrite._pass import rewrite
+from torch_kernels.rewrite._sdpa_guard import guard_sdpa_backends, has_attention
+from torch_kernels.rewrite._streams import run_on_streams, uses_streams
 from torch_kernels.rewrite._target import Target
 from torch_kernels.rewrite._to_aten import to_aten
 
 _TRANSFORM_MODULES = ("torch._C._functorch", "torch._functorch.predispatch")
 _DUAL_LEVELS = (torch._C._enter_dual_level,)
+_FAILED = "Inductor failed"
 
 
 class Backend:
@@ -46,27 +47,62 @@ class Backend:
         mode: str | None = None,
         options: dict[str, Any] | None = None,
     ) -> Callable[..., Any]:
+        settings = torch._TorchCompileInductorWrapper(mode, options, None).config
+        had_attention = has_attention(module)
         if reason := _why_unreadable(module):
             findings = [Finding("graph", "", "", reason)]
         else:
             inline_composites(module, Mode.current())
             to_aten(module)
             findings = rewrite(module, self.target, self.precision)
-        if self.compiler == "inductor":
-            compiler = _inductor(mode, options)
-            _declare_custom_ops(module)
-        else:
-            compiler = torch._dynamo.lookup_backend(self.compiler)
-        compiled: Callable[..., Any] = compiler(module, list(example_inputs))
+        if had_attention or any(each.pattern == "attention" for each in findings):
+            guard_sdpa_backends()
+        compiled = self._compile(module, list(example_inputs), settings, findings)
         # Only now: the compiler may have Dynamo trace again, and then call us again.
         self.graphs.append(findings)
         return compiled
 
+    def _compile(
+        self,
+        module: fx.GraphModule,
+        inputs: list[Any],
+        settings: dict[str, Any],
+        findings: list[Finding],
+    ) -> Callable[..., Any]:
+        if uses_streams(module):
+            findings.append(
+                Finding("graph", "", "", "it uses streams, which Inductor would not keep")
+            )
+            return functools.partial(run_on_streams, module)
+        if self.compiler == "inductor":
+            on_failure = functools.partial(self._report_failure, findings)
+            return compile_with_inductor(module, inputs, settings, on_failure)
+        return torch._dynamo.lookup_backend(self.compiler)(module, inputs)
+
+    def _report_failure(self, findings: list[Finding], error: Exception) -> None:
+        cause = f"{type(error).__name__}: {error}".strip()
+        earlier = (each.reason or "" for graph in self.graphs for each in graph)
+        if not any(reason.startswith(_FAILED) for reason in earlier):
+            warnings.warn(
+                f"torch_kernels: {_FAILED} on a graph. It runs without Inductor, and so will any "
+                f"other on which that fails. Our ops stay in place. The error was {cause}",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        findings.append(Finding("graph", "", "", f"{_FAILED}: {cause.splitlines()[0]}"))
+
     @staticmethod
     def reset() -> None:
         """Called by `torch.compiler.reset()`."""
+        _shared_backend.cache_clear()
         if torch.cuda.is_initialized():
             torch._TorchCompileInductorWrapper("reduce-overhead", None, None).reset()
+
+
+@functools.cache
+def _shared_backend(precision: Precision | None) -> Backend:
+    """So that it warns once, not for each graph."""
+    return Backend(precision=precision)
 
 
 def backend(
@@ -79,33 +115,17 @@ def backend(
     options = dict(settings.pop("options", None) or {})
     precision = options.pop("precision", None)
     check_precision("the torch_kernels backend", precision)
-    return Backend(precision=precision)(module, example_inputs, options=options or None, **settings)
+    return _shared_backend(precision)(module, example_inputs, options=options or None, **settings)
 
 
 def fp8_backend(
     module: fx.GraphModule, example_inputs: Sequence[Any], **settings: Any
 ) -> Callable[..., Any]:
     """For a caller that gives a mode, beside which torch.compile takes no options."""
-    return Backend(precision="fp8")(module, example_inputs, **settings)
+    return _shared_backend("fp8")(module, example_inputs, **settings)
 
 
 backend.reset = fp8_backend.reset = Backend.reset  # type: ignore[attr-defined]
-
-
-def _inductor(mode: str | None, options: dict[str, Any] | None) -> Callable[..., Any]:
-    settings = torch._TorchCompileInductorWrapper(mode, options, None).config
-    # Some settings choose among the decompositions.
-    with torch._inductor.config.patch(settings):
-        table = decompositions()
-    return functools.partial(compile_fx, config_patches=settings, decompositions=table)
-
-
-def _declare_custom_ops(module: fx.GraphModule) -> None:
-    """Another library's op after many of ours would stall Inductor just as ours would."""
-    for node in module.graph.nodes:
-        is_op = isinstance(node.target, torch._ops.OpOverload)
-        if is_op and not is_builtin(node.target):
-            declare_opaque(node.target)
 
 
 def _why_unreadable(module: fx.GraphModule) -> str | None:

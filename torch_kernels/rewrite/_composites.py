@@ -11,6 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
+from torch.nn.attention import sdpa_kernel
 
 from torch_kernels.rewrite._effects import Mode, bodies_of, modes_of
 from torch_kernels.rewrite._nodes import value
@@ -30,6 +31,7 @@ def inline_composites(module: fx.GraphModule, mode: Mode) -> None:
                 enable_python_dispatcher(),
                 torch.set_grad_enabled(node_mode.has_grad),
                 node_mode.autocasting(),
+                sdpa_kernel(list(node_mode.sdpa_backends)),
             ):
                 _splice(node, _trace(node))
 

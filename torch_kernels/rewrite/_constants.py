@@ -19,13 +19,14 @@ _STORED = {
 
 def store_computed_weights(program: ExportedProgram) -> None:
     """Makes buffers of those of the operands that are computed from weights alone."""
-    weights = _unchanging_inputs(program)
+    written = set().union(*map(written_by, program.graph.nodes))
+    weights = _unchanging_inputs(program, written)
     for node in [node for node in program.graph.nodes if op_of(node) in _STORED]:
         layer, values = None, dict[fx.Node, Any]()
         for parameter, name in _STORED[op_of(node)].items():
             operand = arguments(node)[parameter]
             steps = _steps_to(operand, weights) if operand is not None else []
-            if len(steps) < 2:
+            if len(steps) < 2 or storages(*steps) & written:
                 continue
             sources = [step for step in steps if step in weights]
             largest = max(sources, key=lambda source: value(source).dim())
@@ -43,10 +44,11 @@ def _prefix_for(name: str) -> str:
     return name.removesuffix("weight") if name.endswith("weight") else f"{name}_"
 
 
-def _unchanging_inputs(program: ExportedProgram) -> dict[fx.Node, tuple[str, Tensor]]:
+def _unchanging_inputs(
+    program: ExportedProgram, written: set[int]
+) -> dict[fx.Node, tuple[str, Tensor]]:
     """The name and the value of each weight that no call writes."""
     tensors = {**program.state_dict, **program.constants}
-    written = set().union(*map(written_by, program.graph.nodes))
     returned = {spec.target for spec in program.graph_signature.output_specs}
     inputs = program.graph.find_nodes(op="placeholder")
     return {
@@ -71,7 +73,7 @@ def _steps_to(result: fx.Node, weights: dict[fx.Node, Any]) -> list[fx.Node]:
 
 def _is_repeatable(node: fx.Node) -> bool:
     # An output keeps its node, by whose name the program's signature knows it.
-    is_kept = any(user.op == "output" or storages(node) & written_by(user) for user in node.users)
+    is_kept = any(user.op == "output" for user in node.users)
     return is_pure(node) and not is_random(node) and not is_kept
 
 

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, fx
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Node
+from torch.nn.attention import SDPBackend, _cur_sdpa_kernel_backends
 from torch.utils._pytree import tree_leaves
 
-from torch_kernels.rewrite._nodes import arguments, value
+from torch_kernels.rewrite._nodes import arguments, is_literal, value
 
 _AUTOCAST_DEVICES = ("cpu", "cuda")
 _HARMLESS = (getattr, operator.getitem, torch.tensor, torch._C._log_api_usage_once)
@@ -24,11 +25,13 @@ class Mode(NamedTuple):
     Attributes:
         has_grad: Grad mode.
         autocast: Per device type, the dtype that autocast lowers to, or None.
-        since: The last node that changed some other state, such as the stream.
+        sdpa_backends: Those that `sdpa_kernel` has left enabled.
+        since: The last node that changed the stream or some other state, or that waited.
     """
 
     has_grad: bool
     autocast: tuple[torch.dtype | None, ...]
+    sdpa_backends: frozenset[SDPBackend]
     since: Node | None = None
 
     @staticmethod
@@ -37,7 +40,7 @@ class Mode(NamedTuple):
             torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
             for device in _AUTOCAST_DEVICES
         )
-        return Mode(torch.is_grad_enabled(), autocast)
+        return Mode(torch.is_grad_enabled(), autocast, frozenset(_cur_sdpa_kernel_backends()))
 
     def with_autocast(
         self, device: str, dtype: torch.dtype | None = None, enabled: bool = True, *_: Any
@@ -70,7 +73,10 @@ class Mode(NamedTuple):
 def modes_of(graph: fx.Graph, mode: Mode) -> dict[Node, Mode]:
     """The mode of each node, given that of the graph's start."""
     modes: dict[Node, Mode] = {}
+    stream = None
     for node in graph.nodes:
+        if node.op.startswith("call_") and stream_of(node) != stream:
+            mode, stream = mode._replace(since=node), stream_of(node)
         modes[node] = mode
         if node.target is torch._C._set_grad_enabled:
             mode = mode._replace(has_grad=bool(node.args[0]))
@@ -78,9 +84,18 @@ def modes_of(graph: fx.Graph, mode: Mode) -> dict[Node, Mode]:
             mode = mode.with_autocast(*node.args)
         elif node.target is torch.amp.autocast_mode._exit_autocast:
             mode = mode._replace(autocast=modes[node.args[0]].autocast)
+        elif node.target is torch.nn.attention._sdpa_kernel:
+            backends = (getattr(SDPBackend, each.args[0]) for each in node.all_input_nodes)
+            mode = mode._replace(sdpa_backends=frozenset(backends))
         elif _changes_other_state(node):
             mode = mode._replace(since=node)
     return modes
+
+
+def stream_of(node: Node) -> int | None:
+    """Dynamo's number for the stream of the block that a node is in. The block leaves no node."""
+    index: int | None = (node.meta.get("custom") or {}).get("stream")
+    return index
 
 
 def _changes_other_state(node: Node) -> bool:
@@ -116,7 +131,7 @@ def bodies_of(node: Node) -> list[fx.GraphModule]:
 
 def written_by(node: Node) -> set[int]:
     """The storages that a node may write. Code that we cannot see may write all that it gets."""
-    if not node.op.startswith("call_") or node.target in _HARMLESS:
+    if not node.op.startswith("call_") or node.target in _HARMLESS or is_literal(node):
         return set()
     if isinstance(node.target, OpOverload):
         given = arguments(node)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -10,21 +11,23 @@ from torch_kernels.benchmark._race import Loop, race
 from torch_kernels.rewrite._explain_values import copied
 from torch_kernels.rewrite._report import Change
 
+# While it is entered, the model is in one form, and this function of the inputs calls it.
+Variant = Callable[[], AbstractContextManager[Callable[[Any], Any]]]
+
 
 class _Calls(Loop):
     """Each call gets new inputs, because it may extend a cache. Making them is not timed."""
 
-    def __init__(
-        self, call: Callable[[Any], Any], inputs: Any, gpus: Sequence[torch.device]
-    ) -> None:
-        self._call, self._inputs, self._gpus = call, inputs, gpus
-        self._seconds()
+    def __init__(self, variant: Variant, inputs: Any, gpus: Sequence[torch.device]) -> None:
+        self._variant, self._inputs, self._gpus = variant, inputs, gpus
+        self.run_for(0)
 
     def run_for(self, milliseconds: float) -> float:
-        end = time.perf_counter() + milliseconds / 1000
-        seconds = [self._seconds()]
-        while time.perf_counter() < end:
-            seconds.append(self._seconds())
+        with self._variant() as call:
+            end = time.perf_counter() + milliseconds / 1000
+            seconds = [self._seconds(call)]
+            while time.perf_counter() < end:
+                seconds.append(self._seconds(call))
         return 1e6 * sum(seconds) / len(seconds)
 
     def peak_bytes(self) -> int:
@@ -32,13 +35,14 @@ class _Calls(Loop):
         for gpu in self._gpus:
             torch.cuda.reset_peak_memory_stats(gpu)
         before = sum(map(torch.cuda.memory_allocated, self._gpus))
-        self._call(inputs)
+        with self._variant() as call:
+            call(inputs)
         return sum(map(torch.cuda.max_memory_allocated, self._gpus)) - before
 
-    def _seconds(self) -> float:
+    def _seconds(self, call: Callable[[Any], Any]) -> float:
         inputs = copied(self._inputs)
         start = self._when_idle()
-        self._call(inputs)
+        call(inputs)
         return self._when_idle() - start
 
     def _when_idle(self) -> float:
@@ -48,12 +52,9 @@ class _Calls(Loop):
 
 
 def measure(
-    stock: Callable[[Any], Any],
-    ours: Callable[[Any], Any],
-    inputs: Any,
-    gpus: Sequence[torch.device],
+    stock: Variant, ours: Variant, inputs: Any, gpus: Sequence[torch.device]
 ) -> tuple[Change, Change]:
-    """The milliseconds and the peak bytes of both functions of `inputs`."""
+    """The milliseconds and the peak bytes of both variants' calls with `inputs`."""
     before, after = _Calls(stock, inputs, gpus), _Calls(ours, inputs, gpus)
     times_us = race({"before": before, "after": after})
     return (

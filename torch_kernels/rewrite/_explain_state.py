@@ -10,12 +10,43 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torch_kernels.rewrite._optimize import ATTRIBUTES
+
 _CONTAINERS = (dict, OrderedDict, defaultdict, list, set)
+
+# Of each module, those of its attributes that `optimize` may change.
+Entries = dict[nn.Module, dict[str, Any]]
+
+
+def entries_of(model: nn.Module) -> Entries:
+    return {module: _entries(module) for module in model.modules()}
+
+
+@contextlib.contextmanager
+def with_entries(entries: Entries) -> Iterator[None]:
+    """Until the block ends, the modules have those. Then they have what they had."""
+    before = {module: _entries(module) for module in entries}
+    try:
+        _set_entries(entries)
+        yield
+    finally:
+        _set_entries(before)
+
+
+def _entries(module: nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if name in ATTRIBUTES}
+
+
+def _set_entries(entries: Entries) -> None:
+    for module, attributes in entries.items():
+        for name in _entries(module).keys() - attributes.keys():
+            del vars(module)[name]
+        vars(module).update(attributes)
 
 
 @contextlib.contextmanager
 def leaving_no_trace(model: nn.Module, gpus: Sequence[torch.device]) -> Iterator[None]:
-    """Restores the random generators, and the modules' attributes and buffers."""
+    """Restores the random generators, and the modules' attributes, buffers and parameters."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(gpus))
         stack.callback(random.setstate, random.getstate())
@@ -31,8 +62,11 @@ def leaving_no_trace(model: nn.Module, gpus: Sequence[torch.device]) -> Iterator
             # Writing the old values back would invalidate a backward pass that has saved them.
             for tensors in (attributes, module._buffers):
                 _swap_in_clones(tensors, clones)
-            if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.max_norm is not None:
-                stack.callback(module.weight.data.copy_, module.weight.data.clone())
+        for parameter in model.parameters():
+            data = parameter.data
+            if type(data) is Tensor and data.layout == torch.strided and not data.is_meta:
+                # Kept on the host, since the weights may fill most of the GPU.
+                stack.callback(_restore, parameter, data, data.to("cpu", copy=True))
         yield
 
 
@@ -46,6 +80,13 @@ def _swap_in_clones(tensors: dict[str, Any], clones: dict[int, Tensor]) -> None:
             if id(tensor) not in clones:
                 clones[id(tensor)] = tensor.clone()
             tensors[name] = clones[id(tensor)]
+
+
+def _restore(parameter: nn.Parameter, data: Tensor, values: Tensor) -> None:
+    if not parameter.is_set_to(data):
+        parameter.data = data
+    if not torch.equal(data.cpu(), values):
+        data.copy_(values)
 
 
 def _refill(container: Any, contents: Any) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -56,6 +57,8 @@ def numbers_in(output: Any) -> dict[str, Tensor]:
     for path, leaf in leaves(output, "output"):
         if isinstance(leaf, Tensor):
             found[path] = leaf.detach()
+        elif isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
+            found[path] = torch.from_numpy(leaf.copy())
         elif isinstance(leaf, (int, float)):
             found[path] = torch.tensor(float(leaf), dtype=torch.float64, device="cpu")
     return found

@@ -20,7 +20,7 @@ from torch_kernels.rewrite._optimize_hooks import global_hook_ids, hook_ids
 
 
 class FusedLoss:
-    """Runs the calls of one model that are given labels."""
+    """Runs the calls of one model that are given labels in training mode."""
 
     def __init__(self, model: Any) -> None:
         name = type(model).__name__
@@ -36,10 +36,15 @@ class FusedLoss:
         self._labels_position = parameters.index("labels")
         self._has_warned = False
 
-    def is_asked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        if len(args) > self._labels_position:
-            return args[self._labels_position] is not None
-        return kwargs.get("labels") is not None
+    def is_asked(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        if not model.training:  # Metrics need the logits.
+            return False
+        position = self._labels_position
+        if (args[position] if len(args) > position else kwargs.get("labels")) is not None:
+            return True
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            self._warn(model, "it is trained without labels")
+        return False
 
     def run(self, model: nn.Module, forward: Callable[[nn.Module], tuple[Any, str | None]]) -> Any:
         """`forward` runs the model that it is given, and returns what `settle` does."""
@@ -56,14 +61,18 @@ class FusedLoss:
                     vars(model)[name] = value
         else:
             output, _ = forward(model)
-        if obstacle is not None and not self._has_warned:
+        if obstacle is not None:
+            self._warn(model, obstacle)
+        return output
+
+    def _warn(self, model: nn.Module, obstacle: str) -> None:
+        if not self._has_warned:
             self._has_warned = True
             warnings.warn(
                 f"torch_kernels.optimize: fused_loss saves nothing in {type(model).__name__}, "
                 f"because {obstacle}. The model forms its logits and its loss as usual.",
                 stacklevel=1,
             )
-        return output
 
 
 def _why_not_plain(head: nn.Module) -> str | None:
@@ -265,7 +274,7 @@ def _cross_entropy(
         return None
     rows, product = input.rows, input.product
     is_plain = weight is None and size_average is None and reduce is None
-    has_classes = rows.dim() == 2 and target.dtype == torch.int64
+    has_classes = rows.dim() == 2 and target.dtype in (torch.int64, torch.uint8)
     if not is_plain or not has_classes or product.tensors:
         return None
     if _modes(rows.device.type) != product.modes:

@@ -69,6 +69,9 @@ class Graph:
         self._shared: dict[Hashable, Node] = {}
         self._pending: list[Node] = []
         self._subject: Node = next(iter(module.graph.nodes))
+        for node in module.graph.nodes:  # For `number`, which has no graph to ask.
+            if is_tensor(node) and value(node).dim() == 0:
+                node.meta["is_written"] = self.is_written(node)
 
     def attempt(self, pattern: Callable[["Graph", Node], None], node: Node) -> None:
         """Runs a pattern on a node, and takes back whatever it added without using it."""
@@ -116,7 +119,7 @@ class Graph:
 
     def call_shared(self, op: Any, *args: Any, **kwargs: Any) -> Node:
         """As `call`, but reuses an earlier node. No argument may be written in place."""
-        key = op, args, *kwargs.items()
+        key = op, self.mode, args, *kwargs.items()
         node = self._shared.get(key)
         if node is None or node._erased or node > self._subject:
             node = self._shared[key] = self.call(op, *args, **kwargs)
@@ -290,7 +293,7 @@ class Graph:
         """Declines unless each of `moved` gives the same at `first` as it does where it is."""
         for node in moved:
             if node.op != "get_attr" and self.modes[node] != self.mode:
-                raise Declined("its parts run under different grad or autocast modes")
+                raise Declined("its parts run on different streams, or under different modes")
             touched = storages(node, *node.all_input_nodes) if self._writes else set()
             for writer, written in self._writes.items():
                 if min(node, first) < writer < last and written & touched:

@@ -1,7 +1,10 @@
-"""Patterns for the lookups before a model's first layer, which no Inductor fuses in an export."""
+"""Patterns for the lookups before a model's first layer."""
+
+from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from torch_kernels.rewrite._graph import Graph
 from torch_kernels.rewrite._nodes import (
@@ -67,3 +70,27 @@ def outer_index(graph: Graph, node: Node) -> None:
         if dim - rank(node) not in spans:
             x = graph.call(aten.unsqueeze.default, x, dim)
     graph.replace({node: x})
+
+
+def unchecked_ranges(graph: Graph, node: Node) -> None:
+    """`x[ranges]` on the CPU, with its bounds checked by a guard and not for each element.
+
+    Inductor's C++ for that check reads the range before it declares it, if the kernel uses the
+    range again. transformers' causal mask does so, beside the lookup of its padding.
+    """
+    if node.target is not aten.index.Tensor or not graph.target.has_inductor:
+        return
+    x, indices = operands(node)
+    if not value(x).is_cpu or hasattr(value(x), "placements"):
+        return
+    pairs = zip(indices, shape(x), strict=False)
+    if all(index is None or _stays_below(graph, index, size) for index, size in pairs):
+        node.target = aten._unsafe_index.Tensor
+
+
+def _stays_below(graph: Graph, index: Node, size: Any) -> bool:
+    ramp = affine(graph, index) if dtype(index) != torch.bool else None
+    if ramp is None or not ramp.is_never_negative(shape(index)):
+        return False
+    rises = (step * (shape(index)[dim] - 1) for dim, step in ramp.steps.items() if step > 0)
+    return guard_or_false(ramp.offset + sum(rises) < size)

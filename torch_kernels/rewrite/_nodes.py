@@ -1,7 +1,6 @@
 """Questions about single nodes. None of them adds a guard on a dynamic size."""
 
 import functools
-import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -113,20 +112,28 @@ def size_of(arg: Any) -> Any:
 
 def number(arg: Any) -> float | None:
     """A constant, also as a tensor of one element. Dynamo recompiles if a float input changes."""
-    if calls(arg, aten.detach_) and calls(source(arg), aten.lift_fresh_copy):
-        # That is torch.export's form of `torch.tensor(...)`.
+    if is_tensor(arg) and (rank(arg) > 0 or arg.meta.get("is_written") or needs_gradient(arg)):
+        return None
+    if calls(arg, aten.zeros, aten.new_zeros):
+        return 0.0
+    if is_literal(arg):
         constant = getattr(value(source(source(arg))), "constant", None)
         with unset_fake_temporarily():
-            return None if constant is None or constant.dim() else float(constant)
+            return None if constant is None else float(constant)
     if isinstance(arg, Node):
         position = _FILLS.get(op_of(arg))
-        if position is not None and len(arg.args) > position and rank(arg) == 0:
+        if position is not None and len(arg.args) > position:
             filler = number(arg.args[position])
-            return filler if filler is None else _rounded(filler, dtype(arg))
+            return filler if filler is None else _stored(filler, dtype(arg))
         arg = value(arg)
     if isinstance(arg, torch.SymFloat) and _is_likely_constant(arg):
         return float(guard_scalar(arg))
     return float(arg) if isinstance(arg, (int, float)) else None
+
+
+def is_literal(arg: Any) -> bool:
+    """Whether a node is the last of torch.export's form of `torch.tensor(...)`."""
+    return calls(arg, aten.detach_) and calls(source(arg), aten.lift_fresh_copy)
 
 
 def _is_likely_constant(arg: torch.SymFloat) -> bool:
@@ -137,10 +144,16 @@ def _is_likely_constant(arg: torch.SymFloat) -> bool:
     return not symbols or not torch._dynamo.config.assume_static_by_default
 
 
-def _rounded(filler: float, to: torch.dtype) -> float | None:
+def rounded(filler: float, to: torch.dtype) -> float:
+    """What a floating tensor holds in the number's place."""
+    with unset_fake_temporarily():
+        return torch.tensor(filler, dtype=torch.float64, device="cpu").to(to).item()
+
+
+def _stored(filler: float, to: torch.dtype) -> float | None:
     if not to.is_floating_point:
         return filler if filler.is_integer() and to != torch.bool else None
-    return math.copysign(math.inf, filler) if abs(filler) > torch.finfo(to).max else filler
+    return rounded(filler, to)
 
 
 def both_orders(arg: Any, op: Any) -> list[tuple[Any, Any]]:

@@ -1,5 +1,6 @@
 """The settings under which an optimised model is traced. They hold only during its calls."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 import torch._dynamo
 from torch import nn
 
+from torch_kernels.rewrite._optimize_encoder import has_fast_path, hide_fast_path
 from torch_kernels.rewrite._optimize_transformers import logger_methods, needless_hooks
 
 _config: Any = torch._dynamo.config
@@ -17,47 +19,72 @@ if not hasattr(_config, _IGNORED):  # torch 2.10
 # Training and evaluation, batches of one, prefill and decoding soon need more than Dynamo's 8.
 _RECOMPILE_LIMIT = 64
 
+_guard_hooks = _config._make_closure_patcher(skip_nnmodule_hook_guards=False)
+
+
+class _Thread(threading.local):
+    is_in_optimized_call = False
+
+
+this_thread = _Thread()
+
 
 class TracingSettings:
-    """What keeps `model`, as it is now, in one graph."""
+    """What keeps `model`, as it is now, in one graph.
 
-    def __init__(self, model: nn.Module, *, guard_hooks: bool, fullgraph: bool) -> None:
+    `layers` is how many modules share its graphs, if it is a layer of an optimised model.
+    """
+
+    def __init__(
+        self, model: nn.Module, *, guard_hooks: bool, fullgraph: bool, layers: int = 0
+    ) -> None:
         ignored = logger_methods() | needless_hooks(model, may_run_eagerly=not fullgraph)
         ours = _Ours(ignored | getattr(_config, _IGNORED))
+        # Layers that look themselves up in a cache each need graphs of their own.
+        limit = _RECOMPILE_LIMIT + 4 * layers
         # config.patch takes several times as long, and this runs at every call.
         self._apply = _config._make_closure_patcher(
             **{_IGNORED: ours},
-            recompile_limit=max(_config.recompile_limit, _RECOMPILE_LIMIT),
+            # DDP's all-reduces overlap the backward pass between two layers as it is.
+            **({"optimize_ddp": False} if layers > 1 else {}),
+            **({"accumulated_recompile_limit": limit} if _exceeds_total(limit) else {}),
+            recompile_limit=max(_config.recompile_limit, limit),
             skip_nnmodule_hook_guards=_config.skip_nnmodule_hook_guards and not guard_hooks,
             # Llama's attention sets a Python variable, which a checkpoint could not otherwise hold.
             skip_fwd_side_effects_in_bwd_under_checkpoint=True,
         )
-        self._has_fast_path = any(isinstance(m, nn.MultiheadAttention) for m in model.modules())
+        self._guards_hooks = guard_hooks
+        self._has_fast_path = has_fast_path(model)
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        # Where threads share the settings, a call that ended last would restore another's.
-        if is_in_optimized_call():
-            return function(*args, **kwargs)
-        # That path is one opaque op for a whole layer.
+        # Threads share the settings, so a call that ended last would restore another's.
+        if not isinstance(getattr(_config, _IGNORED), _Ours):
+            revert = self._apply()
+        elif self._guards_hooks and _config.skip_nnmodule_hook_guards:
+            revert = _guard_hooks()
+        else:
+            revert = None
         hides_layers = self._has_fast_path and torch.backends.mha.get_fastpath_enabled()
-        revert = self._apply()
+        was_in_call, this_thread.is_in_optimized_call = this_thread.is_in_optimized_call, True
         try:
             if hides_layers:
-                torch.backends.mha.set_fastpath_enabled(False)
+                hide_fast_path(True)
             return function(*args, **kwargs)
         finally:
-            revert()
+            this_thread.is_in_optimized_call = was_in_call
+            if revert is not None:
+                revert()
             if hides_layers:
-                torch.backends.mha.set_fastpath_enabled(True)
+                hide_fast_path(False)
+
+
+def _exceeds_total(limit: int) -> bool:
+    return bool(limit > _config.accumulated_recompile_limit)
 
 
 class _Ours(set[Any]):
-    """Ignored functions, which show that an optimised call is in progress."""
+    """Ignored functions, which show that some thread is in an optimised call."""
 
     def __deepcopy__(self, memo: Any) -> set[str]:
         # torch 2.11 logs a copy of its settings as JSON, and prints an error if it has functions.
         return {repr(function) for function in self}
-
-
-def is_in_optimized_call() -> bool:
-    return isinstance(getattr(_config, _IGNORED), _Ours)

@@ -79,6 +79,11 @@ def with_t5_cache(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     return others | {name: caches.EncoderDecoderCache(*halves)}
 
 
+def asks_for_chunked_head(kwargs: dict[str, Any]) -> bool:
+    """TRL's forward then picks rows by their labels and loops over them, which no graph holds."""
+    return bool(kwargs.get("fused_lm_head"))
+
+
 def given_cache(kwargs: dict[str, Any]) -> Any:
     """The call's transformers cache, if it has one."""
     for name in _CACHE_NAMES:

@@ -10,7 +10,7 @@ from torch.fx import Node
 from torch_kernels.ops._attention import UNLIMITED
 from torch_kernels.ops.activation import _CODES
 from torch_kernels.ops.fp8_linear import Precision
-from torch_kernels.rewrite import _references
+from torch_kernels.rewrite import _lookups, _references
 from torch_kernels.rewrite._effects import Mode, bodies_of
 from torch_kernels.rewrite._finding import Declined, Finding
 from torch_kernels.rewrite._graph import Graph
@@ -67,6 +67,7 @@ _PATTERNS: list[tuple[str | None, Callable[[Graph, Node], None]]] = [
     (None, norm.add_norm),
     (None, layers.multi_linear),
     ("gelu", activation.gelu),
+    (None, _lookups.unchecked_ranges),
 ]
 
 # The higher-order operators whose bodies we rewrite. All pass their last arguments on to it.

@@ -27,27 +27,32 @@ class Change(NamedTuple):
     after: float
 
 
-@dataclass(frozen=True, repr=False)
-class Report:
-    """What `optimize` does to one call of a model.
+class Calls(NamedTuple):
+    """How many calls ran a compiled graph, and how many ran none."""
+
+    compiled: int
+    eager: int
+
+
+class CompiledGraph(NamedTuple):
+    """One compilation.
 
     Attributes:
-        model: The name of its class.
-        findings: Each computation that an op could do, whether it was replaced or left.
-        graphs: How many graphs the call was compiled as.
-        difference: Between the stock and the optimised outputs; None if they hold no numbers.
-        gpu: The GPU's name. Without one, the findings are those of a Hopper GPU.
-        time_ms: Of the forward pass, on a GPU.
-        peak_memory_bytes: What the forward pass allocates at most, on a GPU.
+        module: The class of the module whose call it was for.
+        cause: Such as "the first call", or the guard on an earlier graph that failed.
+        findings: What was replaced and left in it.
     """
 
+    module: str
+    cause: str
+    findings: tuple[Finding, ...]
+
+
+@dataclass(frozen=True, repr=False)
+class _Findings:
     model: str
     findings: tuple[Finding, ...]
     graphs: int
-    difference: Difference | None
-    gpu: str | None = None
-    time_ms: Change | None = None
-    peak_memory_bytes: Change | None = None
 
     @property
     def replaced(self) -> Counter[str]:
@@ -59,10 +64,9 @@ class Report:
         """How often each op's computation was left as it is."""
         return Counter(each.pattern for each in self.findings if each.reason is not None)
 
-    def __repr__(self) -> str:
-        graphs = f"{self.graphs} graph{'' if self.graphs == 1 else 's'}"
-        title = f"{self.model} on {self.gpu or 'the CPU'}, in {graphs}"
-        sections = [[title], self._replaced_table(), self._left_table(), [*self._measurements()]]
+    def _text(self, title: str, before: Sequence[list[str]], after: list[str]) -> str:
+        title += f", in {self.graphs} graph{'' if self.graphs == 1 else 's'}"
+        sections = [[title], *before, self._replaced_table(), self._left_table(), after]
         return "\n\n".join("\n".join(map(as_text, lines)) for lines in sections if lines)
 
     def _replaced_table(self) -> list[str]:
@@ -87,6 +91,65 @@ class Report:
             where = f" ({'first ' if len(modules) > 1 else ''}in {example})" if example else ""
             rows.append((pattern, len(modules), reason + where))
         return _table("Left", "Why", rows) if rows else []
+
+
+@dataclass(frozen=True, repr=False)
+class History(_Findings):
+    """What has happened in an optimised model so far.
+
+    Attributes:
+        model: The name of its class.
+        findings: Those of `compilations`.
+        graphs: How many graphs have been compiled.
+        calls: By the class of the module that was called from eager code.
+        compilations: The latest ones, oldest first.
+    """
+
+    calls: dict[str, Calls]
+    compilations: tuple[CompiledGraph, ...]
+
+    @property
+    def compiled_calls(self) -> int:
+        return sum(each.compiled for each in self.calls.values())
+
+    @property
+    def eager_calls(self) -> int:
+        return sum(each.eager for each in self.calls.values())
+
+    def __repr__(self) -> str:
+        if not self.calls:
+            return as_text(f"{self.model} has had no call since it was optimised.")
+        calls = [
+            (module, compiled + eager, f"{compiled} compiled, {eager} eager")
+            for module, (compiled, eager) in self.calls.items()
+        ]
+        counts = Counter((each.module, each.cause) for each in self.compilations)
+        causes = [(module, count, cause) for (module, cause), count in counts.items()]
+        tables = [_table("Called", "How", calls), _table("Compiled", "Cause", causes)]
+        return self._text(f"{self.model} so far", tables if causes else tables[:1], [])
+
+
+@dataclass(frozen=True, repr=False)
+class Report(_Findings):
+    """What `optimize` does to one call of a model.
+
+    Attributes:
+        model: The name of its class, and of the method if one was given.
+        findings: Each computation that an op could do, whether it was replaced or left.
+        graphs: How many graphs the call was compiled as.
+        difference: Between the stock and the optimised outputs; None if they hold no numbers.
+        gpu: The GPU's name. Without one, the findings are those of a Hopper GPU.
+        time_ms: Of the forward pass, on a GPU.
+        peak_memory_bytes: What the forward pass allocates at most, on a GPU.
+    """
+
+    difference: Difference | None
+    gpu: str | None = None
+    time_ms: Change | None = None
+    peak_memory_bytes: Change | None = None
+
+    def __repr__(self) -> str:
+        return self._text(f"{self.model} on {self.gpu or 'the CPU'}", [], [*self._measurements()])
 
     def _measurements(self) -> Iterator[str]:
         if self.difference is None:

@@ -30,4 +30,4 @@ def replace_images(graph: Graph, old: Node, new: Node) -> None:
 def before_restoring(node: Node) -> Node:
     """The same values, without the copy that gave them the strides of the stock model."""
     found: Node = node.meta.get("before_restoring", node)
-    return found
+    return node if found._erased else found  # A later pattern may have replaced it.

@@ -24,8 +24,9 @@ from torch_kernels.rewrite._nodes import (
 )
 from torch_kernels.rewrite.patterns._indices import Affine, bound, is_all_true
 
-# Beside a key that is seen, one with this score has a weight of exactly 0 in any dtype.
-HIDDEN_SCORE = -1e4
+# Only a score that is about to overflow could make up for this. float32's and bfloat16's lowest
+# values lie below it. Scores can well outweigh -1e4, float16's lowest value or -1e9.
+HIDDEN_SCORE = -1e38
 
 _QUERIES, _KEYS = -2, -1
 _ANDS = (aten.__and__, aten.bitwise_and, aten.logical_and)
@@ -54,10 +55,11 @@ def simplified(graph: Graph, mask: Node | None, queries: Any, keys: Any) -> Mask
     if calls(made, aten.where) and len(made.args) == 3 and not owner.is_written(made):
         visible, shown, hidden = operands(made)
         score = number(hidden)
-        if number(shown) == 0 and score is not None and score <= HIDDEN_SCORE:
+        if number(shown) == 0 and score is not None:
             terms = _terms(owner, visible)
             found, rest = _bounds(terms, queries, keys)
-            if not rest and found.leaves_each_query_a_key:
+            is_exact = score <= HIDDEN_SCORE or not found.is_causal
+            if not rest and found.leaves_each_query_a_key and is_exact:
                 return found
             if found == Masking() and _are_of_keys(rest):
                 return Masking(_last_row(graph, mask))

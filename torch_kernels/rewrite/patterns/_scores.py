@@ -20,12 +20,12 @@ from torch_kernels.rewrite._nodes import (
     number,
     operands,
     rank,
+    rounded,
     scaled,
     shape,
     sole_user,
     source,
 )
-from torch_kernels.rewrite.patterns._masks import HIDDEN_SCORE
 
 _SCORE_STEPS = 10
 
@@ -178,8 +178,9 @@ def _filled_scores(node: Node, steps: int) -> Scores | None:
     else:
         return None
     inner, fill = scores_of(kept, steps - 1), number(filler)
-    if inner is None or fill is None or fill > HIDDEN_SCORE or not _fits(mask, kept):
+    if inner is None or fill is None or not fill < math.inf or not _fits(mask, kept):
         return None
+    fill = rounded(fill, dtype(node))
     if (inner.masks and inner.fill != fill) or (inner.biases and fill != -math.inf):
         return None
     return inner._replace(masks=(*inner.masks, Mask(mask, is_visible, rank(node))), fill=fill)

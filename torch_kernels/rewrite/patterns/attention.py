@@ -5,6 +5,7 @@ import math
 import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
+from torch.nn.attention import SDPBackend
 
 from torch_kernels.ops._attention import UNLIMITED
 from torch_kernels.rewrite._finding import Declined
@@ -25,6 +26,7 @@ from torch_kernels.rewrite._nodes import (
     operands,
     ours,
     rank,
+    rounded,
     shape,
     sole_user,
     source,
@@ -38,6 +40,8 @@ _FEW_KEYS = 64
 _BUILT_HEADS = (64, 128)
 _WIDEST_HEAD = 128
 _HEAD_STEP = 8
+# Ours is a flash kernel from outside PyTorch. `sdpa_kernel` disables whatever it does not name.
+_OUR_BACKENDS = {SDPBackend.FLASH_ATTENTION, SDPBackend.OVERRIDEABLE}
 
 
 def smaller_mask(graph: Graph, node: Node) -> None:
@@ -45,7 +49,7 @@ def smaller_mask(graph: Graph, node: Node) -> None:
     if not calls(node, aten.scaled_dot_product_attention) or not graph.target.has_inductor:
         return
     q, k, v, mask, dropout, is_causal, scale, is_grouped = operands(node)
-    if mask is None or is_causal:
+    if mask is None or is_causal or _has_chosen_kernel(graph):
         return
     masking = simplified(graph, mask, shape(q)[-2], shape(k)[-2])
     has_no_bounds = masking == Masking(masking.mask)
@@ -101,19 +105,29 @@ def spelled_out(graph: Graph, node: Node) -> None:
             raise Declined("its scores are reshaped, but not between two batched products")
         scores, v = scores.by_head(graph), scores.split(graph, v)
     q, k = scores.q, scores.k
-    masking = simplified(graph, _one_mask(graph, scores, dtype(node)), shape(q)[-2], shape(k)[-2])
-    if scores.fill != -math.inf and not masking.leaves_each_query_a_key:
-        q, masking = _with_even_weights_in_empty_rows(graph, q, _visible(graph, scores))
+    mask = _one_mask(graph, scores, dtype(node))
+    if mask and scores.fill > HIDDEN_SCORE and equal(shape(mask)[-1:], shape(k)[-2:-1]):
+        k, v, masking = _with_filled_keys(graph, k, v, mask, scores.fill, dtype(node))
+    else:
+        masking = simplified(graph, mask, shape(q)[-2], shape(k)[-2])
+        if scores.fill != -math.inf and not masking.leaves_each_query_a_key:
+            q, masking = _with_even_weights_in_empty_rows(graph, q, _visible(graph, scores))
     is_rounded = masking.mask and dtype(masking.mask) not in (torch.bool, dtype(node))
     if is_rounded and any(graph.mode.autocast):
         raise Declined("autocast would round its float32 mask")
     graph.replace({node: _attend(graph, node, q, k, v, masking, scores.scale)}, absorbed=[weights])
 
 
+def _has_chosen_kernel(graph: Graph) -> bool:
+    return not _OUR_BACKENDS.issubset(graph.mode.sdpa_backends)
+
+
 def _require_kernels(
     graph: Graph, node: Node, q: Node, v: Node, masks: list[Node], dropout: float | None
 ) -> None:
     graph.require(Kernels.TENSOR_CORE, node)
+    if _has_chosen_kernel(graph):
+        raise Declined("sdpa_kernel has chosen one of PyTorch's kernels")
     if dropout != 0:
         raise Declined("the kernels have no dropout")
     if needs_gradient(node) and any(map(needs_gradient, masks)):
@@ -192,8 +206,6 @@ def _visible(graph: Graph, scores: Scores) -> Node:
 
 
 def _one_mask(graph: Graph, scores: Scores, wanted: torch.dtype) -> Node | None:
-    if scores.fill > HIDDEN_SCORE:
-        raise Declined("its hidden keys keep some weight")
     total = None
     for bias, factor, _ in scores.biases:
         term = bias if factor == 1 else graph.call(aten.mul.Tensor, bias, factor)
@@ -213,3 +225,23 @@ def _with_even_weights_in_empty_rows(graph: Graph, q: Node, visible: Node) -> tu
     mask = graph.call(aten.logical_or.default, visible, is_empty)
     zeroed = graph.call(aten.where.ScalarSelf, is_empty, 0.0, q)
     return zeroed, Masking(graph.call(aten.contiguous.default, mask))
+
+
+def _with_filled_keys(
+    graph: Graph, k: Node, v: Node, visible: Node, fill: float, wanted: torch.dtype
+) -> tuple[Node, Node, Masking]:
+    """A filled score is that of a zero key, with the fill as its bias."""
+    exact = wanted if rounded(fill, wanted) == fill else torch.promote_types(wanted, torch.float32)
+
+    def bias(shown: float, hidden: float) -> Node:
+        zero = graph.call(aten.new_zeros.default, visible, [], dtype=exact)
+        pair = (graph.call(aten.add.Tensor, zero, each) for each in (shown, hidden))
+        return graph.call(aten.contiguous.default, graph.call(aten.where.self, visible, *pair))
+
+    if rank(visible) >= 2 and equal(shape(visible)[-2], 1):
+        by_row = graph.call(aten.transpose.int, visible, -2, -1)
+        return graph.call(aten.where.ScalarOther, by_row, k, 0.0), v, Masking(bias(0.0, fill))
+    # Each key is there twice, as it is and as zeros, and a query sees one of the two.
+    k = graph.call(aten.cat.default, [k, graph.call(aten.zeros_like.default, k)], -2)
+    mask = graph.call(aten.cat.default, [bias(0.0, -math.inf), bias(-math.inf, fill)], -1)
+    return k, graph.call(aten.cat.default, [v, v], -2), Masking(mask)

@@ -48,7 +48,7 @@ def linear_cross_entropy(graph: Graph, node: Node) -> None:
         return
 
     graph.require(Kernels.TENSOR_CORE, logits)
-    if class_weights is not None or dtype(target) != torch.int64:
+    if class_weights is not None or dtype(target) not in (torch.int64, torch.uint8):
         raise Declined("the op takes neither class weights nor probabilities as targets")
     if dtype(node) not in (dtype(logits), torch.promote_types(dtype(logits), torch.float32)):
         raise Declined("the op gives its loss in float32, or in the dtype of the logits")

@@ -1,0 +1,76 @@
+"""Compiles with Inductor, or without it where it fails: a model that runs eagerly must run."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo import exc
+from torch._dynamo.backends.debugging import aot_eager, boxed_nop
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._inductor.fx_passes.post_grad import view_to_reshape
+from torch._library.utils import is_builtin
+
+from torch_kernels.ops._compile_cache import extend_cache_key
+from torch_kernels.ops._inductor import declare_opaque
+from torch_kernels.rewrite._embedding import decompositions
+
+OnFailure = Callable[[Exception], None]
+
+
+def compile_with_inductor(
+    module: fx.GraphModule,
+    inputs: list[Any],
+    settings: dict[str, Any],
+    on_failure: OnFailure,
+) -> Callable[..., Any]:
+    """`on_failure` may be called later too: a backward graph is compiled at its first use."""
+    with torch._inductor.config.patch(settings):
+        table = decompositions()  # Some settings choose among them.
+        extend_cache_key()
+    _declare_custom_ops(module)
+    inner = functools.partial(_compile_pass, on_failure)
+    with _catching() as failures:
+        compiled: Any = compile_fx(module, inputs, inner, settings, table)
+    if failures:
+        # An error that is the model's own comes again here.
+        compiled = aot_eager(module, inputs)
+        on_failure(*failures)
+    return compiled  # type: ignore[no-any-return]
+
+
+def _compile_pass(
+    on_failure: OnFailure, module: fx.GraphModule, inputs: Sequence[Any], **options: Any
+) -> Any:
+    if not options.get("is_backward"):
+        return compile_fx_inner(module, inputs, **options)
+    graph = copy.deepcopy(module.graph)  # Inductor edits it into one that only it can run.
+    with _catching() as failures:
+        return compile_fx_inner(module, inputs, **options)
+    on_failure(*failures)
+    stock = fx.GraphModule(module, graph)
+    view_to_reshape(stock)  # Inductor's forward pass chooses the strides of what it saves.
+    return boxed_nop(stock, list(inputs))
+
+
+@contextlib.contextmanager
+def _catching() -> Iterator[list[Exception]]:
+    """Lets through the exceptions that tell Dynamo to trace again, or to break the graph."""
+    failures: list[Exception] = []
+    try:
+        yield failures
+    except (exc.RestartAnalysis, exc.SkipFrame, *exc.exceptions_allowed_to_be_fallback):
+        raise
+    except Exception as error:  # noqa: BLE001 (Inductor's passes raise every kind)
+        failures.append(getattr(error, "inner_exception", error))
+
+
+def _declare_custom_ops(module: fx.GraphModule) -> None:
+    """Another library's op after many of ours would stall Inductor just as ours would."""
+    for node in module.graph.nodes:
+        is_op = isinstance(node.target, torch._ops.OpOverload)
+        if is_op and not is_builtin(node.target):
+            declare_opaque(node.target)

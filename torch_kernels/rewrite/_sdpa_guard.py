@@ -1,0 +1,24 @@
+"""Compiles a graph with attention again under another `sdpa_kernel`, which Dynamo would not."""
+
+from typing import Any
+
+from torch import fx
+from torch._dynamo.guards import install_guard
+from torch._dynamo.source import GlobalStateSource
+from torch.nn.attention import _cur_sdpa_kernel_backends
+
+
+def has_attention(module: fx.GraphModule) -> bool:
+    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
+    calls = (node for graph in graphs for node in graph.nodes if node.op == "call_function")
+    return any("attention" in str(node.target) for node in calls)
+
+
+def guard_sdpa_backends() -> None:
+    names = {"sdpa_backends": _cur_sdpa_kernel_backends, "traced": _cur_sdpa_kernel_backends()}
+
+    def add(builder: Any, guard: Any) -> None:
+        code, cause = "sdpa_backends() == traced", "sdpa_kernel enables other backends"
+        builder.add_python_lambda_leaf_guard_to_root([code], [cause], names)
+
+    install_guard(GlobalStateSource().make_guard(add))

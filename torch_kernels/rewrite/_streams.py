@@ -1,0 +1,31 @@
+"""Runs a graph that uses streams or events. Inductor drops waits, and keeps to one stream."""
+
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
+
+from torch_kernels.rewrite._effects import stream_of
+from torch_kernels.rewrite._nodes import value
+
+
+def uses_streams(module: fx.GraphModule) -> bool:
+    return any(
+        stream_of(node) is not None
+        or str(node.target).startswith("streams.")
+        or any(isinstance(value(x), (torch.Stream, torch.Event)) for x in node.all_input_nodes)
+        for node in module.graph.nodes
+    )
+
+
+def run_on_streams(module: fx.GraphModule, *args: Any) -> Any:
+    return _Interpreter(module).run(*args)
+
+
+class _Interpreter(fx.Interpreter):
+    def run_node(self, n: fx.Node) -> Any:
+        if (index := stream_of(n)) is None:
+            return super().run_node(n)
+        with get_external_object_by_index(index):
+            return super().run_node(n)
