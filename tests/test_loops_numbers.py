@@ -170,6 +170,19 @@ def test_what_is_tuned_is_as_accurate():
         product.tune(*(x.double() for x in args))
 
 
+def test_what_is_tuned_keeps_nans_and_exact_quotients(tmp_path):
+    text = "for i in range(len(x)):| a[i] = x[i] * 0.0| b[i] = x[i] - x[i]| c[i] = x[i] / 49"
+    text += "| d[i] = (not x[i] < 1) + 2 * (x[i] != x[i]) + 4 * (max(x[i], 0.0) >= 0)"
+    function = from_lines(text, "x, a, b, c, d", tmp_path)
+    x = torch.tensor([math.nan, math.inf, *range(0, 4900, 49)])
+    found, expected = torch.zeros(2, 4, len(x))
+    function(x, *expected)
+    call = function._describe((x, *found), {})
+    tir, inputs, outputs = _tune._as_function(function._variant(call.parameters), call)
+    _tune._Tuned(_tune.tirx.build(tir, "llvm")["main"], inputs, outputs)(call)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+
+
 @kernel
 def integers_beside_floats(k, x, out, wide):
     best = -math.inf

@@ -200,7 +200,8 @@ def test_negative_and_bad_indices():
     table, rows = torch.randn(5, 3), torch.tensor([0, 4])
     compiled = tvm_bridge.compile(Function(function), (table, rows), "llvm")
     torch.testing.assert_close(compiled(table, rows), function(table, rows))
-    assert compiled(table, torch.tensor([5, 10**9]))[2].isnan().all()
+    with pytest.raises(IndexError, match="index 5 is out of bounds for size 5"):
+        compiled(table, torch.tensor([5, 0]))
 
 
 def test_a_dynamic_size_as_a_number():
@@ -209,7 +210,8 @@ def test_a_dynamic_size_as_a_number():
 
     args = torch.randn(2, 3), torch.tensor([[0], [4]])
     compiled = tvm_bridge.compile(Function(function), args, "llvm", (({1: Dim("width")}, None),))
-    assert compiled(*args)[1].isnan().tolist() == [[False], [True]]
+    with pytest.raises(IndexError, match="index 4 is out of bounds for size 3"):
+        compiled(*args)
     wider = torch.randn(2, 5), args[1]
     torch.testing.assert_close(compiled(*wider), function(*wider))
 

@@ -17,9 +17,10 @@ import tvm
 import tvm_bridge
 from benchmarks import tvm_tuning
 from examples import tvm_tune
-from tvm_bridge.importing import lower, resolve_target
+from tvm_bridge._targets import EXACT_CUDA_MATH
+from tvm_bridge.importing import lower, resolve_target, schedule_by_default
 from tvm_bridge.schedules import create_matmul_module
-from tvm_bridge.tuning import _measure, _tuner, run_auto_scheduler
+from tvm_bridge.tuning import _measure, _process, _tuner, run_auto_scheduler
 from tvm_bridge.tuning._process import TrialError, Worker
 from tvm_bridge.tuning._tasks import extract_tasks, fingerprint
 
@@ -65,7 +66,7 @@ class FakeMeasurer:
         self.default, self.trial = lambda mod: 1.0, lambda n: 0.9**n
         self.defaults, self.trials = [], []
 
-    def submit(self, modules):
+    def submit(self, modules, untuned):
         return [self._measure(mod) for mod in modules]
 
     def _measure(self, mod):
@@ -247,7 +248,8 @@ def test_version_1_of_the_log_still_gives_its_schedule(log, monkeypatch):
     recorded_by = json.loads(stored.read_text().splitlines()[1])["tvm"]
     log.write_text(stored.read_text().replace(recorded_by, tvm.__version__))
     monkeypatch.setattr(_tuner, "Measurer", fail)
-    assert scheduled_functions(run_auto_scheduler(relax_product(), None, HOPPER, 1, log))
+    with pytest.warns(UserWarning, match="did not check its trials' results"):
+        assert scheduled_functions(run_auto_scheduler(relax_product(), None, HOPPER, 1, log))
 
 
 def test_no_valid_trial_is_an_error_that_does_not_spoil_the_log(fake, tune):
@@ -328,6 +330,32 @@ def test_a_worker_has_no_torch_and_outlives_errors_overruns_and_crashes(tmp_path
         build({"kind": "llvm"})
     assert (tmp_path / "a.so").exists()
     assert worker._process.returncode is not None
+
+
+@pytest.mark.slow
+def test_a_trial_that_differs_from_the_default_schedule_fails(device, monkeypatch):
+    def scheduled(function):
+        x = tvm.te.placeholder([64], "float32")
+        y = tvm.te.compute([64], lambda i: function(x[i], i))
+        mod = tvm.IRModule({"main": tvm.te.create_prim_func([x, y])})
+        return schedule_by_default(mod, target)
+
+    monkeypatch.setattr(_measure, "core_count", lambda: 1)
+    target = resolve_target({"cpu": "llvm", "cuda": "cuda"}[device])
+    untuned = scheduled(lambda x, i: x * 3)
+    trials = [
+        scheduled(lambda x, i: x + x + x),
+        scheduled(lambda x, i: tvm.tirx.if_then_else(i == 63, x * 3.1, x * 3)),
+    ]
+    with contextlib.closing(_measure.Measurer(target, 1)) as measurer:
+        right, wrong = measurer.submit(trials, [untuned] * 2)
+        assert right.result() > 0
+        with pytest.raises(TrialError, match="differs from the default schedule's"):
+            wrong.result()
+
+
+def test_workers_compile_without_fast_math():
+    assert _process._environment().items() >= EXACT_CUDA_MATH.items()
 
 
 @pytest.mark.slow

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import tvm_ffi  # noqa: F401 (the library takes tvm-ffi's functions from the process)
 
+from tvm_bridge._checks import register_checks
+
 _FILE_NAME = "libtorch_kernels_tvm" + (".dylib" if sys.platform == "darwin" else ".so")
 
 
@@ -28,4 +30,5 @@ def library_path() -> str:
 @functools.cache
 def load_library() -> None:
     """Registers the global packed function `torch_kernels.<name>` for each native op."""
+    register_checks()
     ctypes.CDLL(library_path())

@@ -9,6 +9,7 @@ import numpy as np
 import tvm
 from tvm.runtime.vm import VirtualMachine
 
+from tvm_bridge._checks import register_checks
 from tvm_bridge._library import load_library
 from tvm_bridge._machine import Machine
 from tvm_bridge._signature import Signature, nest
@@ -115,6 +116,7 @@ class Model:
             guard_later_forks()
         else:
             self._machine.check_gpu(device.index)
+        register_checks()
         if self._machine.calls_our_kernels:
             load_library()
         function = VirtualMachine(self._module, device)["main"]

@@ -11,7 +11,6 @@ import json
 import os
 import struct
 import tempfile
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +21,8 @@ from tvm_bridge._model import Model
 from tvm_bridge._signature import Signature
 from tvm_bridge._targets import exact_cuda_math
 
-FORMAT_VERSION = 1
+# From version 2 on, a model may call `_checks`.
+FORMAT_VERSION = 2
 # Of the metadata and the calling convention of a kernel that was written as Python loops.
 KERNEL_FORMAT_VERSION = 2
 
@@ -84,7 +84,7 @@ def open_library(path: Path) -> tuple[Any, Machine, dict[str, Any]]:
         copy.write_bytes(library)
         try:
             # CUDA code that was saved without a GPU is compiled now.
-            with exact_cuda_math() if "kernel_format_version" in metadata else nullcontext():
+            with exact_cuda_math():
                 module = tvm.runtime.load_module(str(copy))
         except RuntimeError as error:
             raise RuntimeError(

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import platform
-import shutil
 import sys
 import threading
 from collections.abc import Iterator
@@ -22,6 +21,9 @@ _CUDA_LIMITS = {
     "max_shared_memory_per_block": 48 * 1024,
     "thread_warp_size": 32,
 }
+
+# TVM compiles with fast math, which only its nvcc mode can turn off.
+EXACT_CUDA_MATH = {"TVM_CUDA_COMPILE_MODE": "nvcc", "TVM_CUDA_NVCC_NO_FAST_MATH": "1"}
 
 # The vector extensions that LLVM and Linux call by the same names.
 _X86_FEATURES = ("avx", "avx2", "f16c", "fma", "avx512f", "avx512bw", "avx512dq", "avx512vl")
@@ -80,7 +82,7 @@ def _current_gpu() -> str:
 
 
 class _ExactCudaMath:
-    """TVM compiles with fast math, which only its nvcc mode can turn off. Users' settings stay.
+    """Adds `EXACT_CUDA_MATH` to the environment, in which users' settings stay.
 
     The settings are the process's, so they last until the last thread has compiled.
     """
@@ -92,14 +94,17 @@ class _ExactCudaMath:
 
     @contextlib.contextmanager
     def __call__(self) -> Iterator[None]:
-        settings = {"TVM_CUDA_COMPILE_MODE": "nvcc", "TVM_CUDA_NVCC_NO_FAST_MATH": "1"}
         with self._lock:
             if not self._users:
-                self._added = settings.keys() - os.environ.keys() if shutil.which("nvcc") else set()
-                os.environ.update({name: settings[name] for name in self._added})
+                self._added = EXACT_CUDA_MATH.keys() - os.environ.keys()
+                os.environ.update({name: EXACT_CUDA_MATH[name] for name in self._added})
             self._users += 1
         try:
             yield
+        except RuntimeError as error:
+            if "No such file or directory: 'nvcc'" not in str(error):
+                raise
+            raise RuntimeError("compiling for a GPU needs nvcc, which is not on PATH") from error
         finally:
             with self._lock:
                 self._users -= 1

@@ -60,9 +60,9 @@ def compile(
         if params is not None:
             raise ValueError("params is for a Relax module; a PyTorch model has its own weights")
         program, weights = trace(model, args, dynamic_shapes, optimize=optimize), Params()
-        callees: dict[Any, Any] = {}
-        main = import_program(program, weights, callees, None, kernels_of(target))
-        mod, params = tvm.IRModule(callees | {"main": main}), weights
+        builder = relax.BlockBuilder()
+        import_program(program, weights, builder, "main", None, kernels_of(target))
+        mod, params = builder.finalize(), weights
         rebuild = functools.partial(_rebuild, program.call_spec.out_spec)
 
     mod = lower(mod, params, target)

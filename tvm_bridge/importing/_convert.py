@@ -13,8 +13,7 @@ from tvm import relax
 
 from torch_kernels.rewrite._exporting import rewritten
 from tvm_bridge._tensors import to_tvm
-from tvm_bridge.importing._decompositions import decompose, expand_our_composites
-from tvm_bridge.importing._export import export
+from tvm_bridge.importing._export import export, is_proven
 from tvm_bridge.importing._interface import INTERFACE, describe_interface
 from tvm_bridge.importing._kernels import Kernels
 from tvm_bridge.importing._our_ops import (
@@ -25,6 +24,7 @@ from tvm_bridge.importing._our_ops import (
     use_references,
 )
 from tvm_bridge.importing._translation import translate
+from tvm_bridge.importing.decompositions import decompose, expand_our_composites
 
 Params = dict[str, tvm.runtime.Tensor]
 
@@ -66,13 +66,11 @@ def convert_to_relax(
     args = _examples(model, input_shape)
     names = _input_names(input_name, len(args))
     program = trace(model, args, dynamic_shapes, optimize=optimize)
-    functions: dict[Any, Any] = {}
-    params = Params()
+    builder, params = relax.BlockBuilder(), Params()
     served = filter(is_served, our_calls(program.graph_module))
     for kernels in sorted({Kernels.NONE, *map(kernels_needed_by, served)}, reverse=True):
-        function = import_program(program, params, functions, names, kernels)
-        functions[MAINS[kernels]] = function.with_attr("global_symbol", MAINS[kernels])
-    return tvm.IRModule(functions), params
+        import_program(program, params, builder, MAINS[kernels], names, kernels)
+    return builder.finalize(), params
 
 
 def trace(
@@ -95,11 +93,12 @@ def trace(
 def import_program(
     program: ExportedProgram,
     params: Params,
-    callees: dict[Any, Any],
+    builder: relax.BlockBuilder,
+    function: str,
     names: Sequence[str] | None,
     kernels: Kernels,
-) -> relax.Function:
-    """Translates `program`. Adds its weights to `params`, and its TIR functions to `callees`.
+) -> None:
+    """Translates `program` into `builder`, under the name `function`. Adds its weights to `params`.
 
     The ops that become references stay so in `program`: import it with the most kernels first.
     """
@@ -108,9 +107,7 @@ def import_program(
         program = decompose(program)
     _reject_mutation(program)
     graph = program.graph
-    for node in graph.find_nodes(
-        op="call_function", target=torch.ops.aten._assert_tensor_metadata.default
-    ):
+    for node in filter(is_proven, list(graph.nodes)):
         graph.erase_node(node)
     graph.eliminate_dead_code()
 
@@ -122,7 +119,7 @@ def import_program(
     if clashes := inputs.keys() & weights.keys():
         raise ValueError(f"an input and a weight are both named {clashes.pop()!r}")
     attrs = {"num_input": len(inputs), INTERFACE: describe_interface(program)}
-    return translate(graph, inputs | weights, attrs, callees)
+    translate(graph, inputs | weights, attrs, builder, function)
 
 
 def _collect_weights(

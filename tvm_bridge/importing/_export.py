@@ -29,11 +29,18 @@ def export(model: torch.nn.Module, args: tuple[Tensor, ...], shapes: Any) -> Exp
             strict=False,
             prefer_deferred_runtime_asserts_over_guards=True,
         )
-        # The compiled model would not check one that can fail.
+        # One that can fail is a mistake in the dynamic shapes.
         checks = program.graph.find_nodes(op="call_function", target=aten._assert_scalar.default)
         if not all(_always_holds(check.args[0]) for check in checks):
             raise
         return program
+
+
+def is_proven(node: fx.Node) -> bool:
+    """Whether it is an assertion that the compiled model need not check."""
+    if node.target is aten._assert_scalar.default:
+        return _always_holds(node.args[0])
+    return node.target is aten._assert_tensor_metadata.default
 
 
 def _always_holds(condition: Any) -> bool:

@@ -70,7 +70,7 @@ def _choose_main(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
             if kernels <= kernels_of(target):
                 mod["main"] = mod[name].with_attr("global_symbol", "main")
             del mod[name]
-    return mod
+    return relax.transform.DeadCodeElimination()(mod)
 
 
 def _bind_weights(main: relax.Function, params: Mapping[str, Any]) -> relax.Function:

@@ -1,6 +1,5 @@
 """From scheduled programs to TIR functions, and from those to machine code."""
 
-import shutil
 from collections.abc import Callable
 from typing import Any
 
@@ -96,8 +95,6 @@ def to_module(fast: Any, general: Any) -> tvm.IRModule:
 
 
 def build(mod: tvm.IRModule, target: Target) -> Any:
-    if device_of(target) == "cuda" and tvm.cuda().exist and not shutil.which("nvcc"):
-        raise RuntimeError("compiling a kernel for a GPU needs nvcc, which is not on PATH")
     with target, exact_cuda_math():
         return tirx.build(mod, target, pipeline=PIPELINE)
 

@@ -188,7 +188,7 @@ class CompiledKernel:
                 original.take_values(copy)
 
     def save(self, path: Path, call_form: Mapping[str, Any]) -> None:
-        sites = tuple(dataclasses.replace(x, file=Path(x.file).name) for x in self.interface.sites)
+        sites = tuple(site.without_folders() for site in self.interface.sites)
         metadata = {
             "signature": dataclasses.replace(self.interface, sites=sites).to_json(),
             "kernel_format_version": KERNEL_FORMAT_VERSION,

@@ -1,11 +1,14 @@
 """Errors that point at the user's source."""
 
 import dataclasses
+from pathlib import Path
 
 # A kernel reports an error in one word: the site's number plus one, then the value in these bits.
 REPORTED_BITS = 48
 
-_ERRORS = {error.__name__: error for error in (IndexError, ValueError, ZeroDivisionError)}
+_ERRORS = {
+    error.__name__: error for error in (IndexError, RuntimeError, ValueError, ZeroDivisionError)
+}
 
 
 class KernelError(ValueError):
@@ -28,6 +31,7 @@ class Site:
     """A place where a running kernel can fail.
 
     Attributes:
+        file: Empty for an operator of a model, which has no source.
         error: The name of the exception that Python raises there.
         message: It may have fields for the offending `value` and the `shapes` of the arguments.
     """
@@ -40,4 +44,10 @@ class Site:
 
     def exception(self, value: object, shapes: dict[str, list[int]]) -> Exception:
         message = self.message.format(value=value, shapes=shapes)
-        return _ERRORS[self.error](describe(self.file, self.line, self.text, message))
+        if self.file:
+            message = describe(self.file, self.line, self.text, message)
+        return _ERRORS[self.error](message)
+
+    def without_folders(self) -> "Site":
+        """For a saved file, which must not hold the user's paths."""
+        return dataclasses.replace(self, file=Path(self.file).name)

@@ -18,8 +18,10 @@ from tvm_bridge.loops._build import (
     scratch_words,
 )
 from tvm_bridge.loops._emit import emit, identifier
-from tvm_bridge.loops._errors import KernelError
-from tvm_bridge.loops._expressions import RESIDUAL, constant, counter, load, size
+from tvm_bridge.loops._errors import KernelError, Site
+from tvm_bridge.loops._expressions import RESIDUAL, ZERO, Type, constant, counter, load, size
+from tvm_bridge.loops._gpu import schedule_for_gpu
+from tvm_bridge.loops._hints import Hints
 from tvm_bridge.loops._op import KernelOp, is_overwritten
 from tvm_bridge.loops._parse import element_type
 from tvm_bridge.loops._statements import SCRATCH, Block, Parameter, Program, Store, as_loops, scalar
@@ -33,22 +35,22 @@ _OPAQUE_PATTERN = 8  # Of TVM's OpPatternKind: never fused.
 def inline(
     op: KernelOp,
     builder: relax.BlockBuilder,
-    callees: dict[Any, Any],
     inputs: Sequence[Any],
     operands: Sequence[Any],
     outputs: Sequence[torch.Tensor],
     type_of: Callable[[torch.Tensor], Any],
+    report: Callable[[Any, Sequence[Site], dict[str, Any]], None],
 ) -> list[Any]:
     """Emits the call, and returns its outputs.
 
     Args:
         op: The kernel's.
         builder: Of the function that calls it.
-        callees: The module's TIR functions by their variables. It gets the kernel's.
         inputs: The traced tensors and the scalars that it is given.
         operands: The Relax value of each tensor among those.
         outputs: The traced tensors that it returns.
         type_of: Gives the Relax type of a traced tensor.
+        report: Takes the word in which the kernel reports an error, its sites, and the shapes.
     """
     values = op.in_order(inputs, outputs)
     if any(isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool) for x in values):
@@ -66,15 +68,24 @@ def inline(
 
     unset = [x for x in op.outputs if not (is_static and is_overwritten(variant, x, traced))]
     zeros = [statement for name in unset for statement in _zero_fill(parameters[name])]
-    is_fast = {x: variant.judge(x)(traced).is_fast and is_static for x in ("cpu", "cuda")}
+    verdicts = {x: variant.judge(x)(traced) for x in ("cpu", "cuda")}
+    is_fast = {x: verdict.is_fast and is_static for x, verdict in verdicts.items()}
+    may_fail = bool(variant.program.sites) and (
+        not is_static or any(verdict.may_fail for verdict in verdicts.values())
+    )
     summed = variant.residuals(set(is_fast.values()))
     residuals = [Parameter(x + RESIDUAL, "float64", parameters[x].rank) for x in summed]
     named |= {x + RESIDUAL: named[x].double() for x in summed}
     zeros += [statement for each in residuals for statement in _zero_fill(each)]
     program = dataclasses.replace(variant.program, body=(*zeros, *variant.program.body))
-    forms = {"cpu": variant.scheduled("cpu", is_fast=is_fast["cpu"], program=program)}
+
+    def scheduled(device: str) -> Program:
+        form = variant.scheduled(device, is_fast=is_fast[device], program=program)
+        return _after_clearing_report(form, device) if may_fail else form
+
+    forms = {"cpu": scheduled("cpu")}
     try:
-        forms["cuda"] = variant.scheduled("cuda", is_fast=is_fast["cuda"], program=program)
+        forms["cuda"] = scheduled("cuda")
         for_gpu = None
     except KernelError as error:
         for_gpu = str(error)
@@ -91,9 +102,12 @@ def inline(
     ]
     stored = [*outputs, *(named[each.name] for each in residuals)]
     types = [*map(type_of, stored), relax.TensorType([words], "int64")]
-    callee = builder.add_func(function, function_name(identifier(f"{program.name}{len(callees)}")))
-    callees[callee] = function
+    callee = builder.add_func(function, function_name(identifier(program.name)))
     results = builder.emit(relax.call_tir(callee, relax.Tuple(arguments), types))
+    if may_fail:
+        word = builder.emit(relax.op.strided_slice(results[len(stored)], [0], [0], [1]))
+        shapes = {x: list(y.shape) for x, y in named.items() if isinstance(y, torch.Tensor)}
+        report(word, [site.without_folders() for site in program.sites], shapes)
     return [builder.emit(relax.TupleGetItem(results, i)) for i in range(len(outputs))]
 
 
@@ -122,6 +136,13 @@ def fold_constants_but_kernels(mod: tvm.IRModule) -> tvm.IRModule:
 
 def _hint(length: Any) -> int:
     return int(length.node.hint if isinstance(length, torch.SymInt) else length)
+
+
+def _after_clearing_report(program: Program, device: str) -> Program:
+    clear: Block = (Store(load(SCRATCH, Type.INT, [ZERO]), ZERO),)
+    if device == "cuda":
+        clear = schedule_for_gpu(dataclasses.replace(program, body=clear), Hints(), is_fast=True)
+    return dataclasses.replace(program, body=(*clear, *program.body))
 
 
 def _zero_fill(tensor: Parameter) -> Block:

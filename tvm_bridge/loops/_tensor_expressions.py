@@ -7,6 +7,7 @@ from typing import Any
 
 from tvm import te, tirx
 
+from tvm_bridge._scalars import protect
 from tvm_bridge.loops._arithmetic import DTYPES, Arithmetic, number, storage_of
 from tvm_bridge.loops._emit import identifier
 from tvm_bridge.loops._expressions import (
@@ -117,7 +118,7 @@ class TensorExpressions:
             }
             counters = dict(zip((axis for axis, _ in axes), indices, strict=True))
             counters |= {each: step.var for each, step in steps.items()}
-            return te.sum(self._translate(term, counters), axis=list(steps.values()))
+            return te.sum(protect(self._translate(term, counters)), axis=list(steps.values()))
 
         name = f".sum{len(self._sums)}"
         self._sums[name] = te.compute(_sizes([x.data for _, x in axes]), compute, identifier(name))
@@ -152,7 +153,8 @@ class TensorExpressions:
                 return new
             return tirx.if_then_else(self._translate(condition, counters), new, old(*indices))
 
-        return te.compute(_sizes(self._shapes[name]), compute, f"{old.op.name}_new")
+        shape = _sizes(self._shapes[name])
+        return te.compute(shape, lambda *at: protect(compute(*at)), f"{old.op.name}_new")
 
     def _translate(self, node: Expr, counters: Mapping[Expr, Any]) -> Any:
         def inner(arg: Expr) -> Any:

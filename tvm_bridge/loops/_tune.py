@@ -72,18 +72,15 @@ def tune(
     mod = tvm.IRModule({"main": function})
     task = Task(mod, fingerprint(mod), [variant.program.name], calls=1)
     log = TuningLog(log_file or cache_folder() / "tuning" / f"{task.key}.json")
-    with exact_cuda_math():
-        Tuner(
-            [task], target, log, num_trials=num_trials, early_stopping=math.inf, deadline=deadline
-        ).run()
-        has_trace = task.best is not None and task.best.trace is not None
-        best = (
-            task.replay(task.best).mod
-            if task.best and has_trace
-            else schedule_by_default(mod, target)
-        )
-        with target:
-            tuned = _Tuned(tirx.build(best, target)["main"], inputs, outputs)
+    Tuner(
+        [task], target, log, num_trials=num_trials, early_stopping=math.inf, deadline=deadline
+    ).run()
+    has_trace = task.best is not None and task.best.trace is not None
+    best = (
+        task.replay(task.best).mod if task.best and has_trace else schedule_by_default(mod, target)
+    )
+    with target, exact_cuda_math():
+        tuned = _Tuned(tirx.build(best, target)["main"], inputs, outputs)
 
     times = race_runs({"default": default, "tuned": tuned}, call, may_fail=False)
     is_used = times["tuned"] < times["default"] and _agrees(tuned, default, call, outputs)

@@ -11,7 +11,7 @@ from tvm.s_tir.meta_schedule.arg_info import ArgInfo
 from tvm.target import Target
 
 from torch_kernels.benchmark import TimingResult, benchmark_function
-from tvm_bridge._targets import TargetLike, resolve_target
+from tvm_bridge._targets import TargetLike, exact_cuda_math, resolve_target
 from tvm_bridge.schedules._matmul import check_sizes
 
 # Elements after C, which show a tile that was written past its end.
@@ -58,7 +58,8 @@ def _prepare(
     device = tvm.device(resolved.get_target_device_type())
     if not device.exist:
         raise RuntimeError(f"the target is {resolved.kind.name}, but TVM finds no such device")
-    kernel = tvm.tirx.build(mod, resolved)["main"]
+    with resolved, exact_cuda_math():
+        kernel = tvm.tirx.build(mod, resolved)["main"]
     rng = np.random.default_rng(0)
     a, b = _random_matrix(rng, m, k), _random_matrix(rng, k, n)
     c = np.full(m * n + _GUARD_ELEMENTS, np.nan, np.float32)

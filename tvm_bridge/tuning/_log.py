@@ -26,6 +26,7 @@ class Measurement:
         tvm: TVM's version, on which the meaning of a trace depends.
         program: A hash of the scheduled function.
         trace: The steps of the schedule, or None for the default schedule.
+        is_checked: Whether a time means that it gave the default schedule's results.
     """
 
     function: str
@@ -36,6 +37,7 @@ class Measurement:
     seconds: float | None
     error: str | None
     trace: list[Any] | None
+    is_checked: bool = False
 
 
 def _parse(line: bytes) -> Measurement:

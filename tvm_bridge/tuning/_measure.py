@@ -1,4 +1,4 @@
-"""Building schedules in parallel, and timing them one at a time.
+"""Building schedules in parallel, and checking and timing them one at a time.
 
 MetaSchedule's own builder starts new processes for every batch, each of which spends half a minute
 importing torch and tensor intrinsics. These workers start once, and need neither.
@@ -47,6 +47,7 @@ class Measurer:
         builders = min(core_count(), max_builders)
         self.backlog = 0 if self._needs_quiet else 2 * builders
         self._folder = tempfile.TemporaryDirectory(prefix="tvm_bridge-")
+        self._untuned: dict[tvm.IRModule, Future[str]] = {}
         self._runner, self._runner_lock = Worker(), threading.Lock()
         self._builders = [Worker() for _ in range(builders)]
         self._idle_builders: queue.SimpleQueue[Worker] = queue.SimpleQueue()
@@ -56,12 +57,21 @@ class Measurer:
         # More threads than builds, so that a slow build holds up no finished one.
         self._timing = ThreadPoolExecutor(2 * builders)
 
-    def submit(self, modules: Sequence[tvm.IRModule]) -> list[Future[float]]:
-        """The seconds per call of each module's `main`, or a `TrialError`."""
-        builds = [self._building.submit(self._build, mod) for mod in modules]
+    def submit(
+        self, modules: Sequence[tvm.IRModule], untuned: Sequence[tvm.IRModule]
+    ) -> list[Future[float]]:
+        """The seconds per call of each module's `main`, or a `TrialError`.
+
+        Each must give the results of its counterpart in `untuned`.
+        """
+        for mod in untuned:
+            if mod not in self._untuned:
+                self._untuned[mod] = self._building.submit(self._build, mod)
+        builds = [self._untuned.get(x) or self._building.submit(self._build, x) for x in modules]
+        others = builds if self._needs_quiet else []
         return [
-            self._timing.submit(self._time, mod, build, builds if self._needs_quiet else [])
-            for mod, build in zip(modules, builds, strict=True)
+            self._timing.submit(self._time, mod, build, self._untuned[reference], others)
+            for mod, build, reference in zip(modules, builds, untuned, strict=True)
         ]
 
     def _build(self, mod: tvm.IRModule) -> str:
@@ -74,19 +84,22 @@ class Measurer:
             self._idle_builders.put(builder)
         return library
 
-    def _time(self, mod: tvm.IRModule, build: Future[str], others: list[Future[str]]) -> float:
-        wait(others)
+    def _time(
+        self, mod: tvm.IRModule, build: Future[str], untuned: Future[str], others: list[Future[str]]
+    ) -> float:
+        wait([untuned, *others])
         library = build.result()
         try:
             with self._runner_lock:
-                return self._run(mod, library)
+                return self._run(mod, library, untuned.result())
         finally:
-            Path(library).unlink()
+            if build is not untuned:
+                Path(library).unlink()
 
-    def _run(self, mod: tvm.IRModule, library: str) -> float:
+    def _run(self, mod: tvm.IRModule, library: str, untuned: str) -> float:
         tensors = ArgInfo.from_prim_func(mod["main"])
         signature = tuple((str(tensor.dtype), tuple(tensor.shape)) for tensor in tensors)
-        arguments = library, signature, int(self._target.get_target_device_type())
+        arguments = library, untuned, signature, int(self._target.get_target_device_type())
         try:
             return float(self._runner.call("time", *arguments, timeout=_RUN_SECONDS))
         except TrialError:

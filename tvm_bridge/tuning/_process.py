@@ -10,6 +10,8 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from tvm_bridge._targets import EXACT_CUDA_MATH
+
 _PROGRAM = Path(__file__).with_name("_worker.py")
 _START_SECONDS = 120
 
@@ -19,11 +21,12 @@ def _environment() -> dict[str, str]:
     maps = Path("/proc/self/maps")
     loaded = re.findall(r"(/.*)/libcudart\.so", maps.read_text()) if maps.exists() else []
     folders = filter(None, [os.environ.get("LD_LIBRARY_PATH"), *dict.fromkeys(loaded)])
-    return os.environ | {"LD_LIBRARY_PATH": os.pathsep.join(folders), "OPENBLAS_NUM_THREADS": "1"}
+    ours = {"LD_LIBRARY_PATH": os.pathsep.join(folders), "OPENBLAS_NUM_THREADS": "1"}
+    return EXACT_CUDA_MATH | dict(os.environ) | ours
 
 
 class TrialError(RuntimeError):
-    """A schedule could not be built or run."""
+    """A schedule could not be built or run, or gave a wrong result."""
 
 
 class Worker:

@@ -1,11 +1,13 @@
 """The tuning loop: which function gets the next trials, and when to stop."""
 
 import contextlib
+import functools
 import json
 import math
 import statistics
 import sys
 import time
+import warnings
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import NoReturn
 
@@ -46,6 +48,7 @@ class Tuner:
         self._deadline = deadline
         self._target_attributes = json.loads(str(target))
         self._batch_size = min(max(num_trials // len(tasks), _MIN_BATCH), _MAX_BATCH)
+        self._untuned = functools.cache(lambda task: schedule_by_default(task.mod, target))
         self._open_tasks = list(tasks)
         self._pending: dict[Future[float], Candidate] = {}
         self._trials = self._valid_trials = self._trials_since_gain = 0
@@ -87,6 +90,12 @@ class Tuner:
             if failure := self._last_failure:
                 message += f". The last error, in {failure.name}:\n{failure.error}"
             raise RuntimeError(message)
+        if any(x.best and x.best.trace and not x.best.is_checked for x in self._tasks):
+            warnings.warn(
+                f"{self._log.path} is from a release that did not check its trials' results. "
+                "Compare the model with PyTorch, or tune with a new log.",
+                stacklevel=3,
+            )
         self._say(f"{self._trials} trials, {self._valid_trials} valid: {reason}. {self._gain()}")
 
     def _reason_to_stop(self) -> str | None:
@@ -107,7 +116,7 @@ class Tuner:
         candidates = []
         for task in self._tasks:
             if task.default is None or task.default.seconds is None:
-                mod = schedule_by_default(task.mod, self._target)
+                mod = self._untuned(task)
                 candidates.append(Candidate(task, mod, fingerprint(mod), trace=None))
         self._submit(measurer, candidates)
         while self._pending and self._reason_to_stop() is None:
@@ -134,7 +143,8 @@ class Tuner:
         return task.calls * seconds / (started + self._batch_size / 2)
 
     def _submit(self, measurer: Measurer, candidates: list[Candidate]) -> None:
-        futures = measurer.submit([candidate.mod for candidate in candidates])
+        untuned = [self._untuned(candidate.task) for candidate in candidates]
+        futures = measurer.submit([candidate.mod for candidate in candidates], untuned)
         self._pending.update(zip(futures, candidates, strict=True))
 
     def _collect(self, progress: "tqdm[NoReturn]", *, block: bool) -> None:
@@ -165,6 +175,7 @@ class Tuner:
             seconds=seconds,
             error=error,
             trace=candidate.trace,
+            is_checked=True,
         )
 
     def _count(self, task: Task, measurement: Measurement) -> None:

@@ -1,71 +1,13 @@
-"""Reduces a program to the operators that TVM imports with PyTorch's meaning."""
+"""Attention and the norms, in forms that are accurate and that fuse well."""
 
-import functools
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.export import ExportedProgram
 
 aten = torch.ops.aten
-
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-
-# PyTorch's decompositions of these would round each product, or widen a whole matrix.
-_KEPT = (aten.mv.default, aten.dot.default, aten.baddbmm.default)
-
-
-def decompose(program: ExportedProgram) -> ExportedProgram:
-    table = torch.export.default_decompositions()
-    for op in _KEPT:
-        table.pop(op, None)
-    table[aten._native_batch_norm_legit_no_training.default] = _batch_norm
-    table[aten.scaled_dot_product_attention.default] = _attention
-    table[aten.native_layer_norm.default] = _layer_norm
-    table[aten.rms_norm.default] = _rms_norm
-    table[aten.cumsum.default] = _cumsum
-    for op in (aten.add.Tensor, aten.add.Scalar, aten.sub.Tensor, aten.sub.Scalar):
-        table[op] = functools.partial(_without_alpha, op)
-    return _run_decompositions(program, table)
-
-
-def expand_our_composites(program: ExportedProgram) -> ExportedProgram:
-    """Replaces those of our ops that only call others with these calls."""
-    targets: list[Any] = [node.target for node in program.graph.nodes]
-    ours = [target for target in targets if getattr(target, "namespace", None) == "Kernels"]
-    composites = {op for op in ours if op.has_kernel_for_dispatch_key(_COMPOSITE)}
-    if not composites:
-        return program
-    defaults = torch.export.default_decompositions()
-    return _run_decompositions(program, {op: defaults[op] for op in composites})
-
-
-def _run_decompositions(program: ExportedProgram, table: Any) -> ExportedProgram:
-    with warnings.catch_warnings():
-        # PyTorch warns of its own use of a class when it copies the program.
-        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
-        decomposed: ExportedProgram = program.run_decompositions(table)
-    return decomposed
-
-
-def _without_alpha(op: Callable[..., Tensor], left: Tensor, right: Any, alpha: Any = 1) -> Any:
-    """TVM ignores `alpha`."""
-    if alpha == 1:
-        return NotImplemented
-    dtype = torch.result_type(left, right)
-    wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
-    right = right.to(wide) if isinstance(right, Tensor) else right
-    return op(left.to(wide), right * alpha).to(dtype)
-
-
-def _cumsum(x: Tensor, dim: int, **options: Any) -> Any:
-    """On a GPU, TVM can scan a dynamic dimension only if it is the last."""
-    if x.dim() == 0 or dim in (-1, x.dim() - 1) or isinstance(x.shape[dim], int):
-        return NotImplemented
-    return x.transpose(dim, -1).cumsum(-1, **options).transpose(dim, -1).contiguous()
 
 
 def _attention(
@@ -122,13 +64,13 @@ def _batch_norm(
 def _layer_norm(
     x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """In two passes: TVM's variance is a difference of squares, which cancels."""
+    """In two passes, because a difference of squares cancels."""
     dims = list(range(x.dim() - len(shape), x.dim()))
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     # Summing offsets from each row's first element keeps a large mean from costing accuracy.
     first = wide
     for dim in dims:
-        first = first.narrow(dim, 0, 1)
+        first = aten.slice(first, dim, 0, 1)
     offset = (wide - first).sum(dims, keepdim=True) / math.prod(shape)
     centred = wide - first - offset
     scale = ((centred * centred).sum(dims, keepdim=True) / math.prod(shape) + eps).rsqrt()
@@ -147,3 +89,25 @@ def _rms_norm(
     eps = torch.finfo(wide.dtype).eps if eps is None else eps
     out = wide * (squares / math.prod(shape) + eps).rsqrt()
     return (out if weight is None else out * weight).to(x.dtype)
+
+
+def _group_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, *options: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    batch, channels, area, groups, eps = options
+    size, per_channel = channels // groups * area, (channels, *[1] * (x.dim() - 2))
+    wide = x.to(torch.promote_types(x.dtype, torch.float32)).reshape(batch, groups, size)
+    out, mean, scale = _layer_norm(wide, [size], None, None, eps)
+    out = out.view(x.shape)
+    out = out if weight is None else out * weight.view(per_channel)
+    out = out if bias is None else out + bias.view(per_channel)
+    return out.to(x.dtype), mean.squeeze(2).to(x.dtype), scale.squeeze(2).to(x.dtype)
+
+
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    aten._native_batch_norm_legit_no_training.default: _batch_norm,
+    aten.native_group_norm.default: _group_norm,
+    aten.native_layer_norm.default: _layer_norm,
+    aten.rms_norm.default: _rms_norm,
+    aten.scaled_dot_product_attention.default: _attention,
+}
