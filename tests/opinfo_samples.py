@@ -136,6 +136,8 @@ def _specials(dtype):
 def special_cases(name, dtype, cases):
     """Every special value or pair of them for an elementwise op. Others get some in `cases`."""
     info, values = OPINFOS[name], _specials(dtype)
+    if name in ("byte", "long"):  # PyTorch's own CPU and CUDA casts of the others differ.
+        values = values[values.double().abs() < 2**63]
     if isinstance(info, UnaryUfuncInfo):
         kwargs = info.sample_kwargs("cpu", dtype, values)[0]
         return [_case(name, "special", SampleInput(values, kwargs=kwargs), is_exact=True)]

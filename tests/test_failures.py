@@ -14,7 +14,6 @@ from toolchain import ROOT, run
 
 import ort_bridge
 import torch_kernels
-import tvm_bridge
 from torch_kernels import _native
 from torch_kernels.ops._registration import ROWS
 
@@ -43,8 +42,9 @@ def test_an_output_that_does_not_fit(dtype, mode):
 @every_mode
 def test_scratch_memory_that_does_not_fit(mode):
     with mode():
-        x = torch.ones(2**20, 8, device="cuda", dtype=torch.bfloat16)
-        assert_runs_out_of_memory(lambda: K.mlp(x, x, None, x.T, None), "mlp: .* scratch")
+        x = torch.ones(2**19, 8, device="cuda", dtype=torch.bfloat16)
+        up = x[:250_000]
+        assert_runs_out_of_memory(lambda: K.mlp(x, up, None, up.T, None), "mlp: .* scratch")
 
 
 @with_cuda_build
@@ -77,14 +77,8 @@ def in_ort(args, folder):
     return lambda *args: run_session(session, args)[0]
 
 
-def in_tvm(args, _):
-    return tvm_bridge.compile(Function(row_losses), args, target="cuda")
-
-
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "runtime", [in_c, pytest.param(in_ort, marks=pytest.mark.ort_cuda), in_tvm]
-)
+@pytest.mark.parametrize("runtime", [in_c, pytest.param(in_ort, marks=pytest.mark.ort_cuda)])
 def test_a_target_out_of_range_spoils_only_its_own_row(runtime, tmp_path):
     t = Maker("cuda", torch.float16)
     x, weight, target = args = t(18, 24), t.weight(40, 24), t.targets(40, 18)

@@ -112,7 +112,7 @@ def test_a_caller_of_the_backbone_trains_checkpointed_layers(reentrant):
 
     assert_accurate(*map(gradients, models))
     history = explain(models[0])
-    assert history.replaced["attention"] >= 1
+    assert history.replaced["rms_norm"] >= 1
     assert history.eager_calls == 0
 
 

@@ -80,6 +80,11 @@ def test_writes_by_index_compile_for_cuda():
     assert_cuda_compiles(Together(hard_cases("indexing")).compile(HOPPER))
 
 
+def test_a_weight_whose_name_is_no_identifier_compiles_for_cuda():
+    model = torch.nn.Sequential(torch.nn.Embedding(9, 2))
+    assert_cuda_compiles(tvm_bridge.compile(model, torch.zeros(3, 5).long(), HOPPER))
+
+
 def test_resampling_and_scatters_at_other_sizes(device):
     def function(x, rows):
         total = x.index_add(2, rows, x[:, :, :2])

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 from torch._dynamo.utils import get_metrics_context
+from torch._guards import CompileContext
 
 from torch_kernels.rewrite._backend import Backend
 from torch_kernels.rewrite._report import CompiledGraph
@@ -84,6 +85,7 @@ class RecordingBackend:
     ) -> None:
         self._compilation, self._name = compilation, name
         self._cause = first_cause
+        self.compile_ids: set[Any] = set()
         self._inductor_settings = {"fallback_random": True} if draws_as_eager else {}
 
     def __call__(
@@ -94,6 +96,7 @@ class RecordingBackend:
         with torch._inductor.config.patch(self._inductor_settings):
             compiled = backend(module, example_inputs, **settings)
         self._cause = "a graph break"
+        self.compile_ids.add(CompileContext.current_compile_id())
         self._compilation.has_left_garbage = True
         tally.graphs += 1
         findings = tuple(backend.graphs[-1])

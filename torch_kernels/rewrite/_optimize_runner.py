@@ -14,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from torch_kernels.rewrite import _optimize_transformers as transformers
 from torch_kernels.rewrite._fused_loss import FusedLoss, settle
 from torch_kernels.rewrite._optimize_binding import Function
+from torch_kernels.rewrite._optimize_cuda_graphs import release_outputs_with
 from torch_kernels.rewrite._optimize_encoder import with_padding_cleared
 from torch_kernels.rewrite._optimize_hooks import has_global_hook_since, has_inner_hook_since
 from torch_kernels.rewrite._optimize_options import without_cuda_graphs
@@ -142,6 +143,7 @@ class Runner:
         self._without_cuda_graphs = self._compiled
         if (options := without_cuda_graphs(self.options)) != self.options:
             self._without_cuda_graphs = compile_with(_own_copy(_entry), **options)
+            release_outputs_with(self, backend.compile_ids)
 
     @torch.compiler.disable(reason="fused_loss compiles itself")  # type: ignore[untyped-decorator]
     def _run_outside_graph(self, *args: Any) -> Any:

@@ -29,3 +29,18 @@ class _Interpreter(fx.Interpreter):
             return super().run_node(n)
         with get_external_object_by_index(index):
             return super().run_node(n)
+
+    def call_function(self, target: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = str(target).removeprefix("streams.")
+        if name not in ("record_event", "wait_event"):
+            return super().call_function(target, args, kwargs)
+        event, stream = map(get_external_object_by_index, args)
+        return self.call_method(name, (stream, event), kwargs)
+
+    def call_method(self, target: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        owner, *rest = args
+        # Dynamo makes device-agnostic streams, which silently ignore a torch.cuda.Event.
+        if type(owner) is torch.Stream and owner.device.type == "cuda":
+            identity = ("stream_id", "device_index", "device_type")
+            owner = torch.cuda.Stream(**{name: getattr(owner, name) for name in identity})
+        return super().call_method(target, (owner, *rest), kwargs)

@@ -67,7 +67,13 @@ class Emitter:
         def define(sizes: list[Any], *tensors: Any) -> Any:
             return te.compute(sizes, lambda *at: element(list(at), *tensors), f"T_{name}")
 
-        given = (self.size(x) if isinstance(x, torch.SymInt) else x for x in operands)
+        def operand(x: Any) -> Any:
+            # A parameter's name, such as 0.weight, would reach the kernel's source.
+            if type(x) is relax.Var:
+                return self(x)
+            return self.size(x) if isinstance(x, torch.SymInt) else x
+
+        given = map(operand, operands)
         return self.builder.emit_te(define, self.sizes(shape), *given, primfunc_name_hint=name)
 
     def map(self, function: Callable[..., Any], tensor: Any, *sizes: Any) -> Any:

@@ -38,7 +38,7 @@ def _schedule_for_gpu(function: Any, target: Target) -> Any:
     for rule in (gpu.Matmul(), gpu.GEMV(), gpu.Reduction(), gpu.GeneralReduction()):
         try:
             schedule = rule.apply(function, target, False)
-        except (tvm.s_tir.ScheduleError, AssertionError):
+        except (tvm.s_tir.ScheduleError, tvm.error.InternalError, AssertionError):
             continue  # A rule may find out only midway that it does not fit.
         if schedule is not None and _can_be_lowered(schedule.mod):
             return schedule.mod["main"]

@@ -119,7 +119,8 @@ def spelled_out(graph: Graph, node: Node) -> None:
 
 
 def _has_chosen_kernel(graph: Graph) -> bool:
-    return not _OUR_BACKENDS.issubset(graph.mode.sdpa_backends)
+    """Another runtime has none of PyTorch's kernels to choose from."""
+    return graph.target.has_inductor and not _OUR_BACKENDS.issubset(graph.mode.sdpa_backends)
 
 
 def _require_kernels(

@@ -1,0 +1,24 @@
+"""Lets go of what Inductor's CUDA graphs hold of a model that is gone."""
+
+import weakref
+from collections.abc import Collection
+from typing import Any
+
+
+def release_outputs_with(owner: object, compile_ids: Collection[Any]) -> None:
+    """A graph keeps its last outputs, and their `grad_fn` keeps every parameter."""
+    from torch._inductor.cudagraph_trees import local
+
+    # They are this thread's, and another may drop the owner.
+    containers = getattr(local, "tree_manager_containers", {})
+    weakref.finalize(owner, _release, containers, compile_ids).atexit = False
+
+
+def _release(containers: dict[int, Any], compile_ids: Collection[Any]) -> None:
+    for manager in filter(None, (each.tree_manager for each in containers.values())):
+        nodes = list(manager.get_roots())
+        while nodes:
+            node = nodes.pop()
+            nodes += [child for children in node.children.values() for child in children]
+            if manager.id_to_compile_id[node.wrapped_function.id] in compile_ids:
+                node.remove_node_cached_tensors()
