@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
+from threading import BrokenBarrierError
 from typing import Any
 
 import torch
@@ -118,6 +119,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     with context.Manager() as manager, ProcessPoolExecutor(len(runs), context) as pool:
         shared = manager.Barrier(len(runs)), manager.Lock()
         futures = {run: pool.submit(_measure, *run, *shared) for run in runs}
+        # A failure breaks the barrier for the others, whose errors would hide it.
+        for future in futures.values():
+            if not isinstance(future.exception(), BrokenBarrierError):
+                future.result()
         results = {run: future.result() for run, future in futures.items()}
     print(torch.cuda.get_device_name(), "stock / optimised", sep=": ")
     print("Trainer", "Step, ms", "Peak memory, GiB", sep=" | ")

@@ -41,10 +41,14 @@ def test_an_output_that_does_not_fit(dtype, mode):
 @pytest.mark.hopper
 @every_mode
 def test_scratch_memory_that_does_not_fit(mode):
-    with mode():
-        x = torch.ones(2**19, 8, device="cuda", dtype=torch.bfloat16)
-        up = x[:250_000]
-        assert_runs_out_of_memory(lambda: K.mlp(x, up, None, up.T, None), "mlp: .* scratch")
+    x = torch.ones(2**17, 8, device="cuda", dtype=torch.bfloat16)
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(0.1)
+    try:
+        with mode():
+            assert_runs_out_of_memory(lambda: K.mlp(x, x, None, x.T, None), "mlp: .* scratch")
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 @with_cuda_build

@@ -9,7 +9,7 @@ import numpy as np
 import tvm
 from tvm.runtime.vm import VirtualMachine
 
-from tvm_bridge._checks import register_checks
+from tvm_bridge._checks import raising_at_the_end, register_checks
 from tvm_bridge._library import load_library
 from tvm_bridge._machine import Machine
 from tvm_bridge._signature import Signature, nest
@@ -47,11 +47,11 @@ class Model:
         inputs = self.signature.bind(args, kwargs)
         run = self._runner_for(inputs)
         self.signature.check(inputs)
-        with _lock:
+        with _lock, raising_at_the_end():
             if not self._functions:
                 self._machine.check()
             outputs = nest(self.signature.outputs, iter(run(inputs)))
-        return outputs if self._rebuild is None else self._rebuild(outputs)
+            return outputs if self._rebuild is None else self._rebuild(outputs)
 
     def _runner_for(self, inputs: Sequence[Any]) -> Callable[[Sequence[Any]], list[Any]]:
         runners = {np.ndarray: self._run_on_numpy, tvm.runtime.Tensor: self._run_on_tvm}

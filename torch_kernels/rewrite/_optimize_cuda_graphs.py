@@ -6,7 +6,7 @@ from typing import Any
 
 
 def release_outputs_with(owner: object, compile_ids: Collection[Any]) -> None:
-    """A graph keeps its last outputs, and their `grad_fn` keeps every parameter."""
+    """A graph keeps its last outputs: the weights that it saves, and a `grad_fn` with them all."""
     from torch._inductor.cudagraph_trees import local
 
     # They are this thread's, and another may drop the owner.
@@ -20,5 +20,9 @@ def _release(containers: dict[int, Any], compile_ids: Collection[Any]) -> None:
         while nodes:
             node = nodes.pop()
             nodes += [child for children in node.children.values() for child in children]
-            if manager.id_to_compile_id[node.wrapped_function.id] in compile_ids:
+            function = node.wrapped_function.id
+            # A backward pass may still come.
+            is_backward = manager.id_to_mode[function].name == "BACKWARD"
+            if manager.id_to_compile_id[function] in compile_ids and not is_backward:
                 node.remove_node_cached_tensors()
+                node.static_output_tensors = [None] * len(node.static_output_tensors)

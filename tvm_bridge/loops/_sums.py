@@ -51,12 +51,13 @@ def addends(value: Expr) -> list[Expr]:
 def sums_of(loop: Loop) -> set[Holder]:
     """The holders through which a value goes from one iteration to the next, and is added to."""
     steps = list(updates(loop.body))
-    passes_to, affects = collections.defaultdict(set), collections.defaultdict(set)
+    passes_to: dict[Holder, set[Holder]] = collections.defaultdict(set)
+    affects: dict[Holder, set[Holder]] = collections.defaultdict(set)
     for place, value in steps:
         for each in addends(value):
             passes_to[holder_of(each)].add(holder_of(place))
-        for each in _sources(value):
-            affects[each].add(holder_of(place))
+        for source in _sources(value):
+            affects[source].add(holder_of(place))
 
     found: set[Holder] = set()
     for holder in list(passes_to):

@@ -132,7 +132,9 @@ def _in_chunks(block: Block, totals: set[Expr]) -> Iterator[Statement]:
         body = tuple(_adding_to(statement.body, parts))
         extent = statement.extent
         if extent.is_constant and extent.data <= _CHUNK:
-            yield from (*starts, dataclasses.replace(statement, body=body), *ends)
+            yield from starts
+            yield dataclasses.replace(statement, body=body)
+            yield from ends
             continue
         chunk, term = (derived(statement.counter, role) for role in ("chunk", "term"))
         body = substitute_in(body, {statement.counter: chunk * _CHUNK + term})

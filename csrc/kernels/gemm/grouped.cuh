@@ -65,7 +65,7 @@ struct GroupTable {
   }
 
   TK_DEVICE Work work_in_depth(const GroupedParams& params, int tile) const {
-    if (tile < 0) return {-1};
+    if (tile < 0 || tile >= params.schedule.order.count()) return {-1};
     return {tile, 0, blocks(params.schedule.order.position(tile).batch)};
   }
 

@@ -47,7 +47,7 @@ class PersistentKernel {
     const int summers = sums_rows() ? kSummingWarps : 0;
     if (warp == 1 && cute::elect_one_sync()) pipeline_.initialise(kWarpsPerTile + summers);
     if (warp == 2 && cute::elect_one_sync()) prefetch_descriptors();
-    if (warp == kDealingWarp && cute::elect_one_sync()) {
+    if (warp == kDealingWarp && draws_jobs() && cute::elect_one_sync()) {
       shared_.slots.initialise((1 + Tile::kConsumers * kWarpsPerWarpgroup + summers) *
                                cluster_size());
     }
@@ -66,7 +66,8 @@ class PersistentKernel {
       if (warp == 0) {
         if (!is_idle && cute::elect_one_sync()) run_producer(first, origin);
       } else if (warp == kDealingWarp) {
-        if (!is_idle && cute::block_rank_in_cluster() == 0 && cute::elect_one_sync()) run_dealer();
+        const bool deals = draws_jobs() && !is_idle && cute::block_rank_in_cluster() == 0;
+        if (deals && cute::elect_one_sync()) run_dealer();
       } else if (sums_rows()) {
         run_summer(warp - 1);
       }
@@ -108,6 +109,9 @@ class PersistentKernel {
       (Sums::kBlocks + (kForm == kScaled)) * Sums::kValuesPerBlock > 64;
 
   TK_DEVICE bool sums_rows() const { return kForm == kPlain && params_.row_sums.data != nullptr; }
+  TK_DEVICE bool draws_jobs() const {
+    return kForm == kGroupedRows || params_.counter.state != nullptr;
+  }
   TK_DEVICE int cluster_size() const { return params_.cluster_m * params_.cluster_n; }
   // A cluster's sides are 1 or 2, and its ranks run along M first.
   TK_DEVICE int rank_m() const { return cute::block_rank_in_cluster() & (params_.cluster_m - 1); }
@@ -121,7 +125,8 @@ class PersistentKernel {
   // For a whole warp, or else for the producer.
   template <bool kIsWarp = true>
   TK_DEVICE Work work(int step) {
-    const int index = dealt_.index<kIsWarp>(shared_.slots, step);
+    const int index = draws_jobs() ? dealt_.index<kIsWarp>(shared_.slots, step)
+                                   : cute::cluster_id_in_grid().x + step * params_.schedule.workers;
     if constexpr (kForm == kGroupedRows) {
       return shared_.groups.work_on_rows(params_, index);
     } else if constexpr (kForm == kGroupedDepth) {
@@ -268,7 +273,7 @@ class PersistentKernel {
         early_blocks = max(next.block_count - kBlocksAfterDraw, 0);
         load(0, early_blocks);
       }
-      shared_.slots.ask_for_next();
+      if (draws_jobs()) shared_.slots.ask_for_next();
       load(next.first_block + early_blocks, next.block_count - early_blocks);
       next = work</*kIsWarp=*/false>(step);
       if (next.tile < 0) break;

@@ -146,6 +146,9 @@ Config choose(const Workload& workload, const Device& device) {
   return best->config;
 }
 
+// In multiply-adds, about 5 us. A shorter tile cannot hide the draw of the next.
+constexpr int64_t kLongTile = 1 << 24;
+
 Plan complete(Config config, const Workload& workload, const Device& device) {
   if (!can_cut(form_of(workload.fusion), config.tile().n)) {
     config.splits = 1;
@@ -156,9 +159,10 @@ Plan complete(Config config, const Workload& workload, const Device& device) {
     const int available = device.max_clusters[config.cluster_size()];
     plan.schedule = {plan.extents, config, available};
     if (workload.row_groups > 0) plan.schedule.workers = available;
-    plan.draws_jobs = workload.row_groups > 0 ||
-                      (workload.may_use_scratch && plan.schedule.jobs() > plan.schedule.workers &&
-                       !std::getenv("TK_STATIC"));
+    const bool hides_draw = plan.extents.k * config.tile().m * config.tile().n >= kLongTile;
+    const bool has_rounds = plan.schedule.jobs() > plan.schedule.workers;
+    plan.draws_jobs =
+        workload.row_groups > 0 || (workload.may_use_scratch && has_rounds && hides_draw);
   }
   std::snprintf(plan.name, sizeof(plan.name), "gemm_sm90 %s", to_string(config).c_str());
   return plan;

@@ -69,7 +69,6 @@ class WorkReader {
 };
 
 // For one otherwise idle thread of a cluster's first block, so that no load waits for the counter.
-// Without a counter it deals in fixed rounds.
 class WorkDealer {
  public:
   TK_DEVICE WorkDealer(const PersistentParams& params, WorkSlots& slots, int job_count)
@@ -78,11 +77,11 @@ class WorkDealer {
   // Once the previous kernel has ended.
   TK_DEVICE void run() const {
     int index = cute::cluster_id_in_grid().x, step = 0;
-    if (params_.counter.state != nullptr) await_counter();
+    await_counter();
 #pragma unroll 1
     while (index >= 0) {
       slots_.wanted.wait(step++ & 1);
-      index = params_.schedule.job_goes_on(index) ? index + workers() : next_job(index);
+      index = params_.schedule.job_goes_on(index) ? index + workers() : next_job();
       publish(step, index);
     }
     // The block must outlive its peers' signals to it. They read the slots in order.
@@ -109,11 +108,9 @@ class WorkDealer {
   }
 
   // Each job ends in one draw, so there are `job_count` in all.
-  TK_DEVICE int next_job(int index) const {
-    if (params_.counter.state != nullptr) {
-      index = drawn().fetch_add(1, cuda::memory_order_relaxed);
-      if (index == job_count_ - 1) flag().store(0, cuda::memory_order_relaxed);
-    }
+  TK_DEVICE int next_job() const {
+    const int index = drawn().fetch_add(1, cuda::memory_order_relaxed);
+    if (index == job_count_ - 1) flag().store(0, cuda::memory_order_relaxed);
     return index < job_count_ - workers() ? index + workers() : -1;
   }
 
