@@ -45,10 +45,11 @@ def _trainer(case: str, model: Any, folder: str) -> Any:
     import transformers
     import trl
 
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(_WORDS)}))
+    vocabulary = {"pad": 0, "end": 1} | {str(i): i for i in range(2, _WORDS)}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=words, pad_token="0", eos_token="1"
+        tokenizer_object=words, pad_token="pad", eos_token="end"
     )
 
     def texts(length: int) -> list[str]:

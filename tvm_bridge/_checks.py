@@ -48,7 +48,8 @@ def _on_report(words: Any, *details: Any) -> None:
 
 def _raise(stream: int, words: Any, checks: str, *shapes: Sequence[int]) -> None:
     """`checks` is JSON with each one's number of words, its sites, and the names of its shapes."""
-    words.device.sync(stream)
+    if stream:  # The copy itself waits for the default one.
+        words.device.sync(stream)
     reports = words.numpy()
     if not reports.any():
         return
