@@ -1,7 +1,7 @@
 """Fits the constants of the GEMM cost model to timings of many configurations.
 
 `measure FILE` needs a Hopper GPU. `fit FILE` needs SciPy, and prints the values for `Costs` in
-csrc/kernels/gemm/costs.h.
+csrc/kernels/gemm/plan/costs.h.
 """
 
 import argparse

@@ -17,7 +17,7 @@ def test_declarations_match_the_real_header():
 
 
 def test_every_declaration_is_checked():
-    declarations = (ROOT / "csrc/kernels/gemm/cublaslt_abi.h").read_text()
+    declarations = (ROOT / "csrc/kernels/gemm/vendor/cublaslt_abi.h").read_text()
     assertions = ASSERTIONS.read_text()
     values = re.findall(r"\b(k[A-Z]\w*) =", declarations)
     functions = re.findall(r"using (\w+) =", declarations)

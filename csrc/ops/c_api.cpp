@@ -4,7 +4,7 @@
 #include <cstring>
 #include <string>
 
-#include "kernels/gemm/block_size.h"
+#include "kernels/gemm/plan/block_size.h"
 #include "ops/binding_api.h"
 #include "ops/gemm_options.h"
 #include "ops/log.h"

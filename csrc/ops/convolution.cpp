@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "kernels/conv/pixels.h"
-#include "kernels/gemm/tiles.h"
+#include "kernels/gemm/plan/tiles.h"
 #include "ops/dimensions.h"
 #include "ops/matrices.h"
 

@@ -1,7 +1,7 @@
 #include "ops/gemm_options.h"
 
 #include "kernels/common/error.h"
-#include "kernels/gemm/block_size.h"
+#include "kernels/gemm/plan/block_size.h"
 
 namespace tk {
 

@@ -2,8 +2,8 @@
 #include <cstring>
 #include <string>
 
-#include "kernels/gemm/costs.h"
-#include "kernels/gemm/planner.h"
+#include "kernels/gemm/plan/costs.h"
+#include "kernels/gemm/plan/planner.h"
 #include "ops/status.h"
 
 namespace {

@@ -2,8 +2,8 @@
 #include <algorithm>
 
 #include "cases.h"
-#include "kernels/gemm/block_size.h"
-#include "kernels/gemm/planner.h"
+#include "kernels/gemm/plan/block_size.h"
+#include "kernels/gemm/plan/planner.h"
 
 using namespace tk::gemm;
 

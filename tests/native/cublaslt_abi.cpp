@@ -1,5 +1,5 @@
 // Compiles only if our declarations of cuBLASLt agree with NVIDIA's header.
-#include "kernels/gemm/cublaslt_abi.h"
+#include "kernels/gemm/vendor/cublaslt_abi.h"
 
 #include <cublasLt.h>
 

@@ -49,7 +49,7 @@ class BackwardKernel {
         steps_(shared.steps) {}
 
   TK_DEVICE void run() {
-    const int warp = gemm::warp_index();
+    const int warp = warp_index();
     if (warp == 0 && cute::elect_one_sync()) {
       shared_.jobs.initialise(kWarps);
       shared_.steps.initialise(kWarps);
@@ -181,11 +181,11 @@ class BackwardKernel {
       };
       auto* staging = reinterpret_cast<uint8_t*>(shared_.staging[warp]);
       if (params_.gradients.v) store(value_grads, params_.grad_v, staging);
-      if constexpr (kWidth > kChunkColumns) gemm::wait_for_stores<0>();
+      if constexpr (kWidth > kChunkColumns) wait_for_stores<0>();
       if (params_.gradients.k)
         store(key_grads, params_.grad_k, staging + (kWidth == 64 ? kChunkBytes : 0));
     }
-    gemm::wait_for_stores<0>();
+    wait_for_stores<0>();
   }
 
   // Each stretch of arithmetic has a product running beside it. Returns the tile's state.
@@ -230,7 +230,7 @@ class BackwardKernel {
     auto& exchanged = shared_.score_grads[stage];
 #pragma unroll
     for (int panel = 0; panel < kStrips; ++panel) {
-      gemm::Fragment fragment;
+      Fragment fragment;
       memcpy(&fragment, rounded_grads.pairs + panel * fragment.kPairs, sizeof(fragment));
       Chunk<Element>{exchanged.panels[panel] + warp * kChunkBytes, lane_index()}.write(fragment);
     }
@@ -375,7 +375,7 @@ class BackwardKernel {
 
   // Frees the staging buffer and, in a fixed order, passes the turn on once the sums have landed.
   TK_DEVICE void finish_adding() {
-    gemm::wait_for_stores<0>();
+    wait_for_stores<0>();
     if (held_turn_ < 0) return;
     asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
     asm volatile("fence.proxy.async.global;" ::: "memory");

@@ -45,7 +45,7 @@ class ForwardKernel {
         tiles_(shared.tiles) {}
 
   TK_DEVICE void run() {
-    const int warp = gemm::warp_index();
+    const int warp = warp_index();
     if (warp == 0 && cute::elect_one_sync()) {
       shared_.jobs.initialise(kWarps);
       shared_.tiles.initialise(kWarps);
@@ -156,7 +156,7 @@ class ForwardKernel {
         write_rows(position, warp, out, softmax);
       }
     }
-    gemm::wait_for_stores<0>();
+    wait_for_stores<0>();
   }
 
   TK_DEVICE JobOrder::Position finish_with_queries(int job_stage) const {
@@ -320,7 +320,7 @@ class ForwardKernel {
       }
     }
     out.for_each([&](float& value, int h, int) { value *= factors[h]; });
-    gemm::wait_for_stores<0>();
+    wait_for_stores<0>();
     store_rows<Element>(out, shared_.staging[warp], params_.out, job.batch, job.head,
                         job.tile * kRows + warp * kChunkRows);
   }

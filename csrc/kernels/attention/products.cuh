@@ -1,22 +1,15 @@
 // Tiles in shared memory, and a warpgroup's products of them.
 #pragma once
 
+#include <cutlass/arch/barrier.h>
+
 #include "kernels/attention/params.cuh"
-#include "kernels/gemm/chunk.cuh"
+#include "kernels/sm90/chunk.cuh"
+#include "kernels/sm90/wgmma.cuh"
 
 namespace tk::attention {
 
-using gemm::Chunk;
-using gemm::kAllLanes;
-using gemm::kChunkBytes;
-using gemm::kChunkColumns;
-using gemm::kChunkRows;
-using gemm::kRowBytes;
-using gemm::kSwizzlePeriodBytes;
-using gemm::kWarpgroupThreads;
-using gemm::kWarpsPerWarpgroup;
-using gemm::kWarpThreads;
-using gemm::lane_index;
+using namespace sm90;
 
 // A thread's share of 64 x kColumns sums. Value 4 * j + 2 * h + e lies in row
 // 16 * warp + 8 * h + lane / 4 and column 8 * j + 2 * (lane % 4) + e.

@@ -1,8 +1,0 @@
-#include "kernels/gemm/persistent.cuh"
-
-namespace tk::gemm {
-
-template void launch_persistent<DType::kFloat16, Kind::kPingPong, kPlain>(const Queue&, int,
-                                                                          const ParamsOf<kPlain>&);
-
-}  // namespace tk::gemm

@@ -1,0 +1,182 @@
+#include "kernels/gemm/plan/cost_model.h"
+
+#include <cmath>
+
+#include "kernels/gemm/plan/costs.h"
+
+namespace tk::gemm {
+namespace {
+
+// The clock varies with the power drawn, but alike for all configurations of one problem.
+constexpr double kCyclesPerMicrosecond = 1600;
+constexpr double kProductsPerCycle = 2048;
+// These come from traces of single tiles, since whole timings cannot tell them from other costs:
+// the bytes per cycle that an SM stores, and the cycles from a cooperative tile's stores to the
+// next one's first wgmma.
+constexpr double kStoreBandwidth = 32;
+constexpr double kPipelineRestart = 2000;
+// Of an epilogue's extra passes: what they cost with several staging buffers rather than one, and
+// how much of that they take from a main loop that runs beside them.
+constexpr double kBufferedPassCost = 0.75;
+constexpr double kPassInterference = 0.25;
+
+// The time of two things that run side by side. The lower `sharpness`, the more they interfere.
+double overlapped(double first, double second, double sharpness) {
+  const auto [shorter, longer] = std::minmax(first, second);
+  return longer * std::pow(1 + std::pow(shorter / longer, sharpness), 1 / sharpness);
+}
+
+// One operand, as a block loads it.
+struct Side {
+  int64_t extent;
+  int tile_rows, cluster_tiles;
+  int sharers;
+  int alignment;
+  int pull_step;  // see pull_inside
+
+  double tiles() const { return round_up(ceil_div(extent, tile_rows), cluster_tiles); }
+  double rows_read() const { return std::min<double>(extent, tile_rows) / sharers; }
+
+  // TMA takes longer over a row that straddles cache lines, or lies past the edge. The blocks at
+  // the edge set the pace unless the rounds spread them among many others.
+  double issue_cycles(const Costs& costs, double rounds) const {
+    const double per_row = alignment == 16               ? costs.row_at_16_bytes
+                           : alignment < kCacheLineBytes ? costs.row_at_32_bytes
+                                                         : 1;
+    const int last =
+        pull_inside((extent - 1) / tile_rows * tile_rows, tile_rows, extent, pull_step);
+    const double outside =
+        (last + tile_rows - extent) / (tiles() <= 8 ? 1 : std::min(rounds, tiles()));
+    return ((tile_rows - outside) * per_row + outside * costs.row_out_of_bounds) / sharers;
+  }
+};
+
+class Model {
+ public:
+  Model(const Workload& workload, const Config& config, const Device& device, const Costs& costs)
+      : extents_(workload.extents),
+        config_(config),
+        tile_(config.tile()),
+        device_(device),
+        costs_(costs),
+        passes_(1 + workload.extra_passes),
+        taps_(workload.taps),
+        a_{extents_.m,
+           tile_.m,
+           config.cluster_m,
+           config.cluster_n,
+           config.realign_a ? kCacheLineBytes : workload.a_alignment,
+           tile_.kind == Kind::kSkinny ? tile_.m : kChunkRows},
+        b_{extents_.n,
+           tile_.n,
+           config.cluster_n,
+           config.cluster_m,
+           config.realign_b ? kCacheLineBytes : workload.b_alignment,
+           kChunkColumns} {}
+
+  double cycles() const {
+    return config_.realign_a * copy(extents_.m) + config_.realign_b * copy(extents_.n) +
+           (tile_.kind == Kind::kSkinny ? skinny() : persistent());
+  }
+
+ private:
+  double bytes(int64_t rows, int64_t columns) const {
+    return 1.0 * kOperandBytes * extents_.batch * rows * columns;
+  }
+
+  double copy(int64_t rows) const {
+    return costs_.copy_launch + 2 * bytes(rows, extents_.k) / costs_.copy_bandwidth;
+  }
+
+  double dram() const {
+    return (bytes(extents_.m / taps_ + extents_.n, extents_.k) + bytes(extents_.m, extents_.n)) /
+           costs_.dram_bandwidth;
+  }
+
+  // One pipeline stage takes as long as the slowest resource on its way.
+  double stage(double running_blocks, double blocks_per_sm, double rounds) const {
+    const double products = 1.0 * tile_.m * tile_.n * kBlockK / kProductsPerCycle;
+    const double arrival = tile_.stage_bytes() / costs_.sm_bandwidth;
+    const double issue = a_.issue_cycles(costs_, rounds) + b_.issue_cycles(costs_, rounds);
+    const double l2 = running_blocks * (a_.rows_read() + b_.rows_read()) * kBlockK * kOperandBytes /
+                      costs_.l2_bandwidth;
+    const double latency = costs_.load_latency / (tile_.stages - 1);
+    const double loading =
+        overlapped(blocks_per_sm * overlapped(arrival, issue, costs_.load_overlap), latency,
+                   costs_.load_overlap);
+    // Traffic through L2 costs a little even when there is bandwidth to spare.
+    return costs_.l2_interference * l2 +
+           overlapped(blocks_per_sm * products, std::max(loading, l2), costs_.stage_overlap);
+  }
+
+  double skinny() const {
+    const double blocks = extents_.batch * a_.tiles() * b_.tiles() * config_.splits;
+    const double per_sm =
+        std::ceil(blocks / (device_.max_clusters[config_.splits] * config_.splits));
+    const double depth = ceil_div(ceil_div(extents_.k, kBlockK), config_.splits);
+    const double main_loop =
+        depth * (stage(blocks, per_sm, 1) + costs_.skinny_load * a_.rows_read() * per_sm);
+    const double rows = passes_ * a_.rows_read() / config_.splits;
+    return costs_.skinny_launch + costs_.skinny_split * config_.splits +
+           costs_.skinny_crowding * (per_sm - 1) +
+           costs_.skinny_wave * (std::ceil(per_sm / 2) - 1) +
+           costs_.skinny_row * rows * std::ceil(per_sm / 2) +
+           overlapped(main_loop, dram(), costs_.skinny_overlap);
+  }
+
+  double persistent() const {
+    const TileSchedule schedule(extents_, config_, device_.max_clusters[config_.cluster_size()]);
+    const int steps = schedule.whole_rounds + (schedule.split_tiles > 0);
+    const double per_stage = stage(schedule.workers * config_.cluster_size(), 1, steps);
+    const double main_loop = schedule.k_blocks * per_stage;
+
+    const double passes = 1 + (passes_ - 1) * (tile_.staging_buffers > 1 ? kBufferedPassCost : 1);
+
+    const double epilogue = passes * tile_.m * tile_.n * kOperandBytes / kStoreBandwidth;
+    // Ping-pong hides an epilogue under the next main loop.
+    const double between_tiles = tile_.kind == Kind::kPingPong
+                                     ? std::max(epilogue - main_loop, 0.0) / 2 +
+                                           kPassInterference * epilogue * (passes - 1) / passes
+                                     : epilogue + kPipelineRestart;
+    double busy = schedule.whole_rounds * main_loop + (steps - 1) * between_tiles;
+
+    // When all blocks store at once, they share L2's write bandwidth.
+    const double finishing = schedule.split_tiles > 0
+                                 ? schedule.split_tiles
+                                 : (schedule.whole_tiles - 1) % schedule.workers + 1;
+    double last_tile = epilogue * (1 + costs_.store_crowding * finishing * config_.cluster_size() /
+                                           device_.sm_count);
+    if (schedule.split_tiles > 0) {
+      const double partial = tile_.m * tile_.n * sizeof(float) / costs_.partial_bandwidth;
+      const int piece =
+          ceil_div(schedule.k_blocks - schedule.remainder_blocks, schedule.splits.value());
+      const int remainders =
+          schedule.helpers ? ceil_div(schedule.split_tiles, schedule.helpers) : 0;
+      const double helper =
+          remainders * (schedule.remainder_blocks * per_stage + costs_.remainder) +
+          (tile_.kind == Kind::kPingPong ? 0 : (remainders - 1) * partial);
+      busy += std::max(piece * per_stage, helper);
+      last_tile += costs_.partial_latency + (1 + schedule.slots_per_tile()) * partial;
+    }
+    return costs_.launch + (config_.cluster_size() > 1) * costs_.cluster_launch + last_tile +
+           overlapped(busy, dram(), costs_.overlap);
+  }
+
+  const Extents& extents_;
+  const Config& config_;
+  const Tile& tile_;
+  const Device& device_;
+  const Costs& costs_;
+  double passes_;
+  int taps_;
+  Side a_, b_;
+};
+
+}  // namespace
+
+double predict_microseconds(const Workload& workload, const Config& config, const Device& device,
+                            const Costs& costs) {
+  return Model(workload, config, device, costs).cycles() / kCyclesPerMicrosecond;
+}
+
+}  // namespace tk::gemm

@@ -1,0 +1,9 @@
+#include "kernels/gemm/sm90/forms/plain.cuh"
+#include "kernels/gemm/sm90/persistent.cuh"
+
+namespace tk::gemm {
+
+template void launch_persistent<DType::kBFloat16, Kind::kCooperative, PlainForm>(
+    const Queue&, int, const PlainForm::Params&);
+
+}  // namespace tk::gemm
