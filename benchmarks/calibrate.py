@@ -69,7 +69,7 @@ def measure(path: Path) -> None:
         check = make_check(workload, input_sets[-1])
         variants = {"cuBLAS": Replay(workload.pytorch, input_sets, min_calls=calls)}
         for case in cases:
-            with _tuning.forced(case.config):
+            with _tuning.forced("gemm", case.config):
                 variant = Replay(
                     workload.ours, input_sets, min_calls=calls, share_memory_with=variants["cuBLAS"]
                 )

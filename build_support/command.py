@@ -15,7 +15,8 @@ from setuptools.errors import CompileError
 
 from build_support import cuda, machine
 from build_support.ninja_file import NinjaFile
-from build_support.targets import Targets
+from build_support.stub import write_stub
+from build_support.targets import CORE, Targets
 
 PACKAGE = "torch_kernels"
 NATIVE_DIR = Path("build/native")
@@ -66,7 +67,8 @@ def _build() -> dict[Path, Path]:
     command = [_find_ninja(), "-f", str(ninja_file.write()), "-j", str(machine.job_count())]
     if subprocess.run(command, env=_CCACHE_DEFAULTS | dict(os.environ), check=False).returncode:
         raise CompileError("the native build failed; the compiler's messages are above")
-    return products
+    stub = write_stub(products[Path("lib", CORE)], build_dir / "dlpack.pyi")
+    return products | {Path(stub.name): stub}
 
 
 def _find_ninja() -> str:

@@ -1,5 +1,6 @@
 """The native products: their sources, their flags and their place in the package."""
 
+import re
 import sys
 import sysconfig
 from collections.abc import Iterable
@@ -46,7 +47,7 @@ class Targets:
         headers = _sources("*.h", "csrc/include")
         return {
             Path("lib", CORE): core,
-            Path("lib", TORCH_BINDING): self._binding("torch", TORCH_BINDING, core),
+            Path("lib", TORCH_BINDING): self._binding("torch", TORCH_BINDING, core, _row_bound()),
             Path("lib", ORT_BINDING): self._binding("ort", ORT_BINDING, core),
             Path("lib", TVM_BINDING): self._tvm_binding(core),
             Path(DLPACK_MODULE): self._dlpack_module(core),
@@ -80,10 +81,10 @@ class Targets:
         wheels = [_rpath(f"/../../nvidia/{folder}/lib") for folder in ("cu13", "cublas")]
         return self._ninja.link(CORE, objects, [*identity, *wheels, *self._runtime_libraries()])
 
-    def _binding(self, folder: str, name: str, core: Path) -> Path:
+    def _binding(self, folder: str, name: str, core: Path, *flags: str) -> Path:
         """A library that links only the core, and finds its runtime's functions when loaded."""
         sources = _sources("*.cpp", f"csrc/bindings/{folder}")
-        objects = [self._ninja.compile(source, self._cxx_flags) for source in sources]
+        objects = [self._ninja.compile(source, [*self._cxx_flags, *flags]) for source in sources]
         return self._ninja.link(name, [*objects, core], [_rpath(""), "-ldl"])
 
     def _tvm_binding(self, core: Path) -> Path:
@@ -122,6 +123,13 @@ class Targets:
 
 def _sources(pattern: str, *folders: str) -> list[Path]:
     return sorted(source for folder in folders for source in Path(folder).rglob(pattern))
+
+
+def _row_bound() -> str:
+    """Counts the rows of the op table by their quoted names, given to `signature` or a `row`."""
+    sources = (source.read_text(encoding="utf-8") for source in _sources("*.cpp", "csrc/ops"))
+    rows = sum(len(re.findall(r'(?:signature|row(?:<.*>)?)\("', source)) for source in sources)
+    return f"-DTK_MAX_ROWS={rows}"
 
 
 def _system_includes(directories: Iterable[Path]) -> list[str]:

@@ -61,9 +61,8 @@ def run_training(problem, grad, needs=(True, True, True), deterministic=False, *
     results = run_row("_attention_forward", *problem[:3], *problem.options, **options)
     is_missing = results[1].isnan().any(3) & ~results[0].isnan().any(3)
     assert not is_missing.any(), "some statistics are NaN, or were not written"
-    saved = *problem[:4], problem.lengths, problem.causal, problem.scale
-    flags = *problem.window, problem.lower_right, *needs, deterministic
-    return results[0], *run_row("_attention_backward", grad, *results, *saved, *flags, **options)
+    args = grad, *results, *needs, deterministic, *problem[:3], *problem.options
+    return results[0], *run_row("_attention_backward", *args, **options)
 
 
 def _plain(problem, grad):

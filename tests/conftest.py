@@ -7,6 +7,7 @@ import os
 
 import pytest
 import torch
+from downloads import CANNOT_DOWNLOAD
 
 from ort_bridge._cuda import why_no_provider
 from torch_kernels import _native
@@ -70,6 +71,13 @@ def pytest_collection_modifyitems(items):
             reason = item.get_closest_marker("gpu") and why_no_gpu()
         if reason:
             item.add_marker(pytest.mark.skip(reason=reason))
+
+
+def pytest_unconfigure(config):
+    reporter = config.pluginmanager.get_plugin("terminalreporter")
+    reports = reporter.stats.get("skipped", []) if reporter else []
+    if names := [each.nodeid for each in reports if CANNOT_DOWNLOAD in each.longreprtext]:
+        reporter.write_line("\n  ".join(["Skipped for want of a download:", *names]))
 
 
 @pytest.fixture(autouse=True)

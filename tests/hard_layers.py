@@ -50,6 +50,5 @@ def _in_pytorch(shifted, residual, weight, bias, large, x, head, target):
 
 def assert_right(outputs):
     *others, losses = outputs
-    assert losses[::2].isnan().all()
     exact = _in_pytorch(*map(to_float64, inputs()))
     assert_accurate([*others, losses[1::2]], _in_pytorch(*inputs()), exact)

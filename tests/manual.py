@@ -6,9 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import huggingface_hub
-import pytest
-from huggingface_hub.errors import LocalEntryNotFoundError
 from toolchain import ROOT, cublaslt_environment
 
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
@@ -39,10 +36,3 @@ def run_shell(script, folder, **variables):
         text=True,
         check=False,
     )
-
-
-def skip_without_download(repository):
-    try:
-        huggingface_hub.hf_hub_download(repository, "config.json")
-    except LocalEntryNotFoundError as error:
-        pytest.skip(f"cannot reach the hub for {repository}: {error}")

@@ -10,7 +10,7 @@ from masked_attention import as_cache
 from op_table import HALF_DTYPES, Maker, dtypes
 
 import torch_kernels
-from torch_kernels.ops._attention_tuning import forced
+from torch_kernels._tuning import forced
 
 every_filling = pytest.mark.parametrize("unused", [math.nan, math.inf])
 
@@ -71,6 +71,6 @@ def test_in_both_passes_of_every_kernel(unused, width, feature, queries, choice,
     elif feature == "mask":
         problem = problem.but(mask=Maker("cuda", dtype)(queries, 600))
     grad = problem.incoming_gradient()
-    with forced(**choice):
+    with forced("attention", **choice):
         ours = run_training(filled(problem, unused), grad, deterministic=True)
         assert_same(ours, run_training(problem, grad, deterministic=True))

@@ -26,7 +26,7 @@ from op_table import HALF_DTYPES, Maker, dtypes
 from torch.utils.checkpoint import checkpoint
 
 import torch_kernels
-from torch_kernels.ops._attention_tuning import forced
+from torch_kernels._tuning import forced
 
 pytestmark = pytest.mark.hopper
 
@@ -113,7 +113,7 @@ def check(request):
 def tile_width(request):
     """The head size, with each forward kernel that serves it forced."""
     width, consumers = request.param
-    with forced(consumers=consumers):
+    with forced("attention", consumers=consumers):
         yield width
 
 
@@ -181,10 +181,10 @@ class TestShapes:
 
     def test_the_forced_kernel_runs(self):
         for consumers in (2, 3):
-            with forced(consumers=consumers):
+            with forced("attention", consumers=consumers):
                 run_forward(make(9, 9))
             assert f"consumers={consumers}" in c_api.last_kernel()
-        with forced(splits=3):
+        with forced("attention", splits=3):
             run_forward(make(9, 900))
         assert "splits=3" in c_api.last_kernel()
 
@@ -496,7 +496,7 @@ class TestDecoding:
         }[feature]()
         k, v = torch.randn(2, 3, 1, 8900, width, device=DEVICE, dtype=BF16)
         problem = make(3, 1, width, batch=3, heads=4).but(k=k, v=v, **options)
-        with forced(splits=splits):
+        with forced("attention", splits=splits):
             out = run_forward(problem)
         assert "decoding" in c_api.last_kernel()
         assert_right((out,), problem)

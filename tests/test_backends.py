@@ -71,7 +71,7 @@ def test_an_unknown_backend_lists_the_choices():
 @pytest.mark.parametrize(
     ("backend", "arch", "advice"),
     [
-        ("cutlass", 89, r'needs a Hopper GPU.*is sm_89.*backend="triton"'),
+        ("cutlass", 89, r'need a Hopper GPU.*is sm_89.*backend="triton"'),
         ("triton", 75, "needs sm_80 or newer"),
         ("triton", 90, "pip install triton"),
         ("cutile", 90, r'cuda\.tile cannot be imported.*pip install "cuda-tile>=1\.9"'),

@@ -39,25 +39,6 @@ def strict_json(text):
     return json.loads(text, parse_constant=lambda name: pytest.fail(f"{name} is not JSON"))
 
 
-def test_version_1_opens_whole():
-    path = FIXTURES / "report_v1.json"
-    old, report = json.loads(path.read_text()), BenchmarkReport.from_json(path)
-    assert report.environment == old["environment"]
-    assert report.entries[0].latency_ms == 0.03116
-    for row, entry in zip(old["rows"], report.entries, strict=True):
-        assert (entry.hardware, entry.timestamp) == (old["environment"]["GPU"], None)
-        assert {"flops": 0, "bytes": 0} | row == {
-            "group": entry.module_name,
-            "label": entry.test_name,
-            "dtype": entry.dtype,
-            "kernel": entry.kernel,
-            "ours_us": round(1000 * entry.latency_ms, 9),
-            "peer_us": round(1000 * entry.baseline_ms, 9),
-            "flops": entry.flops,
-            "bytes": entry.bytes_moved,
-        }
-
-
 def test_version_2_is_what_is_written(tmp_path):
     path = FIXTURES / "report_v2.json"
     report = BenchmarkReport.from_json(path)
@@ -111,7 +92,7 @@ def version_2(**changes):
         ({}, "format_version is missing"),
         ({"format_version": 99}, "format_version is 99, but this torch_kernels reads up to 2"),
         ({"format_version": 2}, "entries is missing"),
-        ({"format_version": 1, "environment": {}, "rows": [{}]}, "rows[0] has no 'group'"),
+        ({"format_version": 1}, "is 1, so this is not a benchmark report"),
         (version_2(latency_ms="fast"), "entries[0]: latency_ms is 'fast', but must be a number"),
         (version_2(latency_ms=-1), "latency_ms is -1, but must not be negative"),
         (version_2(hardware=None), "hardware is None, but must be text"),

@@ -56,7 +56,7 @@ def gpu_cases(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def planner_cases(tmp_path_factory):
-    sources = sorted(ROOT.glob("csrc/kernels/gemm/*.cpp"))
+    sources = sorted(ROOT.glob("csrc/kernels/gemm/plan/*.cpp"))
     return build(
         PLANNER_CASES, tmp_path_factory, f"-I{ROOT / 'csrc'}", "-DTK_WITH_CUDA=0", *sources
     )

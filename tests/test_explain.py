@@ -73,6 +73,7 @@ def test_it_follows_autocast():
 
 def test_the_difference_is_that_of_the_optimised_call(monkeypatch):
     def wrong_backend(self, module, inputs):
+        self.graphs.append([])
         return lambda *args: [out + 0.5 for out in module(*args)]
 
     monkeypatch.setattr(Backend, "__call__", wrong_backend)
@@ -112,7 +113,7 @@ def test_a_training_model_its_inputs_and_the_generators_stay_as_they_were():
 
     tensors, values = state()
     report = explain(model, x, cache=cache)
-    assert (report.replaced, report.difference.value) == ({"mlp": 1}, 0)
+    assert (report.replaced, report.difference.value) == ({"linear": 1, "gelu": 1}, 0)
     assert_close(state()[0], tensors, rtol=0, atol=0)
     assert state()[1] == values
     pending.backward()

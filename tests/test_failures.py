@@ -141,8 +141,9 @@ def test_onnx_runtime_learns_of_the_gpus_without_cuda(fake_driver, archs, driver
     program = """
 import ctypes, sys
 core = ctypes.CDLL(sys.argv[1])
-core.tk_private_serves_a_gpu.restype = core.tk_private_serves_hopper.restype = ctypes.c_bool
-print(core.tk_private_serves_a_gpu(), core.tk_private_serves_hopper())
+core.tk_private_serves_a_gpu.restype, core.tk_find_op.restype = ctypes.c_bool, ctypes.c_void_p
+ops = (ctypes.c_void_p(core.tk_find_op(name)) for name in (b"gelu", b"conv2d"))
+print(*map(core.tk_private_serves_a_gpu, ops))
 """
     driver = c_api.core.tk_cuda_version() + driver_lead
     environment = {"LD_LIBRARY_PATH": str(fake_driver), "ARCHS": archs, "DRIVER": str(driver)}

@@ -96,7 +96,7 @@ def test_gate(config, dtype):
         x, down = operand(m, k, x_transposed, dtype), operand(40, n, False, dtype)
         args = x, gate, up, down, None, index % len(ACTIVATIONS)
         # The last kernel is the second product's, so `check` cannot see the tile.
-        with _tuning.forced(config):
+        with _tuning.forced("gemm", config):
             outputs = c_api.run("_gated_mlp_forward", *args)
             assert torch.equal(c_api.run("gated_mlp", *args), outputs[0])
         assert_accurate(outputs, gated_forward(*args), gated_forward(*map(to_float64, args)))
@@ -127,7 +127,7 @@ def test_bias_gradient(config):
 def test_bias_gradients_repeat_their_bits_in_a_graph(config):
     grad, x = operand(2048, 264, False), operand(2048, 392, False)
     graph = torch.cuda.CUDAGraph()
-    with _tuning.forced(config):
+    with _tuning.forced("gemm", config):
         with torch.cuda.stream(torch.cuda.Stream()):
             graph.capture_begin()
             _, replayed = torch.ops.Kernels._linear_weight_backward(grad, x, False)

@@ -40,7 +40,7 @@ def operand(rows, columns, transposed, dtype=torch.bfloat16):
 
 def check(config, name, pytorch, *args):
     """Runs through the C API, whose outputs and scratch memory lie among sentinels."""
-    with _tuning.forced(config):
+    with _tuning.forced("gemm", config):
         outputs = c_api.run(name, *args)
     assert config.split()[0] in c_api.last_kernel()
     assert_accurate(outputs, pytorch(*args), pytorch(*map(to_float64, args)))
@@ -86,7 +86,7 @@ def test_accumulating_in_place(config, dtype):
     a, b, c = operand(280, 136, False), operand(136, 328, True), random(280, 328, dtype=dtype)
     expected = pytorch_gemm(a, b, c, out_dtype=dtype)
     exact = torch.addmm(c.double(), a.double(), b.double())
-    with _tuning.forced(config):
+    with _tuning.forced("gemm", config):
         c_api.run_into(c, "gemm", a, b, c, 1.0, 1.0, dtype)
     assert_accurate(c, expected, exact)
 
@@ -109,7 +109,7 @@ def test_saving_the_preactivation_keeps_the_bits(shape):
 def test_split_products_repeat_their_bits_in_a_graph(config):
     a, b = operand(264, 2048, False), operand(2048, 392, True)
     graph = torch.cuda.CUDAGraph()
-    with _tuning.forced(config):
+    with _tuning.forced("gemm", config):
         with torch.cuda.stream(torch.cuda.Stream()):
             graph.capture_begin()
             replayed = torch.ops.Kernels.gemm(a, b)
@@ -127,7 +127,7 @@ def test_overlapping_launches_wait_for_their_inputs(config):
     shift = torch.eye(size, device="cuda", dtype=torch.bfloat16).roll(1, dims=1)
     x = start = random(size, size)
     graph = torch.cuda.CUDAGraph()
-    with _tuning.forced(config), torch.cuda.stream(torch.cuda.Stream()):
+    with _tuning.forced("gemm", config), torch.cuda.stream(torch.cuda.Stream()):
         graph.capture_begin()
         for _ in range(6):
             x = torch.ops.Kernels.gemm(shift, torch.ops.Kernels.gemm(x, shift))

@@ -104,5 +104,5 @@ def test_the_largest_product_is_planned():
     ],
 )
 def test_a_bad_configuration_is_refused(config, message):
-    with pytest.raises(ValueError, match=message), _tuning.forced(config):
+    with pytest.raises(ValueError, match=message), _tuning.forced("gemm", config):
         pass

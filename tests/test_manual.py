@@ -7,7 +7,8 @@ import re
 import runpy
 
 import pytest
-from manual import PAGES, blocks, skip_without_download
+from downloads import require_download
+from manual import PAGES, blocks
 from manual_scenes import PRELUDE, SCENES
 from ranks import Ranks
 from toolchain import ROOT
@@ -51,7 +52,7 @@ def test_every_block_has_a_scene():
 def test_a_block_runs(page, chain, ranks, tmp_path, monkeypatch):
     scenes, script = SCENES[page][chain], tmp_path / "manual.py"
     for repository in filter(None, (scene.download for scene in scenes)):
-        skip_without_download(repository)
+        require_download(repository)
     steps = zip(scenes, map(_keeping_last_value, blocks(page, "python")[chain]), strict=True)
     script.write_text(
         PRELUDE + "".join(f"{x.given}\n{block}assert {x.then}\n" for x, block in steps), "utf-8"

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-from manual import PAGES, blocks, run_shell, shell_block, skip_without_download
+from downloads import require_download
+from manual import PAGES, blocks, run_shell, shell_block
 from toolchain import ROOT, cuda_include_flags, run
 
 import torch_kernels
@@ -99,7 +100,7 @@ def test_a_command_runs_without_a_gpu(command, tmp_path):
     assert command in _python_commands()
     outcome = RUN_ON_THE_CPU[command]
     if outcome.download:
-        skip_without_download(outcome.download)
+        require_download(outcome.download)
     (tmp_path / "mine.yaml").write_text(blocks("docs/benchmarking.md", "yaml")[0])
     (tmp_path / "one_round.yaml").write_text("benchmark: {rounds: 1}")
     result = run_shell(f"{command} {outcome.shortening}", tmp_path, CUDA_VISIBLE_DEVICES="")

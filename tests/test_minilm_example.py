@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import c_api
 import pytest
 from accuracy import assert_accurate
+from downloads import require_download
 
 import torch_kernels
 
@@ -22,10 +23,8 @@ def example():
 
 @pytest.fixture(scope="module")
 def minilm(example):
-    try:
-        return example.load_pretrained(example.DEFAULT_MODEL)
-    except OSError as error:
-        pytest.skip(f"cannot download {example.DEFAULT_MODEL}: {error}")
+    require_download(example.DEFAULT_MODEL)
+    return example.load_pretrained(example.DEFAULT_MODEL)
 
 
 def compare(example, model, batch, autocast):

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import onnx
 import pytest
+from downloads import require_download
 from manual import run_shell, shell_block
 from onnx_models import optimised_operators
 from toolchain import lay_out_onnxruntime
-from transformers import AutoConfig
 
 import ort_bridge
 from benchmarks import onnx_cpu
@@ -34,10 +34,7 @@ def run_example(script, *args):
 
 @pytest.fixture(scope="module")
 def _downloadable():
-    try:
-        AutoConfig.from_pretrained(minilm.DEFAULT_MODEL)
-    except OSError as error:
-        pytest.skip(f"cannot download {minilm.DEFAULT_MODEL}: {error}")
+    require_download(minilm.DEFAULT_MODEL)
 
 
 @pytest.fixture(scope="module")

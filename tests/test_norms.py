@@ -26,7 +26,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import torch_kernels
-from torch_kernels.ops._norm_tuning import forced
+from torch_kernels._tuning import forced
 
 K = torch.ops.Kernels
 BF16, FP32 = torch.bfloat16, torch.float32
@@ -82,7 +82,7 @@ LAUNCHES = [
     {"threads": 16, "rows": 6, "blocks": 1},
     {"threads": 64, "rows": 8, "blocks": 1},
     {"rows": 1, "blocks": 300},
-    *({"kernel": kernel, "threads": n} for kernel in ("packed", "strided") for n in (4, 32, 96)),
+    *({"general": general, "threads": n} for general in (1, 2) for n in (4, 32, 96)),
 ]
 
 
@@ -92,19 +92,19 @@ LAUNCHES = [
 @dtypes(torch.float16, FP32)
 def test_every_launch_is_right_and_stays_in_bounds(launch, width, dtype):
     make = Maker("cuda", dtype)
-    kernel = launch.get("kernel", "one_pass")
+    kernel = ("one_pass", "packed", "strided")[launch.get("general", 0)]
     if kernel == "one_pass" and width * dtype.itemsize > 64 * launch.get("threads", 512):
         kernel = "packed"
     for name, pytorch in PYTORCH.items():
         args = arguments(name, make, 203, width)
-        with forced(**launch):
+        with forced("norm", **launch):
             assert_matches(functools.partial(c_api.run, name), pytorch, *args)
         assert c_api.last_kernel().startswith(f"norm forward {kernel}")
 
     grad, x, grad_sum = (make(203, width) for _ in range(3))
     for centered in (False, True):
         args = grad, x, make(width), grad_sum if centered else None, 1, 1e-5, 1.0, centered
-        with forced(**launch):
+        with forced("norm", **launch):
             ours = c_api.run("_norm_backward", *args, True, None, True, dtype if centered else None)
         assert c_api.last_kernel().startswith(f"norm backward {kernel}")
         everything = True, dtype, True, dtype

@@ -59,7 +59,8 @@ def test_a_tuple_keeps_its_places_and_without_labels_nothing_changes():
     assert ours[1] is None
     assert [type(value) for value in ours[2:]] == [type(value) for value in theirs[2:]]
     inputs["labels"] = None
-    assert_close(model(**inputs).logits, stock(**inputs).logits)
+    with pytest.warns(UserWarning, match="trained without labels"):
+        assert_close(model(**inputs).logits, stock(**inputs).logits)
     assert backend.fused_losses == [1, 0]
 
 

@@ -60,4 +60,6 @@ def test_hard_calls(tmp_path):
     # The first opset with operators of its own for RMSNorm and rotary embedding.
     export_quietly(Function(hard_layers.run), inputs, path, opset_version=23)
     assert len(our_node_types(path)) == 7
-    hard_layers.assert_right(run_session(cpu_session(path), inputs))
+    outputs = run_session(cpu_session(path), inputs)
+    hard_layers.assert_right(outputs)
+    assert outputs[-1][::2].isnan().all()

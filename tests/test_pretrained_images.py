@@ -3,12 +3,11 @@
 import copy
 from collections import Counter
 
-import huggingface_hub
 import pytest
 import timm
 import torch
 from accuracy import assert_accurate
-from huggingface_hub.errors import LocalEntryNotFoundError
+from downloads import require_download
 from matplotlib.cbook import get_sample_data
 from PIL import Image
 from rewriting import summary
@@ -67,10 +66,7 @@ def check(model, name, images, backend):
 
 
 def test_resnet18_classifies_the_photograph():
-    try:
-        huggingface_hub.hf_hub_download(PRETRAINED, "config.json")
-    except LocalEntryNotFoundError as error:
-        pytest.skip(f"cannot reach the hub for {PRETRAINED}: {error}")
+    require_download(PRETRAINED)
     model = timm.create_model(f"hf-hub:{PRETRAINED}", pretrained=True).eval()
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     with Image.open(get_sample_data("grace_hopper.jpg", asfileobj=False)) as photograph:

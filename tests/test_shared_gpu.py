@@ -60,7 +60,10 @@ def test_the_plan_is_for_the_sms_of_the_stream(green_stream):
 def test_a_graph_gives_the_same_bits_on_whichever_sms_are_free(tile, settings):
     t = Maker("cuda", torch.bfloat16)
     x, weight, bias = t(2304, 2048), t.weight(2048, 2048), t(2048)
-    with _tuning.forced(f"{tile} {settings}"), torch.autograd.set_multithreading_enabled(False):
+    with (
+        _tuning.forced("gemm", f"{tile} {settings}"),
+        torch.autograd.set_multithreading_enabled(False),
+    ):
         grads = [t(2304, 2048)]
         graph = Replay(lambda: values_and_gradients(K.linear, (x, weight, bias), grads)[0], [()])
     (results,) = graph.outputs

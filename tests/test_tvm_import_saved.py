@@ -9,6 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import tvm
+from op_table import Maker
 from test_tvm_import import HOPPER, Block, Function, block_args, compile_block, without_gpu
 
 import tvm_bridge
@@ -116,3 +118,53 @@ def test_a_cuda_library_without_a_gpu(tmp_path):
     tvm_bridge.compile(Block(), block_args(2), HOPPER).save(tmp_path / "model.so")
     with pytest.raises(RuntimeError, match=r"a CUDA GPU \(sm_90\), but TVM finds none"):
         tvm_bridge.load(tmp_path / "model.so")
+
+
+def arguments_of_every_op():
+    """For the model in `every_op_version_1.tvmlib`, which calls each public op of that release."""
+    t = Maker("cpu", torch.float16)
+    return t(2, 16, 64), t.weight(64, 64), t(64), t.targets(64, 2, 16), torch.tensor([20, 32])
+
+
+def call_every_op(x, weight, vector, target, ends):
+    ops, heads = torch.ops.Kernels, x.view(2, 2, 16, 32)
+    (q, scale), (b, b_scale) = ops.quantize(x), ops.quantize(weight, False)
+    return [
+        ops.gemm(x, weight),
+        ops.linear(x, weight, vector, x, 1),
+        ops.gelu(x),
+        ops.mlp(x, weight, vector, weight, None),
+        ops.gated_mlp(x, weight, weight, weight),
+        *ops.multi_linear_2(x, weight, weight),
+        *ops.multi_linear_3(x, weight, weight, weight),
+        *ops.multi_linear_4(x, weight, weight, weight, weight),
+        ops.linear_cross_entropy(x, weight, target),
+        ops.layer_norm(x, vector, vector, 1, 1e-5),
+        ops.rms_norm(x, vector, 1, 1e-5),
+        *ops.add_layer_norm(x, x, vector, vector, 1, 1e-5),
+        *ops.add_rms_norm(x, x, vector, 1, 1e-5),
+        *ops.rope(heads, heads, weight.view(8, 16, 32)[0], weight.view(8, 16, 32)[1]),
+        ops.attention(heads, heads, heads, None, 0.0, True),
+        ops.multi_head_attention(x, x, x, 2, 2),
+        ops.grouped_gemm(x.view(32, 64), weight.view(2, 64, 32), ends),
+        ops.scaled_gemm(q, b, scale, b_scale),
+        ops.conv2d(x.view(2, 16, 8, 8), weight.view(64, 16, 2, 2)),
+        ops.batch_norm(x.view(32, 64), vector, vector.abs()),
+    ]
+
+
+@pytest.mark.hopper
+def test_a_released_library_that_calls_every_op_still_runs():
+    arguments = [each.cuda() for each in arguments_of_every_op()]
+    found = tvm_bridge.load(VERSION_1.with_name("every_op_version_1.tvmlib"))(*arguments)
+    torch.testing.assert_close(list(found), call_every_op(*arguments))
+
+
+def test_the_binding_gives_the_last_parameters_their_defaults():
+    tvm_bridge.load_library()
+    gemm, a = tvm.get_global_func("torch_kernels.gemm"), tvm_bridge.to_tvm(torch.ones(2, 2))
+    for arguments in (a, a), (a, a, None, 2.0):
+        with pytest.raises(RuntimeError, match="need CUDA tensors"):
+            gemm(*arguments, a)
+    with pytest.raises(TypeError, match="got 2 arguments"):
+        gemm(a, a)

@@ -4,13 +4,11 @@ import copy
 import re
 from collections import defaultdict
 
-import huggingface_hub
 import pattern_counts
-import pytest
 import torch
 import transformers
 from accuracy import assert_accurate
-from huggingface_hub.errors import LocalEntryNotFoundError
+from downloads import require_download
 from pattern_counts import CHECKPOINTED, INFERENCE
 
 from torch_kernels.rewrite._backend import Backend
@@ -30,10 +28,7 @@ _SAMPLED_ELEMENTS = 2**16
 
 def load(model_class, name, dtype=torch.float32):
     """The pretrained model, with no dropout."""
-    try:
-        huggingface_hub.hf_hub_download(name, "config.json")
-    except LocalEntryNotFoundError as error:
-        pytest.skip(f"cannot reach the hub for {name}: {error}")
+    require_download(name)
     settings = NO_DROPOUT.get(model_class.config_class.model_type, {})
     return model_class.from_pretrained(name, dtype=dtype, **settings)
 

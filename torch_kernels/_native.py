@@ -51,9 +51,15 @@ def load(path: str, loader: Callable[[str], _Loaded]) -> _Loaded:
 @functools.cache
 def _core() -> ctypes.CDLL:
     core = load(core_library_path(), ctypes.CDLL)
-    core.tk_last_kernel.restype = ctypes.c_char_p
+    core.tk_last_kernel.restype = core.tk_last_error.restype = ctypes.c_char_p
     core.tk_cuda_unavailable_reason.restype = ctypes.c_char_p
     return core
+
+
+def call(function: str, *args: object) -> None:
+    """Calls a function of the core that returns a status, and raises a ValueError if it fails."""
+    if getattr(_core(), function)(*args) != 0:
+        raise ValueError(_core().tk_last_error().decode())
 
 
 def last_kernel() -> str:

@@ -1,4 +1,4 @@
-"""Private access to the Hopper GEMM's planner, for the tests and the tuning tools."""
+"""Private access to the planners, for the tests and the tuning tools."""
 
 import contextlib
 import ctypes
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from torch_kernels._native import _core
+from torch_kernels._native import _core, call
 
 _REFERENCE_H100 = -1
 
@@ -46,16 +46,9 @@ class Work(NamedTuple):
     contributes: int
 
 
-def _call(name: str, *args: object) -> None:
-    core = _core()
-    if getattr(core, name)(*args) != 0:
-        core.tk_last_error.restype = ctypes.c_char_p
-        raise ValueError(core.tk_last_error().decode())
-
-
 def _ask(name: str, extents: tuple[int, int, int, int], *args: object) -> list[str]:
     text = ctypes.c_char_p()
-    _call(name, (ctypes.c_int64 * 4)(*extents), *args, ctypes.byref(text))
+    call(name, (ctypes.c_int64 * 4)(*extents), *args, ctypes.byref(text))
     return (text.value or b"").decode().splitlines()
 
 
@@ -65,13 +58,22 @@ def _alignment(pitch: int) -> int:
 
 
 @contextlib.contextmanager
-def forced(config: str) -> Iterator[None]:
-    """Makes this thread's Hopper GEMMs use `config`, such as "pingpong_128x192_5 cluster=2x1"."""
-    _call("tk_private_force_gemm", config.encode())
+def forced(family: str, config: str = "", **settings: int) -> Iterator[None]:
+    """Overrides a family's planner for this thread, which autograd's own threads do not follow.
+
+    "gemm" takes a `config` such as "pingpong_128x192_5 cluster=2x1". "attention" takes `consumers`,
+    the forward kernel's warpgroups, or the `splits` of the keys in decoding. "norm" takes `general`
+    (1 for the packed kernels, 2 for the strided), `threads` for each row, `rows` for each block,
+    and the backward's `stages` and `blocks`.
+
+    A setting that a problem cannot run with becomes the nearest that it can.
+    """
+    text = " ".join([config, *(f"{name}={value}" for name, value in settings.items())])
+    call("tk_private_force", family.encode(), text.encode())
     try:
         yield
     finally:
-        _call("tk_private_force_gemm", None)
+        call("tk_private_force", family.encode(), b"")
 
 
 def candidates(
@@ -114,5 +116,5 @@ def predict(cases: Sequence[Case], cost_sets: NDArray[np.float64]) -> NDArray[np
     )
     sets = np.ascontiguousarray(cost_sets)
     times = np.empty((len(cases), len(sets)))
-    _call("tk_private_predict_gemm", "".join(lines).encode(), sets.ctypes, len(sets), times.ctypes)
+    call("tk_private_predict_gemm", "".join(lines).encode(), sets.ctypes, len(sets), times.ctypes)
     return times

@@ -17,8 +17,9 @@ from ort_bridge._format import DOMAIN, VERSION
 from ort_bridge.exporting._call import Call, has_typed_inputs, read_call
 from ort_bridge.exporting._float8 import widen_float8_moves
 from ort_bridge.exporting._node_types import node_types
-from ort_bridge.exporting._routes import Route, route_of
+from ort_bridge.exporting._support import backend_of
 from ort_bridge.exporting._tracing import trace_bodies
+from torch_kernels.ops._support import Backend
 
 # PyTorch translates into this opset, and converts only whole models to older ones.
 OLDEST_OPSET = 18
@@ -67,13 +68,13 @@ def _give_bodies(model: ir.Model) -> None:
     _name_nodes(model)
     widen_float8_moves(all_nodes(model), model.opset_imports[""])
 
-    routes: dict[Call, Route] = {}
+    backends: dict[Call, Backend] = {}
     while nodes := bare_nodes(model):
         calls = {node: _read(node) for node in _typed(model, nodes)}
-        routes |= {call: _route(node, call) for node, call in calls.items()}
+        backends |= {call: _backend(node, call) for node, call in calls.items()}
         bodies = trace_bodies(calls.values(), model.opset_imports[""])
         for node, call in calls.items():
-            if routes[call] == Route.NONE:
+            if backends[call] == Backend.NONE:
                 _inline(node, bodies[call])
             else:
                 _attach(model, node, bodies[call])
@@ -82,7 +83,7 @@ def _give_bodies(model: ir.Model) -> None:
     _refuse_runtimes_without_overloads(model)
     if not any(node.domain == DOMAIN for node in all_nodes(model)):
         del model.opset_imports[DOMAIN]
-    if any(_misses_tensor_cores(call, route) for call, route in routes.items()):
+    if any(_misses_tensor_cores(call, backend) for call, backend in backends.items()):
         warnings.warn(
             "This model is exported in float32, but torch_kernels' tensor-core kernels need "
             "float16 or bfloat16. To use them, pass dtype=torch.float16 to ort_bridge.export.",
@@ -153,9 +154,9 @@ def _read(node: ir.Node) -> Call:
     return read_call(node, node_type)
 
 
-def _route(node: ir.Node, call: Call) -> Route:
+def _backend(node: ir.Node, call: Call) -> Backend:
     try:
-        return route_of(call)
+        return backend_of(call)
     except ValueError as error:
         raise ValueError(f"node {node.name!r} is invalid: {error}") from error
 
@@ -230,6 +231,6 @@ def _inline(node: ir.Node, body: onnx.FunctionProto) -> None:
     )
 
 
-def _misses_tensor_cores(call: Call, route: Route) -> bool:
+def _misses_tensor_cores(call: Call, backend: Backend) -> bool:
     first, *_ = call.operands.values()
-    return first.dtype == torch.float32 and route != Route.KERNEL
+    return first.dtype == torch.float32 and backend <= Backend.CUBLASLT

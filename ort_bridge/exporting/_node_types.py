@@ -18,6 +18,7 @@ ONNX_DTYPES = {
     torch.float32: ir.DataType.FLOAT,
     torch.float64: ir.DataType.DOUBLE,
     torch.bool: ir.DataType.BOOL,
+    torch.int8: ir.DataType.INT8,
     torch.uint8: ir.DataType.UINT8,
     torch.int32: ir.DataType.INT32,
     torch.int64: ir.DataType.INT64,

@@ -144,10 +144,11 @@ def gradients_from_weights(grad, out, weights, q, k, v, scale):
     )
 
 
-def pytorch_attention_backward(grad, out, statistics, q, k, v, mask, lengths, causal, scale, *_):
-    """For calls that want every gradient, and have neither a mask nor a window."""
+def pytorch_attention_backward(grad, out, statistics, *args):
+    """For calls that want every gradient, and have no mask, lengths or window."""
+    q, k, v, _, _, causal, scale = args[4:11]
     reference, log_sum = statistics.split(1, -1)
-    exponents = (_products(q, k, causal, lengths) - reference) * scale - log_sum * math.log(2)
+    exponents = (_products(q, k, causal, None) - reference) * scale - log_sum * math.log(2)
     return gradients_from_weights(grad, out, exponents.exp(), q, k, v, scale)
 
 
@@ -266,7 +267,7 @@ def _forward_sample(t):
 def _backward_sample(t):
     q, k, v = _qkv(t, 2, 2, 1, 9, 11, 16)
     results = pytorch_attention_forward(q, k, v, None, 0.0, True, 0.25, True)
-    return t.like(q), *results, q, k, v, None, None, True, 0.25, -1, -1, False, *[True] * 3, False
+    return t.like(q), *results, *[True] * 3, False, q, k, v, None, 0.0, True, 0.25, True
 
 
 OPS = (

@@ -35,7 +35,7 @@ class BenchmarkEntry:
         latency_ms: The time of one call.
         throughput: Items per second, in a unit of your choice.
         memory_mb: The memory that the call used.
-        timestamp: In ISO 8601. None if unknown, as in reports of format 1.
+        timestamp: In ISO 8601. None if unknown.
         variant: Which of the raced implementations this is.
         dtype: The inputs' dtype, such as "bfloat16".
         kernel: The kernel and configuration that ran last.

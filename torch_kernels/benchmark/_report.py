@@ -68,7 +68,7 @@ class BenchmarkReport:
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{path} is not valid JSON: {error}") from error
         try:
-            return cls._from_document(_formats.upgrade(document))
+            return cls._from_document(_formats.checked(document))
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from error
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch._C import DispatchKeySet
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
-from torch_kernels import _log
-from torch_kernels.ops import backends
+from torch_kernels import _gpu, _log
+from torch_kernels.ops import _support
 from torch_kernels.ops._attention import (
     Call,
     attend,
@@ -33,30 +33,21 @@ from torch_kernels.ops._registration import ROWS, Cast, register
 from torch_kernels.ops._row import NativeRow
 from torch_kernels.ops._sharding import has_dtensor
 
-_MAX_WIDTH = 128
-_WIDTH_STEP = 8
+_TENSORS = "q", "k", "v", "attn_mask", "key_lengths"
 
 
 def why_unserved(call: Call) -> str | None:
-    """Why the kernels cannot train `call`, which may be traced. The core sees real tensors only."""
-    q, mask = call.q, call.attn_mask
+    """Why the kernels cannot train `call`, which may be traced."""
     if call.dropout_p != 0:
         return "the kernels have no dropout"
-    if mask is not None and mask.requires_grad:
+    if call.attn_mask is not None and call.attn_mask.requires_grad:
         return "attn_mask needs a gradient"
-    reason = backends.why_unavailable("cutlass", q.dtype, q.device)
-    if reason is not None:
+    if reason := _support.why_no_gpu(call.q.device):
         return reason
-    if q.dim() != 4 or call.k.dim() != 4 or call.v.dim() != 4:
-        return "the kernels need tensors of rank 4"
-    for width in (q.shape[3], call.v.shape[3]):
-        if not 0 < width <= _MAX_WIDTH or width % _WIDTH_STEP != 0:
-            return f"the kernels need head sizes that are multiples of 8 up to {_MAX_WIDTH}"
-    if call.scale is not None and not 1e-30 < call.scale < 1e30:
-        return "the kernels need a positive scale well within float32"
-    if mask is not None and mask.dim() > 0 and mask.shape[-1] != 1 and mask.stride(-1) > 1:
-        return "the kernels need a mask whose keys are adjacent or broadcast"
-    return None
+    try:
+        return _support.for_call(row.name, call, _gpu.describe(call.q.device).arch).reason
+    except ValueError as error:  # The path that the call then takes raises it.
+        return str(error)
 
 
 def _reference(*args: Any) -> Tensor:
@@ -101,8 +92,8 @@ def _functionalize(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> An
 
 def _forward(ctx: Any, keyset: DispatchKeySet, *args: Any) -> Any:
     call = Call(*args)
-    inputs = *call[:4], call.key_lengths
-    ctx.options = call.is_causal, call.scale, call.window_left, call.window_right, call.lower_right
+    inputs = [getattr(call, name) for name in _TENSORS]
+    ctx.options = call._replace(**dict.fromkeys(_TENSORS))
     if why_unserved(call) is not None:
         ctx.save_for_backward(*inputs)
         return row.redispatch(keyset, *args)
@@ -111,32 +102,20 @@ def _forward(ctx: Any, keyset: DispatchKeySet, *args: Any) -> Any:
     return out
 
 
-def _saved_call(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    attn_mask: Tensor | None,
-    key_lengths: Tensor | None,
-    is_causal: bool,
-    scale: float | None,
-    *band: Any,
-) -> Call:
-    return Call(q, k, v, attn_mask, 0.0, is_causal, scale, True, key_lengths, *band)
-
-
 def _backward(ctx: Any, needs: Sequence[bool], grad: Tensor) -> Gradients:
-    q, k, v, mask, lengths, *results = ctx.saved_tensors
+    saved = ctx.saved_tensors
+    call = ctx.options._replace(**dict(zip(_TENSORS, saved, strict=False)))
+    results = saved[len(_TENSORS) :]
     needs_history = torch.is_grad_enabled()
     if results and not needs_history:
         flags = *needs[:3], torch.are_deterministic_algorithms_enabled()
-        found = _backward_row.op(grad, *results, q, k, v, mask, lengths, *ctx.options, *flags)
+        found = _backward_row.op(grad, *results, *flags, *call)
         return tuple(x if need else None for x, need in zip(found, needs, strict=False))
 
     def recompute(*tensors: Any) -> Tensor:
-        call = _saved_call(*tensors, lengths, *ctx.options)
-        return attend(call) if needs_history else attend_fused(call)
+        return (attend if needs_history else attend_fused)(Call(*tensors, *call[4:]))
 
-    return differentiate_reference(recompute, (q, k, v, mask), needs[:4], grad)
+    return differentiate_reference(recompute, call[:4], needs[:4], grad)
 
 
 def _forward_reference(*args: Any) -> tuple[Tensor, Tensor]:
@@ -146,8 +125,8 @@ def _forward_reference(*args: Any) -> tuple[Tensor, Tensor]:
 def _backward_reference(
     grad: Tensor, out: Tensor, statistics: Tensor, *args: Any
 ) -> tuple[Tensor, ...]:
-    *saved, needs_q, needs_k, needs_v, _ = args
-    found = gradients(grad, out, statistics, _saved_call(*saved))
+    needs_q, needs_k, needs_v, _, *saved = args
+    found = gradients(grad, out, statistics, Call(*saved))
     needs = needs_q, needs_k, needs_v
     return tuple(x if need else x.new_empty(0) for x, need in zip(found, needs, strict=True))
 
@@ -164,7 +143,7 @@ def _fake_forward(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
 
 
 def _fake_backward(*args: Any) -> tuple[Tensor, ...]:
-    pairs = zip(args[3:6], args[-4:-1], strict=True)
+    pairs = zip(args[7:10], args[3:6], strict=True)
     return tuple(empty_heads(x, x.shape[3]) if need else x.new_empty(0) for x, need in pairs)
 
 

@@ -80,7 +80,7 @@ def _autocast(cast: Cast, *args: Any) -> tuple[Any, ...]:
     return *map(cast, args[:3]), *args[3:5], *map(cast, args[5:6]), *args[6:]
 
 
-row = NativeRow(_NAME, _reference, _fallback)
+row = NativeRow(_NAME, _reference, _fallback, is_opaque=True)
 register(
     row,
     autocast=_autocast,

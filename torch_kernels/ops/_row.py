@@ -59,12 +59,22 @@ class Row(abc.ABC):
 
 
 class NativeRow(Row):
-    """A row of the native op table, for which the binding defines three operators."""
+    """A row of the native op table, for which the binding defines three operators.
+
+    Where no kernel serves a call, the compile backend hands Inductor the fallback to fuse, unless
+    the row `is_opaque`: for a fallback that loops over sizes, or whose roundings must stay.
+    """
 
     def __init__(
-        self, name: str, reference: Callable[..., Any], fallback: Callable[..., Any] | None = None
+        self,
+        name: str,
+        reference: Callable[..., Any],
+        fallback: Callable[..., Any] | None = None,
+        *,
+        is_opaque: bool = False,
     ) -> None:
         super().__init__(name, reference, fallback)
+        self.is_opaque = is_opaque or name.startswith("_")
         stem = name.removeprefix("_")
         self._reference_op = _find(f"_{stem}_reference")
         self._supported_op = _find(f"_{stem}_supported")

@@ -395,14 +395,14 @@ def _multi_head_attention(
 
 @_rule("_attention_backward")
 def _attention_backward(grad: Tensor, out: Tensor, statistics: Tensor, *args: Any) -> Rule:
-    q, k, v, mask, lengths, is_causal, scale, *band, needs_q, needs_k, needs_v, _ = args
-    rule = _attention(q, k, v, mask, 0.0, is_causal, scale, True, lengths, *band)
-    queries, needs = rule.inputs[0], (needs_q, needs_k, needs_v)
+    needs, call = args[:3], args[4:]
+    rule = _attention(*call)
+    queries = rule.inputs[0]
     return rule._replace(
-        inputs=[queries, queries, queries, *rule.inputs[:4], ("batch",)],
+        inputs=[queries, queries, queries, *[()] * 4, *rule.inputs],
         outputs=[x if need else None for x, need in zip(rule.inputs, needs, strict=False)],
         summed=["heads", "queries"],
-        layouts=[q, k, v],
+        layouts=call[:3],
     )
 
 

@@ -8,6 +8,7 @@ import os
 import torch
 
 from torch_kernels import _gpu, _native
+from torch_kernels.ops._support import for_dtype, why_no_gpu
 
 BACKENDS = ("cutlass", "triton", "cutile")
 
@@ -15,8 +16,7 @@ HAS_TRITON = importlib.util.find_spec("triton") is not None
 # Triton reads this when a kernel is defined. Its interpreter then runs them on CPU tensors too.
 TRITON_IS_INTERPRETED = HAS_TRITON and os.environ.get("TRITON_INTERPRET") == "1"
 
-_HALVES = (torch.float16, torch.bfloat16)
-_OLDEST_ARCH = 80
+_OLDEST_ARCH = 80  # of the Triton and cuTile kernels
 
 
 def why_unavailable(backend: str, dtype: torch.dtype, device: torch.device | str) -> str | None:
@@ -25,13 +25,13 @@ def why_unavailable(backend: str, dtype: torch.dtype, device: torch.device | str
     if backend not in BACKENDS:
         raise ValueError(f"backend is {backend!r}, but must be one of {BACKENDS}")
     is_interpreted = backend == "triton" and TRITON_IS_INTERPRETED
+    if backend == "cutlass":
+        return why_no_gpu(device) or for_dtype("gemm", dtype, _gpu.describe(device).arch).reason
     if not (_is_gpu(device) or (is_interpreted and device.type == "cpu")):
         return "the kernels need an NVIDIA GPU"
     if is_interpreted and dtype == torch.bfloat16:
         return "Triton's interpreter lacks bfloat16"
-    if backend == "cutlass" and dtype not in _HALVES:
-        return "the kernels need float16 or bfloat16"
-    if dtype not in (*_HALVES, torch.float32):
+    if dtype not in (torch.float16, torch.bfloat16, torch.float32):
         return "the kernels need float16, bfloat16 or float32"
     return _why_not_on(backend, device) if device.type == "cuda" else None
 
@@ -65,9 +65,9 @@ def _why_not_on_gpu(backend: str, gpu: _gpu.Gpu) -> str | None:
         return None if HAS_TRITON else "Triton is missing. Install it with `pip install triton`"
     if backend == "cutile":
         return _why_no_cutile(gpu.arch)
-    if gpu.arch != _gpu.HOPPER:
+    if reason := for_dtype("gemm", torch.float16, gpu.arch).reason:
         return (
-            f'it needs a Hopper GPU (sm_90), and {this_gpu}. Use backend="auto", or '
+            f'{reason}, and {this_gpu}. Use backend="auto", or '
             'backend="triton" (`pip install triton`)'
         )
     return _native.cuda_unavailable_reason()

@@ -150,7 +150,7 @@ def _make_row(name: str, function: Any, tiled: Any, looped: Any) -> NativeRow:
         # On any other device the loop would wait for the offsets.
         return function(looped if args[0].is_cpu else tiled, *args)
 
-    return NativeRow(name, reference, fallback)
+    return NativeRow(name, reference, fallback, is_opaque=True)
 
 
 def _forward(

@@ -174,7 +174,7 @@ def _scale_reference(values: Tensor, scale: Tensor | None, dtype: torch.dtype | 
     return (values * (1 if scale is None else scale)).to(dtype or values.dtype)
 
 
-_loss = NativeRow("linear_cross_entropy", loss_reference, chunked_loss)
+_loss = NativeRow("linear_cross_entropy", loss_reference, chunked_loss, is_opaque=True)
 register(_loss, derivative=Derivative(_forward, _backward, always), autocast=_autocast, vmap=_vmap)
 
 _gradients = NativeRow("_linear_cross_entropy_gradients", gradients_reference, chunked_gradients)

@@ -52,5 +52,5 @@ def _vmap(
     return (q.view(x.shape), scale.squeeze(1)), 0
 
 
-_quantize = NativeRow("quantize", _reference)
+_quantize = NativeRow("quantize", _reference, is_opaque=True)
 register(_quantize, vmap=_vmap)

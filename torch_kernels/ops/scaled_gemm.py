@@ -95,7 +95,7 @@ def _vmap(info: Any, dims: Sequence[int | None], *args: Any) -> tuple[Any, Any]:
     return _scaled_gemm.op(a, b, scale_a, *rest), 0
 
 
-_scaled_gemm = NativeRow("scaled_gemm", _reference)
+_scaled_gemm = NativeRow("scaled_gemm", _reference, is_opaque=True)
 register(
     _scaled_gemm,
     derivative=Derivative(_forward, _backward),

@@ -28,7 +28,6 @@ class Backend:
     """Compiles with `compiler`, a backend's name, and keeps the findings of each graph."""
 
     __name__ = "torch_kernels"
-    precision: Precision | None = None  # For a model that was pickled without one.
 
     def __init__(
         self,

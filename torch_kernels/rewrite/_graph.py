@@ -34,7 +34,7 @@ from torch_kernels.rewrite._nodes import (
     ours,
     value,
 )
-from torch_kernels.rewrite._target import Kernels, Target
+from torch_kernels.rewrite._target import Target
 
 # What says where a node came from, for error messages, profiles and exporters.
 _PROVENANCE = ("nn_module_stack", "source_fn_stack", "stack_trace", "torch_fn", "custom")
@@ -90,9 +90,9 @@ class Graph:
         """That of the node which the pattern was given, and of the nodes that it adds."""
         return self.modes[self._subject]
 
-    def require(self, kernels: Kernels, node: Node) -> None:
-        """Declines unless those kernels serve the dtype and the device of the node's result."""
-        if reason := self.target.why_unserved(kernels, dtype(node), value(node).device):
+    def require(self, op_name: str, node: Node) -> None:
+        """Declines unless the op's kernels serve the dtype and the device of the node's result."""
+        if reason := self.target.why_unserved(op_name, dtype(node), value(node).device):
             raise Declined(reason)
 
     def is_written(self, node: Node) -> bool:

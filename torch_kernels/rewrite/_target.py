@@ -4,21 +4,11 @@ import enum
 
 import torch
 
-from torch_kernels import _gpu, _native
+from torch_kernels import _gpu
+from torch_kernels.ops import _support
 
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32, torch.float64)
-
-_OLDEST_ARCH = 80
-
-
-class Kernels(enum.Enum):
-    """The families of kernels, which differ in what they need."""
-
-    MEMORY_BOUND = enum.auto()
-    # Outside PyTorch, cuBLASLt takes the float32 ones.
-    LINEAR = enum.auto()
-    TENSOR_CORE = enum.auto()
 
 
 class Target(enum.Enum):
@@ -46,28 +36,18 @@ class Target(enum.Enum):
     def minds_sizes(self) -> bool:
         return self is not Target.ANY_DTYPE
 
-    def why_unserved(
-        self, kernels: Kernels, dtype: torch.dtype, device: torch.device
-    ) -> str | None:
-        if self is Target.DEVICE and (reason := _why_not_on(device, kernels)):
+    def why_unserved(self, op_name: str, dtype: torch.dtype, device: torch.device) -> str | None:
+        """Why none of our kernels takes the op's usual call with such operands."""
+        if self is Target.DEVICE and (reason := _support.why_no_gpu(device)):
             return reason
         if self is Target.ANY_DTYPE and dtype in FLOATS:
             return None
-        takes_float32 = kernels is Kernels.MEMORY_BOUND or (
-            kernels is Kernels.LINEAR and self is Target.EXPORT
-        )
-        if dtype in HALVES or (takes_float32 and dtype == torch.float32):
+        # Outside PyTorch, cuBLASLt with our epilogue is a gain too.
+        if self is Target.EXPORT and op_name == "linear" and dtype == torch.float32:
             return None
-        name = str(dtype).removeprefix("torch.")
-        return f"it runs in {name}; the kernels need float16 or bfloat16, which autocast can give"
-
-
-def _why_not_on(device: torch.device, kernels: Kernels) -> str | None:
-    if device.type != "cuda" or torch.version.hip or not torch.cuda.is_available():
-        return "the kernels need an NVIDIA GPU"
-    arch = _gpu.describe(device).arch
-    if arch < _OLDEST_ARCH:
-        return f"the kernels need sm_{_OLDEST_ARCH} or newer"
-    if kernels is not Kernels.MEMORY_BOUND and arch != _gpu.HOPPER:
-        return "the matrix and attention kernels need a Hopper GPU"
-    return _native.cuda_unavailable_reason()
+        arch = _gpu.describe(device).arch if self is Target.DEVICE else _gpu.HOPPER
+        reason = _support.for_dtype(op_name, dtype, arch).reason
+        if reason and dtype in FLOATS and not _support.for_dtype(op_name, torch.half, arch).reason:
+            hint = ", which autocast can give" * (dtype == torch.float32)
+            return f"it runs in {str(dtype).removeprefix('torch.')}; {reason}{hint}"
+        return reason

@@ -8,7 +8,7 @@ from tvm.target import Target
 from torch_kernels._gpu import HOPPER
 from tvm_bridge._machine import compute_capability
 
-_OLDEST_GPU_WITH_KERNELS = 80
+OLDEST_ARCH = 80
 
 
 class Kernels(enum.IntEnum):
@@ -23,4 +23,4 @@ def kernels_of(target: Target) -> Kernels:
     arch = compute_capability(target.attrs["arch"]) if target.kind.name == "cuda" else 0
     if arch == HOPPER and os.environ.get("TORCH_KERNELS_ARCH", "") in ("", f"sm_{HOPPER}"):
         return Kernels.HOPPER
-    return Kernels.ANY_GPU if arch >= _OLDEST_GPU_WITH_KERNELS else Kernels.NONE
+    return Kernels.ANY_GPU if arch >= OLDEST_ARCH else Kernels.NONE

@@ -1,17 +1,16 @@
 """Chooses, for each call of one of our ops, between the native library and the op's reference."""
 
-import ctypes
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import fx
 
-from torch_kernels._native import _core
+from torch_kernels._gpu import HOPPER
 from torch_kernels.ops._registration import ROWS
-from torch_kernels.ops._routes import has_kernels_for, route_on_hopper
 from torch_kernels.ops._row import JitRow, NativeRow
-from tvm_bridge.importing._kernels import Kernels
+from torch_kernels.ops._support import Backend, Operand, for_call, may_export
+from tvm_bridge.importing._kernels import OLDEST_ARCH, Kernels
 
 # Of the packed functions that the native library registers.
 LIBRARY_PREFIX = "torch_kernels."
@@ -29,7 +28,7 @@ def use_native_twins(module: fx.GraphModule) -> None:
 def use_references(module: fx.GraphModule, kernels: Kernels) -> None:
     """Makes the calls that `kernels` do not serve run references, which a trace spells out."""
     for node in our_calls(module):
-        if kernels < kernels_needed_by(node) or not is_served(node):
+        if not is_served(node) or kernels < kernels_needed_by(node):
             node.args, node.kwargs = tuple(all_arguments(node)), {}
             node.target = _as_function(ROWS[node.target].reference)
     for each in _graph_modules(module):
@@ -63,13 +62,11 @@ def all_arguments(node: fx.Node) -> list[Any]:
 
 
 def kernels_needed_by(node: fx.Node) -> Kernels:
-    needs_hopper = _core().tk_private_needs_hopper
-    needs_hopper.restype = ctypes.c_bool
-    return Kernels.HOPPER if needs_hopper(op_name(node).encode()) else Kernels.ANY_GPU
+    return Kernels.ANY_GPU if is_served(node, OLDEST_ARCH) else Kernels.HOPPER
 
 
-def is_served(node: fx.Node) -> bool:
-    """Whether the library serves the call on Hopper, at every size that the graph allows.
+def is_served(node: fx.Node, arch: int = HOPPER) -> bool:
+    """Whether the library serves the call on such a GPU, at every size that the graph allows.
 
     The core's choices tell a size of 1 from the larger ones, and a dynamic size is traced at 2 or
     more, so the traced sizes speak for all.
@@ -84,9 +81,9 @@ def is_served(node: fx.Node) -> bool:
         return False
     if any(None in _traced_shape(tensor) for tensor in tensors):
         return False
-    if not has_kernels_for([*dtypes, *(tensor.dtype for tensor in tensors)]):
+    if not may_export([*dtypes, *(tensor.dtype for tensor in tensors)]):
         return False
-    return route_on_hopper(op_name(node), list(map(_example, values))) != 0
+    return for_call(op_name(node), map(_example, values), arch).backend != Backend.NONE
 
 
 def _traced_shape(tensor: torch.Tensor) -> list[Any]:
@@ -98,7 +95,7 @@ def _traced_shape(tensor: torch.Tensor) -> list[Any]:
 def _example(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
-    return torch.empty(_traced_shape(value), dtype=value.dtype, device="meta")
+    return Operand(value.dtype, tuple(_traced_shape(value)))
 
 
 def _as_function(reference: Callable[..., Any]) -> Callable[..., Any]:

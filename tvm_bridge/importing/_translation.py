@@ -140,10 +140,10 @@ class _Translator:
     def call_library(self, node: fx.Node) -> Any:
         traced, type_of = node.meta["val"], self.emit.type_of
         types = type_of(traced) if isinstance(traced, Tensor) else [*map(type_of, traced)]
-        if op_name(node) == "linear_cross_entropy":
+        if (name := op_name(node)) == "linear_cross_entropy":
             self.check_targets(node)
         arguments = list(map(self.packed_argument, all_arguments(node)))
-        return self.emit(relax.call_dps_packed(LIBRARY_PREFIX + op_name(node), arguments, types))
+        return self.emit(relax.call_dps_packed(LIBRARY_PREFIX + name, arguments, types))
 
     def check_targets(self, node: fx.Node) -> None:
         """Our kernel gives a NaN for a bad one, where the reference raises."""

@@ -16,7 +16,7 @@ constexpr std::pair<ElementType, DLDataType> kDTypes[] = {
     {ElementType::kFloat32, {kDLFloat, 32, 1}}, {ElementType::kFloat64, {kDLFloat, 64, 1}},
     {ElementType::kInt32, {kDLInt, 32, 1}},     {ElementType::kInt64, {kDLInt, 64, 1}},
     {ElementType::kBool, {kDLBool, 8, 1}},      {ElementType::kFloat8, {kDLFloat8_e4m3fn, 8, 1}},
-    {ElementType::kUInt8, {kDLUInt, 8, 1}},
+    {ElementType::kUInt8, {kDLUInt, 8, 1}},     {ElementType::kInt8, {kDLInt, 8, 1}},
 };
 
 DLDataType to_dlpack(int64_t element_type, const std::string& name) {
@@ -25,7 +25,7 @@ DLDataType to_dlpack(int64_t element_type, const std::string& name) {
   }
   reject(name, "has the ONNX element type " + std::to_string(element_type) +
                    ", but ops take only float8e4m3fn, float16, bfloat16, float, double, "
-                   "uint8, int32, int64 and bool");
+                   "int8, uint8, int32, int64 and bool");
 }
 
 }  // namespace

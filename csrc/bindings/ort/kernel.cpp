@@ -1,7 +1,7 @@
 #include "bindings/ort/kernel.h"
 
 #include "bindings/ort/convert.h"
-#include "ops/binding_api.h"
+#include "ops/core/binding_api.h"
 
 namespace tk::ort {
 namespace {

@@ -18,6 +18,7 @@ enum class ErrorCode : int32_t { kFail = 1, kInvalidArgument = 2, kNotImplemente
 enum class ElementType : int32_t {
   kFloat32 = 1,
   kUInt8 = 2,
+  kInt8 = 3,
   kInt32 = 6,
   kInt64 = 7,
   kBool = 9,

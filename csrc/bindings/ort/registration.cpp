@@ -11,7 +11,7 @@
 #include <mutex>
 
 #include "bindings/ort/kernel.h"
-#include "ops/binding_api.h"
+#include "ops/core/binding_api.h"
 
 namespace tk::ort {
 namespace {
@@ -78,13 +78,12 @@ class NodeType : public CustomOp {
 struct Domain {
   explicit Domain(const Api* api) : ort(api) {
     ort.check(ort.CreateCustomOpDomain(kDomain, &handle));
-    const bool has_gpu = tk_private_serves_a_gpu(), has_hopper = tk_private_serves_hopper();
     for (int row = 0; row < tk_op_count(); ++row) {
-      const TkOp& op = *tk_op_at(row);
+      const TkOp& op = whole_op_at(row);
       if (op.name[0] == '_') continue;
       add(op, kDLCPU, kUnreachedVersion);
       if (tk_private_has_host_kernel(&op)) add(op, kDLCPU, kDomainVersion);
-      if (tk_private_needs_hopper(op.name) ? has_hopper : has_gpu) add(op, kDLCUDA, kDomainVersion);
+      if (tk_private_serves_a_gpu(&op)) add(op, kDLCUDA, kDomainVersion);
     }
   }
 

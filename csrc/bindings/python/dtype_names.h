@@ -20,6 +20,8 @@ inline constexpr NamedDType kDTypes[] = {
     {"float32", {kDLFloat, 32, 1}},
     {"float64", {kDLFloat, 64, 1}},
     {"float8_e4m3fn", {kDLFloat8_e4m3fn, 8, 1}},
+    {"int8", {kDLInt, 8, 1}},
+    {"uint8", {kDLUInt, 8, 1}},
 };
 
 inline std::optional<DLDataType> dtype_named(std::string_view name) {

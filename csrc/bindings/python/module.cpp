@@ -11,6 +11,7 @@
 #include "bindings/python/call.h"
 #include "bindings/python/cuda/launch.h"
 #include "bindings/python/errors.h"
+#include "ops/core/binding_api.h"
 
 namespace py = pybind11;
 
@@ -63,7 +64,7 @@ void define_module(py::module_& module) {
       .value("SILU", TK_ACTIVATION_SILU)
       .finalize();
   for (int32_t i = 0; i < tk_op_count(); ++i) {
-    const TkOp& op = *tk_op_at(i);
+    const TkOp& op = whole_op_at(i);
     if (op.name[0] != '_') define_op(module, op);
   }
   module.def(

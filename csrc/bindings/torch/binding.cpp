@@ -15,7 +15,7 @@
 
 #include "bindings/torch/convert.h"
 #include "kernels/common/error.h"
-#include "ops/binding_api.h"
+#include "ops/core/binding_api.h"
 
 namespace tk::torch_binding {
 namespace {
@@ -109,13 +109,20 @@ void report_support(const TkOp& op, Value* stack) {
   stack[0] = plan.route == TK_ROUTE_KERNEL;
 }
 
-// A boxed kernel carries no state, so each row needs a function of its own.
-constexpr int kMaxRows = 64;
+// A boxed kernel carries no state, so each row needs a function of its own. The build counts at
+// least as many as the table has.
+constexpr int kMaxRows = TK_MAX_ROWS;
+
+template <void (*kFunction)(const TkOp&, Value*), int kRow>
+void boxed(Value* stack, uint64_t, uint64_t) {
+  static const TkOp& op = whole_op_at(kRow);
+  kFunction(op, stack);
+}
 
 template <void (*kFunction)(const TkOp&, Value*), int... kRows>
 constexpr std::array<torch_abi::BoxedKernel, kMaxRows> kernel_per_row(
     std::integer_sequence<int, kRows...>) {
-  return {[](Value* stack, uint64_t, uint64_t) { kFunction(*tk_op_at(kRows), stack); }...};
+  return {boxed<kFunction, kRows>...};
 }
 
 std::string parameter_list(const TkOp& op) {
@@ -173,7 +180,7 @@ void register_ops() {
   constexpr auto kRun = kernel_per_row<run>(kRows);
   constexpr auto kReportSupport = kernel_per_row<report_support>(kRows);
   for (int row = 0; row < tk_op_count(); ++row) {
-    const TkOp& op = *tk_op_at(row);
+    const TkOp& op = whole_op_at(row);
     const std::string parameters = parameter_list(op);
     const std::string supported = companion_name(op, "_supported");
     define(op.name + parameters + " -> " + result_list(op));

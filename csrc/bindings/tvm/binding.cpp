@@ -1,12 +1,15 @@
 // Registers each row of the op table as the global packed function `torch_kernels.<name>`, which
-// takes the op's parameters and then its outputs.
+// takes the op's parameters and then its outputs. The last parameters may be left to their
+// defaults, so a saved library outlives those that are appended.
 //
 // tvm-ffi's own functions are left to the process, which has loaded them before this library.
 #include <tvm/ffi/extra/c_env_api.h>
 
+#include <algorithm>
 #include <cstdio>
 
 #include "bindings/tvm/convert.h"
+#include "ops/core/binding_api.h"
 
 #if TK_WITH_CUDA
 #include <torch_kernels/detail/call.h>
@@ -39,14 +42,19 @@ void run_on_gpu(const TkOp& op, const TkValue* values, const DLTensor* outputs, 
 }
 #endif
 
-void run(const TkOp& op, const TVMFFIAny* args, int count) {
-  if (count != op.parameter_count + op.output_count) {
+const TkOp& op_for(const TkOp& op, int count) {
+  const TkOp* shorter = tk_op_with_parameters(&op, std::max(count - op.output_count, 0));
+  if (shorter == nullptr) {
     std::string names;
     for (int i = 0; i < op.parameter_count; ++i) names += std::string(op.parameters[i].name) + ", ";
     throw Error("TypeError", std::string(op.name) + ": got " + std::to_string(count) +
                                  " arguments, but needs " + names + "and then " +
                                  std::to_string(op.output_count) + " to write to");
   }
+  return *shorter;
+}
+
+void run(const TkOp& op, const TVMFFIAny* args) {
   TkValue values[TK_MAX_ARGUMENTS];
   for (int i = 0; i < op.parameter_count; ++i) values[i] = to_value(args[i], op, op.parameters[i]);
   DLTensor outputs[TK_MAX_OUTPUTS];
@@ -67,7 +75,7 @@ void run(const TkOp& op, const TVMFFIAny* args, int count) {
 
 int safe_call(void* op, const TVMFFIAny* args, int32_t count, TVMFFIAny*) noexcept {
   try {
-    run(*static_cast<const TkOp*>(op), args, count);
+    run(op_for(*static_cast<const TkOp*>(op), count), args);
     return 0;
   } catch (const Error& error) {
     TVMFFIErrorSetRaisedFromCStr(error.kind, error.what());
@@ -91,7 +99,7 @@ bool register_function(const TkOp& op) {
 // An initialiser has no caller to raise to.
 [[maybe_unused]] const bool registered = [] {
   for (int row = 0; row < tk_op_count(); ++row) {
-    if (!register_function(*tk_op_at(row))) {
+    if (!register_function(whole_op_at(row))) {
       std::fprintf(stderr, "torch_kernels could not register %s with TVM\n", tk_op_at(row)->name);
     }
   }

@@ -133,6 +133,8 @@ typedef struct {
   TkValue default_value;
 } TkParameter;
 
+/* A public op's parameters are only ever appended to, with defaults. So a TkOp may stand for the
+ * first few, and a call through it gives the others their defaults. */
 typedef struct {
   const char* name; /* a leading underscore marks an op that may change in any release */
   const TkParameter* parameters;
@@ -160,9 +162,16 @@ typedef struct {
   const char* reason; /* why the route is not TK_ROUTE_KERNEL; lives as long as the library */
 } TkPlan;
 
+/* These give an op with the parameters of its first release, so their callers never break. */
 TK_API int32_t tk_op_count(void);
 TK_API const TkOp* tk_op_at(int32_t index);      /* NULL when out of range */
 TK_API const TkOp* tk_find_op(const char* name); /* NULL when unknown */
+
+#define TK_ALL_PARAMETERS (-1)
+
+/* The same op with its first `count` parameters. NULL if it has fewer, if that leaves out one
+ * without a default, or if `op` is NULL. */
+TK_API const TkOp* tk_op_with_parameters(const TkOp* op, int32_t count);
 
 /* Checks `arguments`, one per parameter, and describes the call. It reads no tensor data, and
  * accepts tensors of any device. */

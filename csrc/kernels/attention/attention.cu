@@ -36,14 +36,13 @@ class Common {
 
   // Returns the number of blocks.
   int launch(const Queue& queue, CommonParams& params) const {
-    constexpr double kLog2E = 1.4426950408889634;
     params.problem = problem_;
     params.states = scan_.launch(queue, states_);
     params.order = order_;
     params.group = Divisor(problem_.group());
     const int job_bits = 32 - __builtin_clz(order_.count() + queue.device.sm_count);
     params.tickets = {counter_, next_token() << job_bits, job_bits};
-    params.exponent_scale = kLog2E * (problem_.mask.is_additive() ? 1 : problem_.scale);
+    params.exponent_scale = ScaledScores::exponent_scale(problem_);
     return std::min(order_.count(), queue.device.sm_count);
   }
 
@@ -66,7 +65,7 @@ class Forward {
     const size_t rows =
         size_t{1} * problem.batches * problem.heads * problem.visibility.queries * plan_.tiles;
     split_rows_ = layout.take<char>(
-        rows * (kernel_width(problem) == 64 ? sizeof(SplitRow<64>) : sizeof(SplitRow<128>)));
+        rows * (kernel_head_size(problem) == 64 ? sizeof(SplitRow<64>) : sizeof(SplitRow<128>)));
   }
 
   const char* launch(const Queue& queue) const {
@@ -77,24 +76,24 @@ class Forward {
     params.tiles = plan_.tiles;
     params.packed_heads = plan_.packed_heads;
     params.split_rows = split_rows_;
-    params.q = describe(p, p.q, p.heads, queries, p.width,
+    params.q = describe(p, p.q, p.heads, queries, p.head_size,
                         decodes ? queries : plan_.consumers * kStripRows, plan_.packed_heads);
-    params.k = describe(p, p.k, p.key_heads, keys, p.width, kBlockKeys);
-    params.v = describe(p, p.v, p.key_heads, keys, p.value_width, kBlockKeys);
-    if (!decodes) params.out = describe(p, p.out, p.heads, queries, p.value_width, kWarpRows);
+    params.k = describe(p, p.k, p.key_heads, keys, p.head_size, kBlockKeys);
+    params.v = describe(p, p.v, p.key_heads, keys, p.value_head_size, kBlockKeys);
+    if (!decodes) params.out = describe(p, p.out, p.heads, queries, p.value_head_size, kWarpRows);
     const int blocks = common_.launch(queue, params);
     (p.dtype == DType::kFloat16
          ? launch_forward_tiles<DType::kFloat16>
          : launch_forward_tiles<DType::kBFloat16>)(queue, blocks, plan_.consumers, params);
     if (decodes) launch_split_merge(queue, params);
 
-    thread_local char name[80];
+    thread_local char name[96];
     if (decodes) {
-      std::snprintf(name, sizeof(name), "attention_sm90 decoding width=%d heads=%d splits=%d",
-                    kernel_width(p), plan_.packed_heads, plan_.tiles);
+      std::snprintf(name, sizeof(name), "attention_sm90 decoding head_size=%d heads=%d splits=%d",
+                    kernel_head_size(p), plan_.packed_heads, plan_.tiles);
     } else {
-      std::snprintf(name, sizeof(name), "attention_sm90 forward width=%d consumers=%d",
-                    kernel_width(p), plan_.consumers);
+      std::snprintf(name, sizeof(name), "attention_sm90 forward head_size=%d consumers=%d",
+                    kernel_head_size(p), plan_.consumers);
     }
     return name;
   }
@@ -112,29 +111,30 @@ class Backward {
  public:
   Backward(const Problem& problem, const Gradients& gradients, void* scratch)
       : layout(scratch), problem_(problem), common_(problem, plan_backward(problem), layout) {
-    const int width = kernel_width(problem);
+    const int head_size = kernel_head_size(problem);
     params_.gradients = gradients;
-    params_.strips = round_up(problem.visibility.queries, backward_rows(width)) / kStripRows;
+    params_.strips =
+        round_up(problem.visibility.queries, backward_tile(head_size).rows) / kStripRows;
     const size_t strips = size_t{1} * problem.batches * problem.heads * params_.strips;
     params_.strip_statistics = layout.take<StripStatistics>(strips);
     params_.references = layout.take<float>(strips * kStripRows);
     if (!gradients.q) return;
-    params_.query_sums = layout.take<float>(strips * kStripRows * width);
+    params_.query_sums = layout.take<float>(strips * kStripRows * head_size);
     if (gradients.deterministic)
-      params_.turns = layout.take<int>(strips * kStripRows * width / kFragmentFloats);
+      params_.turns = layout.take<int>(strips * kStripRows * head_size / kFragmentFloats);
   }
 
   const char* launch(const Queue& queue) {
     const Problem& p = problem_;
     const Gradients& gradients = params_.gradients;
     const int queries = p.visibility.queries, keys = p.visibility.keys,
-              rows = backward_rows(kernel_width(p));
-    params_.q = describe(p, p.q, p.heads, queries, p.width, rows);
-    params_.grad_out = describe(p, gradients.out, p.heads, queries, p.value_width, rows);
-    params_.k = describe(p, p.k, p.key_heads, keys, p.width, kBlockKeys);
-    params_.v = describe(p, p.v, p.key_heads, keys, p.value_width, kBlockKeys);
-    params_.grad_k = describe(p, gradients.k, p.key_heads, keys, p.width, kWarpRows);
-    params_.grad_v = describe(p, gradients.v, p.key_heads, keys, p.value_width, kWarpRows);
+              rows = backward_tile(kernel_head_size(p)).rows;
+    params_.q = describe(p, p.q, p.heads, queries, p.head_size, rows);
+    params_.grad_out = describe(p, gradients.out, p.heads, queries, p.value_head_size, rows);
+    params_.k = describe(p, p.k, p.key_heads, keys, p.head_size, kBlockKeys);
+    params_.v = describe(p, p.v, p.key_heads, keys, p.value_head_size, kBlockKeys);
+    params_.grad_k = describe(p, gradients.k, p.key_heads, keys, p.head_size, kWarpRows);
+    params_.grad_v = describe(p, gradients.v, p.key_heads, keys, p.value_head_size, kWarpRows);
     const int blocks = common_.launch(queue, params_);
     params_.tickets.draws_first = params_.turns != nullptr;
     launch_backward_setup(queue, params_);

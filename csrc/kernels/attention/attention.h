@@ -2,7 +2,7 @@
 // name.
 //
 // The operands are float16 or bfloat16, no size is 0, the scale is positive, and head sizes are
-// multiples of 8 up to kMaxWidth. The addresses and strides of all tensors but the mask are
+// multiples of 8 up to kMaxHeadSize. The addresses and strides of all tensors but the mask are
 // multiples of 16 bytes, and no two of a head's rows coincide.
 #pragma once
 
@@ -11,7 +11,7 @@
 
 namespace tk::attention {
 
-constexpr int kMaxWidth = 128;
+constexpr int kMaxHeadSize = 128;
 // Of batches x heads x ceil(length / 64), for the queries and for the keys.
 constexpr int64_t kMaxStrips = 1 << 30;
 

@@ -13,11 +13,12 @@
 
 namespace tk::attention {
 
-template <class Element, int kWidth>
+template <class Element, int kTileIndex, class Scores>
 class BackwardKernel {
-  static constexpr int kRows = backward_rows(kWidth), kStrips = kRows / kStripRows;
+  static constexpr BackwardTile kTile = kBackwardTiles[kTileIndex];
+  static constexpr int kHeadSize = kTile.head_size, kKeyStages = kTile.key_stages;
+  static constexpr int kRows = kTile.rows, kStrips = kRows / kStripRows;
   static constexpr int kWarps = 2 * kWarpsPerWarpgroup;
-  static constexpr int kKeyStages = kWidth == 64 ? 2 : 1;
   // Two tiles of sums for 128 queries leave no registers for reading a mask, or for keeping the
   // unrounded probabilities.
   static constexpr bool kIsCrowded = kRows > 64;
@@ -31,8 +32,8 @@ class BackwardKernel {
   static constexpr int kThreads = 3 * kWarpgroupThreads;
 
   struct Shared {
-    SharedTile<kBlockKeys, kWidth> keys[kKeyStages], values[kKeyStages];
-    SharedTile<kRows, kWidth> queries[2], grads[2];
+    SharedTile<kBlockKeys, kHeadSize> keys[kKeyStages], values[kKeyStages];
+    SharedTile<kRows, kHeadSize> queries[2], grads[2];
     SharedTile<kBlockKeys, kRows> score_grads[2];
     float staging[kWarps][kFragmentFloats];
     StripStatistics statistics[2][kStrips];
@@ -155,7 +156,7 @@ class BackwardKernel {
       const int job_stage = jobs_.receive();
       const Job& job = jobs_.message(job_stage);
       if (job.batch < 0) break;
-      Sums<kWidth> key_grads, value_grads;
+      Sums<kHeadSize> key_grads, value_grads;
       key_grads.clear();
       value_grads.clear();
       if (!job.is_empty) {
@@ -173,24 +174,25 @@ class BackwardKernel {
       const JobOrder::Position position{job.batch, job.head, job.tile};
       jobs_.release(job_stage);
       finish_adding();
-      key_grads.for_each([&](float& value, int, int) { value *= problem_.scale; });
+      key_grads.for_each(
+          [&](float& value, int, int) { value *= Scores::gradient_scale(problem_); });
       value_grads.for_each([](float& value, int, int) { value *= kUndoShift<Element>; });
-      const auto store = [&](Sums<kWidth>& sums, const HeadsMap& target, uint8_t* staging) {
+      const auto store = [&](Sums<kHeadSize>& sums, const HeadsMap& target, uint8_t* staging) {
         store_rows<Element>(sums, staging, target, position.batch, position.head,
                             position.tile * kBlockKeys + warp * kChunkRows);
       };
       auto* staging = reinterpret_cast<uint8_t*>(shared_.staging[warp]);
       if (params_.gradients.v) store(value_grads, params_.grad_v, staging);
-      if constexpr (kWidth > kChunkColumns) wait_for_stores<0>();
+      if constexpr (kHeadSize > kChunkColumns) wait_for_stores<0>();
       if (params_.gradients.k)
-        store(key_grads, params_.grad_k, staging + (kWidth == 64 ? kChunkBytes : 0));
+        store(key_grads, params_.grad_k, staging + (kHeadSize == 64 ? kChunkBytes : 0));
     }
     wait_for_stores<0>();
   }
 
   // Each stretch of arithmetic has a product running beside it. Returns the tile's state.
-  TK_DEVICE int run_step(int job_stage, int warp, Sums<kWidth>& key_grads,
-                         Sums<kWidth>& value_grads) {
+  TK_DEVICE int run_step(int job_stage, int warp, Sums<kHeadSize>& key_grads,
+                         Sums<kHeadSize>& value_grads) {
     const int warpgroup = warp / kWarpsPerWarpgroup;
     const Job& job = jobs_.message(job_stage);
     const auto& keys = shared_.keys[job_stage];
@@ -244,7 +246,7 @@ class BackwardKernel {
     await_products<1>(query_grads, value_grads, weights);
     if (params_.query_sums != nullptr) {
       const int64_t panels =
-          (flat_strip(job.batch, step.head, step.first_row) + strip) * (kWidth / kChunkColumns) +
+          (flat_strip(job.batch, step.head, step.first_row) + strip) * (kHeadSize / kChunkColumns) +
           panel;
       start_adding(query_grads, warp, panels * kWarpsPerWarpgroup + warp % kWarpsPerWarpgroup,
                    step.turn);
@@ -293,8 +295,8 @@ class BackwardKernel {
 
   TK_DEVICE void apply_masks(const Job& job, const Step& step, int state, int warp,
                              Sums<kRows>& scores) const {
-    if (problem_.mask.is_additive()) {
-      scores.for_each([&](float& score, int, int) { score = __fmul_rn(score, problem_.scale); });
+    if (Scores::is_explicit(problem_)) {
+      scores.for_each([&](float& score, int, int) { score = Scores::score(problem_, score); });
     }
     if (__builtin_expect(state & kNeedsMask, false)) {
       with_mask_type<Element>(problem_.mask,
@@ -396,27 +398,23 @@ class BackwardKernel {
   int held_turn_ = -1;  // the fragment that the warp is adding to
 };
 
-template <class Element, int kWidth>
-__global__ void __launch_bounds__(BackwardKernel<Element, kWidth>::kThreads, 1)
+template <class Element, int kHeadSize, class Kernel>
+__global__ void __launch_bounds__(Kernel::kThreads, 1)
     attention_sm90_backward(const __grid_constant__ BackwardParams params) {
-  using Kernel = BackwardKernel<Element, kWidth>;
   extern __shared__ __align__(kSwizzlePeriodBytes) uint8_t shared[];
   Kernel(params, *reinterpret_cast<typename Kernel::Shared*>(shared)).run();
-}
-
-template <class Element, int kWidth>
-void launch_backward_as(const Queue& queue, int blocks, const BackwardParams& params) {
-  using Kernel = BackwardKernel<Element, kWidth>;
-  launch<attention_sm90_backward<Element, kWidth>>(
-      queue, {blocks, Kernel::kThreads, sizeof(typename Kernel::Shared)}, params);
 }
 
 template <DType kDType>
 void launch_backward_tiles(const Queue& queue, int blocks, const BackwardParams& params) {
   using Element = std::conditional_t<kDType == DType::kFloat16, __half, __nv_bfloat16>;
-  if (kernel_width(params.problem) == 128)
-    return launch_backward_as<Element, 128>(queue, blocks, params);
-  launch_backward_as<Element, 64>(queue, blocks, params);
+  const BackwardTile& tile = backward_tile(kernel_head_size(params.problem));
+  with_index<std::size(kBackwardTiles)>(&tile - kBackwardTiles, [&](auto index) {
+    constexpr int kIndex = decltype(index)::value;
+    using Kernel = BackwardKernel<Element, kIndex, ScaledScores>;
+    launch<attention_sm90_backward<Element, kBackwardTiles[kIndex].head_size, Kernel>>(
+        queue, {blocks, Kernel::kThreads, sizeof(typename Kernel::Shared)}, params);
+  });
 }
 
 }  // namespace tk::attention

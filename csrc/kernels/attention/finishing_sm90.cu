@@ -14,12 +14,12 @@ constexpr int kVectorWidth = 8;
 // Calls function(TypeTag of the elements, the kernels' head size as a constant).
 template <class Function>
 void dispatch(const Problem& problem, Function&& function) {
-  const auto with_width = [&](auto tag) {
-    if (kernel_width(problem) == 64) return function(tag, std::integral_constant<int, 64>{});
+  const auto with_head_size = [&](auto tag) {
+    if (kernel_head_size(problem) == 64) return function(tag, std::integral_constant<int, 64>{});
     function(tag, std::integral_constant<int, 128>{});
   };
-  if (problem.dtype == DType::kFloat16) return with_width(TypeTag<__half>{});
-  with_width(TypeTag<__nv_bfloat16>{});
+  if (problem.dtype == DType::kFloat16) return with_head_size(TypeTag<__half>{});
+  with_head_size(TypeTag<__nv_bfloat16>{});
 }
 
 struct MergeParams {
@@ -30,12 +30,13 @@ struct MergeParams {
 };
 
 // A block takes one query, and a thread one of its columns.
-template <class Element, int kWidth>
-__global__ void __launch_bounds__(kWidth) merge_splits(const __grid_constant__ MergeParams params) {
+template <class Element, int kHeadSize>
+__global__ void __launch_bounds__(kHeadSize)
+    merge_splits(const __grid_constant__ MergeParams params) {
   const Problem& problem = params.problem;
   const int queries = problem.visibility.queries, head = blockIdx.x / queries;
-  const auto* splits =
-      static_cast<const SplitRow<kWidth>*>(params.split_rows) + int64_t{blockIdx.x} * params.splits;
+  const auto* splits = static_cast<const SplitRow<kHeadSize>*>(params.split_rows) +
+                       int64_t{blockIdx.x} * params.splits;
   let_next_kernel_start();
   wait_for_previous_kernel();
   float reference = -FLT_MAX, sum = 0, value = 0;
@@ -48,7 +49,7 @@ __global__ void __launch_bounds__(kWidth) merge_splits(const __grid_constant__ M
     value = value * kept + splits[i].values[threadIdx.x] * factor;
     reference = top;
   }
-  if (threadIdx.x < problem.value_width) {
+  if (threadIdx.x < problem.value_head_size) {
     problem.out.row<Element>(head / problem.heads, head % problem.heads,
                              blockIdx.x % queries)[threadIdx.x] =
         static_cast<Element>(sum == 0 ? 0 : value / sum);
@@ -72,10 +73,11 @@ struct Strip {
   int flat_head, batch, head, first_row;
 };
 
-template <class Element, int kWidth>
+template <class Element, int kHeadSize>
 __global__ void __launch_bounds__(kThreads)
     set_up_backward(const __grid_constant__ BackwardParams params) {
-  constexpr int kLanesPerRow = kThreads / kStripRows, kLoads = kWidth / kVectorWidth / kLanesPerRow;
+  constexpr int kLanesPerRow = kThreads / kStripRows,
+                kLoads = kHeadSize / kVectorWidth / kLanesPerRow;
   const Problem& problem = params.problem;
   const Strip strip(params);
   const int index = threadIdx.x / kLanesPerRow, lane = threadIdx.x % kLanesPerRow;
@@ -88,7 +90,7 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
   for (int i = 0; i < kLoads; ++i) {
     const int vector = i * kLanesPerRow + lane;
-    if (!exists || vector * kVectorWidth >= problem.value_width) continue;
+    if (!exists || vector * kVectorWidth >= problem.value_head_size) continue;
     outs[i] =
         reinterpret_cast<uint4*>(problem.out.row<Element>(strip.batch, strip.head, row))[vector];
     grads[i] = reinterpret_cast<uint4*>(
@@ -99,12 +101,12 @@ __global__ void __launch_bounds__(kThreads)
     saved = problem.statistics[int64_t{strip.flat_head} * problem.visibility.queries + row];
 
   if (params.query_sums != nullptr) {
-    auto* sums =
-        reinterpret_cast<float4*>(params.query_sums + int64_t{blockIdx.x} * (kStripRows * kWidth));
+    auto* sums = reinterpret_cast<float4*>(params.query_sums +
+                                           int64_t{blockIdx.x} * (kStripRows * kHeadSize));
 #pragma unroll
-    for (int i = 0; i < kStripRows * kWidth / 4; i += kThreads) sums[i + threadIdx.x] = {};
+    for (int i = 0; i < kStripRows * kHeadSize / 4; i += kThreads) sums[i + threadIdx.x] = {};
   }
-  constexpr int kFragments = kStripRows * kWidth / kFragmentFloats;
+  constexpr int kFragments = kStripRows * kHeadSize / kFragmentFloats;
   if (params.turns != nullptr && threadIdx.x < kFragments)
     params.turns[blockIdx.x * kFragments + threadIdx.x] = 0;
 
@@ -136,16 +138,16 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 // A thread takes what four lanes held of a fragment: 8 columns of two rows that lie 8 apart.
-template <class Element, int kWidth>
+template <class Element, int kHeadSize>
 __global__ void __launch_bounds__(kThreads)
     write_query_gradient(const __grid_constant__ BackwardParams params) {
-  constexpr int kPanels = kWidth / 64;
+  constexpr int kPanels = kHeadSize / 64;
   const Problem& problem = params.problem;
   const Strip strip(params);
   const int vector = threadIdx.x % 8, quad = threadIdx.x / 8 % 8, warp = threadIdx.x / 64;
-  const auto* sums = reinterpret_cast<const float4*>(params.query_sums +
-                                                     int64_t{blockIdx.x} * (kStripRows * kWidth) +
-                                                     warp * kFragmentFloats) +
+  const auto* sums = reinterpret_cast<const float4*>(
+                         params.query_sums + int64_t{blockIdx.x} * (kStripRows * kHeadSize) +
+                         warp * kFragmentFloats) +
                      vector * 32 + quad * 4;
   let_next_kernel_start();
   wait_for_previous_kernel();
@@ -157,12 +159,14 @@ __global__ void __launch_bounds__(kThreads)
     const int panel = i / 2, h = i % 2;
     const int row = strip.first_row + warp * 16 + 8 * h + quad,
               column = panel * 64 + vector * kVectorWidth;
-    if (row >= problem.visibility.queries || column >= problem.width) continue;
+    if (row >= problem.visibility.queries || column >= problem.head_size) continue;
     float values[kVectorWidth];
 #pragma unroll
     for (int lane = 0; lane < 4; ++lane) {
-      values[2 * lane] = problem.scale * (h == 0 ? held[panel][lane].x : held[panel][lane].z);
-      values[2 * lane + 1] = problem.scale * (h == 0 ? held[panel][lane].y : held[panel][lane].w);
+      values[2 * lane] = ScaledScores::gradient_scale(problem) *
+                         (h == 0 ? held[panel][lane].x : held[panel][lane].z);
+      values[2 * lane + 1] = ScaledScores::gradient_scale(problem) *
+                             (h == 0 ? held[panel][lane].y : held[panel][lane].w);
     }
     *reinterpret_cast<Vector<Element, kVectorWidth>*>(
         params.gradients.q.row<Element>(strip.batch, strip.head, row) + column) =
@@ -180,21 +184,22 @@ void launch_split_merge(const Queue& queue, const ForwardParams& params) {
   const Problem& problem = params.problem;
   const MergeParams merge{problem, params.split_rows, params.tiles, params.exponent_scale};
   const int64_t rows = int64_t{problem.batches} * problem.heads * problem.visibility.queries;
-  dispatch(problem, [&](auto tag, auto width) {
-    launch<merge_splits<typename decltype(tag)::Type, width>>(queue, {rows, width}, merge);
+  dispatch(problem, [&](auto tag, auto head_size) {
+    launch<merge_splits<typename decltype(tag)::Type, head_size>>(queue, {rows, head_size}, merge);
   });
 }
 
 void launch_backward_setup(const Queue& queue, const BackwardParams& params) {
-  dispatch(params.problem, [&](auto tag, auto width) {
-    launch<set_up_backward<typename decltype(tag)::Type, width>>(queue, per_strip(params), params);
+  dispatch(params.problem, [&](auto tag, auto head_size) {
+    launch<set_up_backward<typename decltype(tag)::Type, head_size>>(queue, per_strip(params),
+                                                                     params);
   });
 }
 
 void launch_query_gradient(const Queue& queue, const BackwardParams& params) {
-  dispatch(params.problem, [&](auto tag, auto width) {
-    launch<write_query_gradient<typename decltype(tag)::Type, width>>(queue, per_strip(params),
-                                                                      params);
+  dispatch(params.problem, [&](auto tag, auto head_size) {
+    launch<write_query_gradient<typename decltype(tag)::Type, head_size>>(queue, per_strip(params),
+                                                                          params);
   });
 }
 

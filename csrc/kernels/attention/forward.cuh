@@ -13,16 +13,15 @@
 
 namespace tk::attention {
 
-template <class Element, int kWidth, int kConsumers>
+template <class Element, int kTileIndex, class Scores>
 class ForwardKernel {
-  static constexpr bool kDecodes = kConsumers == 1;
-  // Three warpgroups have no registers to spare for reading one.
-  static constexpr bool kTakesMask = kConsumers < 3;
+  static constexpr ForwardTile kTile = kForwardTiles[kTileIndex];
+  static constexpr int kHeadSize = kTile.head_size, kConsumers = kTile.consumers;
+  static constexpr int kQueryStages = kTile.query_stages, kStages = kTile.key_stages;
+  static constexpr bool kDecodes = kConsumers == 1, kTakesMask = kTile.takes_mask;
   static constexpr int kRows = kConsumers * kStripRows, kWarps = kConsumers * kWarpsPerWarpgroup;
-  static constexpr int kQueryStages = kWidth == 64 || kDecodes ? 2 : 1;
-  static constexpr int kStages = kWidth == 64 ? 8 : kDecodes ? 6 : 5;
-  using QueryTile = SharedTile<kRows, kWidth>;
-  using KeyTile = SharedTile<kBlockKeys, kWidth>;
+  using QueryTile = SharedTile<kRows, kHeadSize>;
+  using KeyTile = SharedTile<kBlockKeys, kHeadSize>;
 
  public:
   static constexpr int kThreads = (1 + kConsumers) * kWarpgroupThreads;
@@ -31,7 +30,7 @@ class ForwardKernel {
     QueryTile queries[kQueryStages];
     // Keys and values, in the order of their use: K0, K1, V0, K2, V1 and so on.
     KeyTile stages[kStages];
-    uint8_t staging[kWarps][kDecodes ? 1 : kChunkRows * kWidth * sizeof(Element)];
+    uint8_t staging[kWarps][kDecodes ? 1 : kChunkRows * kHeadSize * sizeof(Element)];
     Channel<Job, kQueryStages> jobs;
     Channel<LiveTile, kStages> tiles;
   };
@@ -60,10 +59,10 @@ class ForwardKernel {
     let_next_kernel_start();
     wait_for_previous_kernel();
     if (warp < kWarpsPerWarpgroup) {
-      if constexpr (!kDecodes) cutlass::arch::warpgroup_reg_dealloc<kConsumers == 2 ? 40 : 32>();
+      if constexpr (!kDecodes) cutlass::arch::warpgroup_reg_dealloc<kTile.producer_registers>();
       if (warp == 0) run_producer();
     } else {
-      if constexpr (!kDecodes) cutlass::arch::warpgroup_reg_alloc<kConsumers == 2 ? 232 : 160>();
+      if constexpr (!kDecodes) cutlass::arch::warpgroup_reg_alloc<kTile.consumer_registers>();
       run_consumer(warp - kWarpsPerWarpgroup);
     }
   }
@@ -115,7 +114,7 @@ class ForwardKernel {
           send(params_.v, previous);
         } else {
           const int rows = kDecodes ? queries() * params_.packed_heads : kRows;
-          jobs_.send(job, job.is_empty ? 0 : rows * kWidth * sizeof(Element),
+          jobs_.send(job, job.is_empty ? 0 : rows * kHeadSize * sizeof(Element),
                      [&](int stage, uint64_t* barrier) {
                        shared_.queries[stage].load(params_.q, job.batch, job.head, first_row,
                                                    barrier);
@@ -145,7 +144,7 @@ class ForwardKernel {
       // It stays in shared memory, where it takes no registers, until its stage is released.
       const Job& job = jobs_.message(job_stage);
       if (job.batch < 0) break;
-      Sums<kWidth> out;
+      Sums<kHeadSize> out;
       out.clear();
       RunningSoftmax softmax(params_.exponent_scale);
       const JobOrder::Position position =
@@ -166,7 +165,7 @@ class ForwardKernel {
     return position;
   }
 
-  TK_DEVICE JobOrder::Position attend(int job_stage, int warp, Sums<kWidth>& out,
+  TK_DEVICE JobOrder::Position attend(int job_stage, int warp, Sums<kHeadSize>& out,
                                       RunningSoftmax& softmax) {
     const int warpgroup = warp / kWarpsPerWarpgroup;
     const Job& job = jobs_.message(job_stage);
@@ -235,8 +234,8 @@ class ForwardKernel {
 
   TK_DEVICE void apply_masks(const Job& job, int warp, const LiveTile& tile,
                              Sums<kBlockKeys>& scores) const {
-    if (kTakesMask && problem_.mask.is_additive()) {
-      scores.for_each([&](float& score, int, int) { score *= problem_.scale; });
+    if (kTakesMask && Scores::is_explicit(problem_)) {
+      scores.for_each([&](float& score, int, int) { score = Scores::score(problem_, score); });
     }
     if (kTakesMask && __builtin_expect(tile.state & kNeedsMask, false)) {
       with_mask_type<Element>(problem_.mask,
@@ -305,7 +304,7 @@ class ForwardKernel {
     return (int64_t{batch} * problem_.heads + head) * queries() + query;
   }
 
-  TK_DEVICE void write_rows(const JobOrder::Position& job, int warp, Sums<kWidth>& out,
+  TK_DEVICE void write_rows(const JobOrder::Position& job, int warp, Sums<kHeadSize>& out,
                             const RunningSoftmax& softmax) const {
     float factors[2];
 #pragma unroll
@@ -326,17 +325,17 @@ class ForwardKernel {
   }
 
   // The packed heads follow each other, as they do among all rows.
-  TK_DEVICE void write_split(const JobOrder::Position& job, int warp, Sums<kWidth>& out,
+  TK_DEVICE void write_split(const JobOrder::Position& job, int warp, Sums<kHeadSize>& out,
                              const RunningSoftmax& softmax) const {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const float sum = softmax.sum(h);
       const int row = row_of(warp, h), column = lane_index() % 4 * 2;
       if (row >= queries() * params_.packed_heads) continue;
-      auto& split = static_cast<SplitRow<kWidth>*>(
+      auto& split = static_cast<SplitRow<kHeadSize>*>(
           params_.split_rows)[flat_row(job.batch, job.head, row) * params_.tiles + job.tile];
 #pragma unroll
-      for (int j = 0; j < kWidth / 8; ++j) {
+      for (int j = 0; j < kHeadSize / 8; ++j) {
         *reinterpret_cast<float2*>(split.values + 8 * j + column) = {out[4 * j + 2 * h],
                                                                      out[4 * j + 2 * h + 1]};
       }
@@ -354,32 +353,25 @@ class ForwardKernel {
   Cursor<LiveTile, kStages> tiles_;
 };
 
-template <class Element, int kWidth, int kConsumers>
-__global__ void __launch_bounds__(ForwardKernel<Element, kWidth, kConsumers>::kThreads, 1)
+// The head size and the consumers are repeated in the name for the sake of profiles.
+template <class Element, int kHeadSize, int kConsumers, class Kernel>
+__global__ void __launch_bounds__(Kernel::kThreads, 1)
     attention_sm90_forward(const __grid_constant__ ForwardParams params) {
-  using Kernel = ForwardKernel<Element, kWidth, kConsumers>;
   extern __shared__ __align__(kSwizzlePeriodBytes) uint8_t shared[];
   Kernel(params, *reinterpret_cast<typename Kernel::Shared*>(shared)).run();
-}
-
-template <class Element, int kWidth, int kConsumers>
-void launch_forward_as(const Queue& queue, int blocks, const ForwardParams& params) {
-  using Kernel = ForwardKernel<Element, kWidth, kConsumers>;
-  launch<attention_sm90_forward<Element, kWidth, kConsumers>>(
-      queue, {blocks, Kernel::kThreads, sizeof(typename Kernel::Shared)}, params);
 }
 
 template <DType kDType>
 void launch_forward_tiles(const Queue& queue, int blocks, int consumers,
                           const ForwardParams& params) {
   using Element = std::conditional_t<kDType == DType::kFloat16, __half, __nv_bfloat16>;
-  if (kernel_width(params.problem) == 128) {
-    if (consumers == 1) return launch_forward_as<Element, 128, 1>(queue, blocks, params);
-    return launch_forward_as<Element, 128, 2>(queue, blocks, params);
-  }
-  if (consumers == 1) return launch_forward_as<Element, 64, 1>(queue, blocks, params);
-  if (consumers == 2) return launch_forward_as<Element, 64, 2>(queue, blocks, params);
-  launch_forward_as<Element, 64, 3>(queue, blocks, params);
+  const ForwardTile* tile = find_forward_tile(kernel_head_size(params.problem), consumers);
+  with_index<std::size(kForwardTiles)>(tile - kForwardTiles, [&](auto index) {
+    constexpr ForwardTile kTile = kForwardTiles[decltype(index)::value];
+    using Kernel = ForwardKernel<Element, decltype(index)::value, ScaledScores>;
+    launch<attention_sm90_forward<Element, kTile.head_size, kTile.consumers, Kernel>>(
+        queue, {blocks, Kernel::kThreads, sizeof(typename Kernel::Shared)}, params);
+  });
 }
 
 }  // namespace tk::attention

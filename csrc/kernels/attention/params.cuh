@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include "kernels/attention/scores.cuh"
 #include "kernels/attention/tile_states.h"
 #include "kernels/common/numeric.cuh"
 
@@ -36,9 +37,9 @@ struct CommonParams {
 };
 
 // What a split found for one query, before the division by the sum.
-template <int kWidth>
+template <int kHeadSize>
 struct SplitRow {
-  float values[kWidth];
+  float values[kHeadSize];
   float reference, sum;
 };
 
@@ -64,9 +65,6 @@ template <class Element>
 constexpr int kProbabilityShift = std::is_same_v<Element, __half> ? 14 : 0;
 template <class Element>
 constexpr float kUndoShift = 1.0f / (1 << kProbabilityShift<Element>);
-
-// The queries of one step of the backward pass.
-constexpr int backward_rows(int width) { return 2 * kStripRows * 64 / width; }
 
 // A warp's part of q's gradient is 16 x 64 floats, kept in the order of its registers.
 constexpr int kFragmentFloats = 16 * 64;

@@ -38,8 +38,9 @@ ForwardPlan plan_decoding(const Problem& problem, const Device& device) {
 }
 
 int choose_consumers(const Problem& problem, const Device& device) {
-  if (kernel_width(problem) > 64 || problem.mask) return 2;
-  if (overrides().consumers > 1) return overrides().consumers;
+  const ForwardTile* tall = find_forward_tile(kernel_head_size(problem), 3);
+  if (tall == nullptr || (problem.mask && !tall->takes_mask)) return 2;
+  if (overrides().consumers > 1) return std::min(overrides().consumers, 3);
   // With small heads a third warpgroup hides more of the exponentials, unless its tiles fit badly.
   const auto rounds = [&](int consumers) {
     const int64_t tiles = ceil_div(problem.visibility.queries, consumers * kStripRows);
@@ -52,8 +53,8 @@ int choose_consumers(const Problem& problem, const Device& device) {
 
 }  // namespace
 
-int kernel_width(const Problem& problem) {
-  return std::max(problem.width, problem.value_width) <= 64 ? 64 : 128;
+int kernel_head_size(const Problem& problem) {
+  return backward_tile(std::max(problem.head_size, problem.value_head_size)).head_size;
 }
 
 JobOrder::JobOrder(int batches, int heads, int tiles, int64_t section_heads)
@@ -79,14 +80,15 @@ ForwardPlan plan_forward(const Problem& problem, const Device& device) {
   }
   const int consumers = choose_consumers(problem, device);
   const int tiles = ceil_div(visibility.queries, consumers * kStripRows);
-  const int64_t bytes = int64_t{2} * visibility.keys * (problem.width + problem.value_width);
+  const int64_t bytes =
+      int64_t{2} * visibility.keys * (problem.head_size + problem.value_head_size);
   const int64_t section = section_heads(problem, ceil_div(bytes, problem.group()), tiles);
   return {consumers, 1, tiles, {problem.batches, problem.heads, tiles, section}};
 }
 
 JobOrder plan_backward(const Problem& problem) {
   // q, its float32 gradient, and that of the output.
-  const int64_t per_row = 6 * problem.width + 2 * problem.value_width;
+  const int64_t per_row = 6 * problem.head_size + 2 * problem.value_head_size;
   const int tiles = ceil_div(problem.visibility.keys, kBlockKeys);
   const int64_t section = section_heads(problem, per_row * problem.visibility.queries, tiles);
   return {problem.batches, problem.key_heads, tiles, section};

@@ -1,19 +1,16 @@
-// The tiles that are built, and the choice among them. Nothing is timed or compiled.
+// The choice among the tiles. Nothing is timed or compiled.
 #pragma once
 
 #include <optional>
 
 #include "kernels/attention/problem.h"
+#include "kernels/attention/tiles.h"
 #include "kernels/common/device.h"
 
 namespace tk::attention {
 
-// A warpgroup takes a strip of queries in the forward pass. Keys come in blocks.
-constexpr int kStripRows = 64;
-constexpr int kBlockKeys = 128;
-
-// The head size of the kernel that serves the problem: 64 or 128.
-int kernel_width(const Problem& problem);
+// The head size of the kernel that serves the problem.
+int kernel_head_size(const Problem& problem);
 
 // The order of a kernel's jobs, each of which is one tile of one head.
 //

@@ -89,7 +89,7 @@ struct alignas(8) RowStatistics {
 struct Problem {
   DType dtype;
   int batches, heads, key_heads;
-  int width, value_width;  // head sizes
+  int head_size, value_head_size;  // head sizes
   Heads q, k, v, out;
   Mask mask;
   Visibility visibility;

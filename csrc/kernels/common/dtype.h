@@ -2,6 +2,10 @@
 
 #include <cstdint>
 
+#ifndef __CUDACC__
+#pragma GCC diagnostic error "-Wswitch"
+#endif
+
 namespace tk {
 
 enum class DType : uint8_t {
@@ -14,6 +18,7 @@ enum class DType : uint8_t {
   kBool,
   kFloat8,
   kUInt8,
+  kInt8,
 };
 
 // kFloat8 is e4m3. It only stores operands, so it does not count.
@@ -23,10 +28,25 @@ constexpr bool is_half(DType dtype) {
   return dtype == DType::kFloat16 || dtype == DType::kBFloat16;
 }
 
+// A dtype without a case here is a compiler's error.
 constexpr int size_of(DType dtype) {
-  if (is_half(dtype)) return 2;
-  if (dtype == DType::kBool || dtype == DType::kFloat8 || dtype == DType::kUInt8) return 1;
-  return dtype == DType::kFloat32 || dtype == DType::kInt32 ? 4 : 8;
+  switch (dtype) {
+    case DType::kBool:
+    case DType::kFloat8:
+    case DType::kUInt8:
+    case DType::kInt8:
+      return 1;
+    case DType::kFloat16:
+    case DType::kBFloat16:
+      return 2;
+    case DType::kFloat32:
+    case DType::kInt32:
+      return 4;
+    case DType::kFloat64:
+    case DType::kInt64:
+      return 8;
+  }
+  __builtin_unreachable();
 }
 
 // The narrowest floating type that holds both.

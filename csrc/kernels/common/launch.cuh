@@ -73,4 +73,13 @@ void launch(const Queue& queue, const Grid& grid, const Params& params) {
         "launching a kernel");
 }
 
+// Calls `function` with `index`, which is below kCount, as a constant.
+template <int kCount, class Function>
+void with_index(int index, Function&& function) {
+  if constexpr (kCount > 1) {
+    if (index < kCount - 1) return with_index<kCount - 1>(index, function);
+  }
+  function(std::integral_constant<int, kCount - 1>{});
+}
+
 }  // namespace tk

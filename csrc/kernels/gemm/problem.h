@@ -4,7 +4,7 @@
 
 #include "kernels/common/dtype.h"
 #include "kernels/common/integer.h"
-#include "kernels/conv/window.h"
+#include "kernels/vision/conv/window.h"
 
 namespace tk {
 

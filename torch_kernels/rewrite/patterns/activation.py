@@ -26,7 +26,6 @@ from torch_kernels.rewrite._nodes import (
     shape,
     source,
 )
-from torch_kernels.rewrite._target import Kernels
 from torch_kernels.rewrite.patterns._rounding import widened_like
 
 
@@ -77,7 +76,7 @@ def spelled_out(graph: Graph, node: Node) -> None:
     for result in sorted(results, reverse=True):
         for x in sorted(inputs):
             if equal(shape(x), shape(result)) and (code := _curve(result, x)) is not None:
-                graph.require(Kernels.MEMORY_BOUND, x)
+                graph.require("gelu", x)
                 if code == SILU:
                     new = graph.call(aten.silu.default, x)
                 else:
@@ -93,7 +92,7 @@ def gelu(graph: Graph, node: Node) -> None:
     """A GELU that no product has taken."""
     if not calls(node, aten.gelu):
         return
-    graph.require(Kernels.MEMORY_BOUND, node)
+    graph.require("gelu", node)
     if graph.target.has_inductor and any(map(is_fusable, (source(node), *node.users))):
         raise Declined("Inductor fuses it with the elementwise work beside it")
     is_tanh = activation_of(node) == GELU_TANH

@@ -1,13 +1,16 @@
 """Attention, as SDPA or spelled out."""
 
 import math
+from typing import Any
 
 import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
 from torch.nn.attention import SDPBackend
 
-from torch_kernels.ops._attention import UNLIMITED
+from torch_kernels._gpu import HOPPER
+from torch_kernels.ops import _support
+from torch_kernels.ops._attention import UNLIMITED, Call
 from torch_kernels.rewrite._finding import Declined
 from torch_kernels.rewrite._graph import Graph
 from torch_kernels.rewrite._nodes import (
@@ -31,15 +34,12 @@ from torch_kernels.rewrite._nodes import (
     sole_user,
     source,
 )
-from torch_kernels.rewrite._target import Kernels
 from torch_kernels.rewrite.patterns._masks import HIDDEN_SCORE, Masking, simplified
 from torch_kernels.rewrite.patterns._scores import Scores, is_regrouping, matrix_product, scores_of
 
 # Sequences and heads that do not fill a tile cost as much as those that do.
 _FEW_KEYS = 64
 _BUILT_HEADS = (64, 128)
-_WIDEST_HEAD = 128
-_HEAD_STEP = 8
 # Ours is a flash kernel from outside PyTorch. `sdpa_kernel` disables whatever it does not name.
 _OUR_BACKENDS = {SDPBackend.FLASH_ATTENTION, SDPBackend.OVERRIDEABLE}
 
@@ -126,26 +126,31 @@ def _has_chosen_kernel(graph: Graph) -> bool:
 def _require_kernels(
     graph: Graph, node: Node, q: Node, v: Node, masks: list[Node], dropout: float | None
 ) -> None:
-    graph.require(Kernels.TENSOR_CORE, node)
+    graph.require("attention", node)
     if _has_chosen_kernel(graph):
         raise Declined("sdpa_kernel has chosen one of PyTorch's kernels")
-    if dropout != 0:
-        raise Declined("the kernels have no dropout")
+    _require_support(dropout_p=1.0 if dropout is None else dropout)
     if needs_gradient(node) and any(map(needs_gradient, masks)):
         raise Declined("its mask or position bias needs a gradient")
-    widths = shape(q)[-1], shape(v)[-1]
-    if graph.target.minds_sizes and not all(map(is_concrete_int, widths)):
-        raise Declined("its head size is dynamic")
-    fits = (0 < width <= _WIDEST_HEAD and width % _HEAD_STEP == 0 for width in widths)
-    if graph.target.minds_sizes and not all(fits):
-        raise Declined(f"the kernels need heads that are multiples of 8 up to {_WIDEST_HEAD}")
+    if graph.target.minds_sizes:
+        head_sizes = shape(q)[-1], shape(v)[-1]
+        if not all(map(is_concrete_int, head_sizes)):
+            raise Declined("its head size is dynamic")
+        _require_support(*map(int, head_sizes))
+
+
+def _require_support(head_size: int = 64, value_size: int = 64, **options: Any) -> None:
+    """Asks the core about a call that is ordinary but for these."""
+    q, v = (_support.Operand(torch.half, (1, 1, 1, size)) for size in (head_size, value_size))
+    operands: Any = q, q, v
+    if reason := _support.for_call("attention", Call(*operands, **options), HOPPER).reason:
+        raise Declined(reason)
 
 
 def _attend(
     graph: Graph, node: Node, q: Node, k: Node, v: Node, masking: Masking, scale: float | None
 ) -> Node:
-    if scale is not None and not 1e-30 < scale < 1e30:
-        raise Declined("the kernels need a positive scale")
+    _require_support(scale=scale)
     if not rank(q) == rank(k) == rank(v) or rank(q) not in (3, 4):
         raise Declined("the op takes tensors of rank 3 or 4")
     batch = shape(q)[:-2]

@@ -18,7 +18,6 @@ from torch_kernels.rewrite._nodes import (
     rank,
     sole_user,
 )
-from torch_kernels.rewrite._target import Kernels
 from torch_kernels.rewrite.patterns._formats import is_channels_last
 from torch_kernels.rewrite.patterns.activation import activation_of
 
@@ -56,7 +55,7 @@ def batch_norm(graph: Graph, node: Node) -> None:
     norm = batch_norm_of(node) if calls(node, aten.batch_norm) else None
     if norm is None:
         return
-    graph.require(Kernels.MEMORY_BOUND, node)
+    graph.require("batch_norm", node)
     result = sole_user(node)
     if result is None or (code := activation_of(result)) is None:
         raise Declined("no activation after it can be fused into it")

@@ -29,7 +29,6 @@ from torch_kernels.rewrite._nodes import (
     source,
     value,
 )
-from torch_kernels.rewrite._target import Kernels
 from torch_kernels.rewrite.patterns._formats import replace_images
 from torch_kernels.rewrite.patterns.activation import activation_of
 from torch_kernels.rewrite.patterns.batch_norm import BatchNorm, batch_norm_of
@@ -148,7 +147,7 @@ def left(graph: Graph, node: Node) -> None:
 
 def require_kernel(graph: Graph, node: Node, conv: Convolution) -> None:
     """Declines unless the kernel serves the convolution at `node` well."""
-    graph.require(Kernels.TENSOR_CORE, node)
+    graph.require("conv2d", node)
     check_unquantised(conv.weight)
     _check_inference(graph, node)
     if conv.groups != 1:

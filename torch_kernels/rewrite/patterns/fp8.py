@@ -19,7 +19,7 @@ from torch_kernels.rewrite._nodes import (
     shape,
     value,
 )
-from torch_kernels.rewrite._target import HALVES, Kernels
+from torch_kernels.rewrite._target import HALVES
 from torch_kernels.rewrite.patterns.linear import Layer, check_unquantised, layer_of, stock_layer
 
 _OUTPUT_DTYPES = (*HALVES, torch.float32)
@@ -119,6 +119,6 @@ def _require_kernel(graph: Graph, node: Node, *, is_asked: bool = False) -> None
     device = value(node).device
     if dtype(node) not in _OUTPUT_DTYPES:
         raise Declined("the kernel's result is float16, bfloat16 or float32")
-    reason = graph.target.why_unserved(Kernels.TENSOR_CORE, torch.bfloat16, device)
+    reason = graph.target.why_unserved("scaled_gemm", torch.float8_e4m3fn, device)
     if reason and not (is_asked and device.type == "cpu"):
         raise Declined(reason)

@@ -21,7 +21,6 @@ from torch_kernels.rewrite._nodes import (
     sole_user,
     source,
 )
-from torch_kernels.rewrite._target import Kernels
 from torch_kernels.rewrite.patterns.activation import activation_of
 
 _MOST_GROUPS = 1024
@@ -44,7 +43,7 @@ def product(graph: Graph, node: Node) -> None:
     a, b, offsets, bias, _ = operands(node)
     if (rank(a), rank(b)) != (2, 3) or offsets is None or bias is not None:
         return
-    graph.require(Kernels.TENSOR_CORE, node)
+    graph.require("grouped_gemm", node)
     if isinstance(groups := shape(b)[0], int) and groups > _MOST_GROUPS:
         raise Declined(f"the kernel takes at most {_MOST_GROUPS} groups")
     _fuse(graph, node, _Product(a, b, offsets))
@@ -63,7 +62,7 @@ def bias(graph: Graph, node: Node) -> None:
 
 def activation(graph: Graph, node: Node) -> None:
     if (code := activation_of(node)) and (found := _plain_product(source(node))):
-        graph.require(Kernels.TENSOR_CORE, node)
+        graph.require("grouped_gemm", node)
         _fuse(graph, node, found._replace(activation=code))
 
 

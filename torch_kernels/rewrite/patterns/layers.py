@@ -17,7 +17,6 @@ from torch_kernels.rewrite._nodes import (
     source,
     value,
 )
-from torch_kernels.rewrite._target import Kernels
 from torch_kernels.rewrite.patterns.activation import activation_of
 from torch_kernels.rewrite.patterns.linear import layer_of, private_layer
 
@@ -70,7 +69,7 @@ def multi_linear(graph: Graph, node: Node) -> None:
 
 
 def _is_served(graph: Graph, node: Node) -> bool:
-    return not graph.target.why_unserved(Kernels.TENSOR_CORE, dtype(node), value(node).device)
+    return not graph.target.why_unserved("mlp", dtype(node), value(node).device)
 
 
 def _separate_gate(left: Node, right: Node) -> tuple[Node, Node, Node, int] | None:

@@ -28,7 +28,7 @@ from torch_kernels.rewrite._nodes import (
     sole_user,
     source,
 )
-from torch_kernels.rewrite._target import FLOATS, Kernels
+from torch_kernels.rewrite._target import FLOATS
 from torch_kernels.rewrite.patterns.activation import activation_of
 
 _DEQUANTISATION_STEPS = 6
@@ -95,7 +95,7 @@ def stock_layer(graph: Graph, node: Node) -> tuple[Node, Layer] | None:
 def product(graph: Graph, node: Node) -> None:
     if found := stock_layer(graph, node):
         result, layer = found
-        graph.require(Kernels.LINEAR, node)
+        graph.require("linear", node)
         check_unquantised(layer.weight)
         graph.replace({result: graph.call(ours.linear.default, *layer[:3])})
 
@@ -123,7 +123,7 @@ def bias(graph: Graph, node: Node) -> None:
 def activation(graph: Graph, node: Node) -> None:
     code = activation_of(node)
     if code is not None and (layer := private_layer(source(node))) and layer.is_plain:
-        graph.require(Kernels.LINEAR, node)
+        graph.require("linear", node)
         graph.replace({node: graph.call(ours.linear.default, *layer._replace(activation=code))})
 
 

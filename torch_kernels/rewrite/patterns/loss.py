@@ -26,7 +26,6 @@ from torch_kernels.rewrite._nodes import (
     sole_user,
     source,
 )
-from torch_kernels.rewrite._target import Kernels
 from torch_kernels.rewrite.patterns.linear import layer_of
 
 
@@ -47,7 +46,7 @@ def linear_cross_entropy(graph: Graph, node: Node) -> None:
     if not head or not head.is_plain:
         return
 
-    graph.require(Kernels.TENSOR_CORE, logits)
+    graph.require("linear_cross_entropy", logits)
     if class_weights is not None or dtype(target) not in (torch.int64, torch.uint8):
         raise Declined("the op takes neither class weights nor probabilities as targets")
     if dtype(node) not in (dtype(logits), torch.promote_types(dtype(logits), torch.float32)):

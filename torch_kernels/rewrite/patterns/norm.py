@@ -32,7 +32,6 @@ from torch_kernels.rewrite._nodes import (
     source,
     value,
 )
-from torch_kernels.rewrite._target import Kernels
 from torch_kernels.rewrite.patterns._rounding import narrows
 from torch_kernels.rewrite.patterns._statistics import statistic_of
 from torch_kernels.rewrite.patterns.linear import product_and_residual
@@ -167,7 +166,7 @@ def _replace(graph: Graph, norm: _Norm) -> None:
     inputs = {dtype(x): x for x in (before_casts(norm.x), norm.x, before_widening(norm.x))}
     norm = next((form for form in reversed(forms) if dtype(form.result) in inputs), norm)
     x = inputs.get(dtype(norm.result), norm.x)
-    graph.require(Kernels.MEMORY_BOUND, x)
+    graph.require("layer_norm", x)
     if graph.target.has_inductor:
         _require_an_edge(graph, x, norm)
 

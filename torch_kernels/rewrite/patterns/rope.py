@@ -28,7 +28,6 @@ from torch_kernels.rewrite._nodes import (
     sole_user,
     source,
 )
-from torch_kernels.rewrite._target import Kernels
 from torch_kernels.rewrite.patterns._rounding import widened_like
 
 # How many nodes may lie between the rotation of the queries and that of the keys.
@@ -50,7 +49,7 @@ def rope(graph: Graph, node: Node) -> None:
     q = _rotation(node)
     if q is None:
         return
-    graph.require(Kernels.MEMORY_BOUND, q.x)
+    graph.require("rope", q.x)
     k = None
     for _ in range(_REACH):
         node = node.next

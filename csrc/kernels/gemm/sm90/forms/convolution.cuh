@@ -3,10 +3,10 @@
 #pragma once
 
 #include "kernels/activation/functions.cuh"
-#include "kernels/conv/window_map.cuh"
 #include "kernels/gemm/sm90/columns.cuh"
 #include "kernels/gemm/sm90/form.cuh"
 #include "kernels/gemm/sm90/staging.cuh"
+#include "kernels/vision/conv/window_map.cuh"
 
 namespace tk::gemm {
 

@@ -1,0 +1,144 @@
+#include "ops/attention/attention.h"
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+
+#include "kernels/attention/attention.h"
+#include "kernels/attention/plan.h"
+#include "kernels/common/error.h"
+
+namespace tk {
+namespace {
+
+using attention::kMaxLength;
+using attention::kUnlimited;
+
+constexpr int kHeadSizeStep = 8;
+
+void require_operands(const Attention& call, bool enable_gqa) {
+  const Tensor &q = call.q, &k = call.k, &v = call.v;
+  for (const Tensor* tensor : {&q, &k, &v}) {
+    if (tensor->rank() != 4) {
+      reject(tensor->name, " has shape ", tensor->shape,
+             ", but needs (batch, heads, seq, head_dim)");
+    }
+    require_same_dtype(*tensor, q);
+  }
+  if (k.shape[Attention::kBatch] != q.shape[Attention::kBatch] ||
+      k.shape[Attention::kColumn] != q.shape[Attention::kColumn]) {
+    reject("k has shape ", k.shape, ", but needs the batch and head size of q's ", q.shape);
+  }
+  const int64_t heads = q.shape[Attention::kHead], key_heads = k.shape[Attention::kHead];
+  if (key_heads != heads && key_heads != 1) {
+    if (key_heads == 0 || heads % key_heads != 0) {
+      reject("k has ", key_heads, " heads, but needs a number that divides q's ", heads);
+    }
+    if (!enable_gqa) {
+      reject("k has ", key_heads, " heads, but needs 1 or q's ", heads, " without enable_gqa");
+    }
+  }
+  if (!std::equal(v.shape.sizes, v.shape.sizes + Attention::kColumn, k.shape.sizes)) {
+    reject("v has shape ", v.shape, ", but needs the first three sizes of k's ", k.shape);
+  }
+}
+
+void require_mask(const Tensor& mask, DType dtype, const Shape& scores) {
+  if (mask.dtype != DType::kBool && mask.dtype != DType::kFloat32 && mask.dtype != dtype) {
+    reject("attn_mask has dtype ", mask.dtype, ", but needs bool, float32 or q's ", dtype);
+  }
+  if (!mask.shape.broadcasts_to(scores)) {
+    reject("attn_mask has shape ", mask.shape, ", but needs one that broadcasts to ", scores);
+  }
+}
+
+void require_window(const char* name, int64_t size) {
+  if (size < -1) reject(name, " is ", size, ", but needs to be at least 0, or -1 for no limit");
+}
+
+bool is_kernel_head_size(int64_t head_size) {
+  return head_size > 0 && head_size <= attention::kMaxHeadSize && head_size % kHeadSizeStep == 0;
+}
+
+// Null if the call suits the Hopper kernels.
+const char* kernel_refusal(const Attention& call) {
+  const Shape &q = call.q.shape, &v = call.v.shape;
+  if (!is_kernel_head_size(q[Attention::kColumn]) || !is_kernel_head_size(v[Attention::kColumn])) {
+    return "the kernels need head sizes that are multiples of 8, up to 128";
+  }
+  // It has to stay a normal float32 when it is multiplied by log2(e).
+  if (!(call.scale() >= FLT_MIN && call.scale() <= FLT_MAX / 2)) {
+    return "the kernels need a positive, finite scale";
+  }
+  if (call.attn_mask && !call.attn_mask->shape.is_empty() && v[Attention::kRow] > 1 &&
+      call.attn_mask->stride_from_end(0) > 1) {
+    return "the kernels need a mask with stride 0 or 1 along the keys";
+  }
+  const int64_t longest = std::max({q[Attention::kRow], v[Attention::kRow], int64_t{1}});
+  if (q[Attention::kBatch] * q[Attention::kHead] >
+      attention::kMaxStrips / ceil_div(longest, attention::kStripRows)) {
+    return "the kernels take at most 2^30 tiles of 64 rows";
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+Shape Attention::output_shape(bool enable_gqa) const {
+  require_operands(*this, enable_gqa);
+  Shape shape = q.shape;
+  shape.sizes[kColumn] = k.shape[kRow];
+  if (attn_mask) require_mask(*attn_mask, q.dtype, shape);
+  if (const Shape batch{1, {q.shape[kBatch]}}; key_lengths && !(key_lengths->shape == batch)) {
+    reject("key_lengths has shape ", key_lengths->shape, ", but needs ", batch, ", q's batch");
+  }
+  require_window("window_left", window_left);
+  require_window("window_right", window_right);
+  shape.sizes[kColumn] = v.shape[kColumn];
+  return shape;
+}
+
+Support Attention::support(const Device& device) const {
+  if (std::max({q.shape[kBatch], q.shape[kHead], q.shape[kRow], q.shape[kColumn], v.shape[kRow],
+                v.shape[kColumn]}) > kMaxLength) {
+    return {kNoBackend, "a dimension of q, k or v is past 2^29"};
+  }
+  const Support best = best_of(kHopper | kCublasLt, q.dtype, device);
+  const char* refusal = best.backend == kHopper ? kernel_refusal(*this) : nullptr;
+  return refusal ? Support{kCublasLt, refusal} : best;
+}
+
+double Attention::scale() const {
+  return given_scale.value_or(1 / std::sqrt(std::max<int64_t>(q.shape[kColumn], 1)));
+}
+
+attention::Visibility Attention::visibility() const {
+  attention::Visibility seen{static_cast<int>(q.shape[kRow]), static_cast<int>(k.shape[kRow])};
+  // No key is as far from a query as the longer sequence is long.
+  const auto reach = [&](int64_t window) {
+    const bool limits = window >= 0 && window < std::max(seen.queries, seen.keys);
+    return limits ? static_cast<int>(window) : kUnlimited;
+  };
+  seen.left = reach(window_left);
+  seen.right = is_causal ? 0 : reach(window_right);
+  seen.lower_right = lower_right;
+  if (key_lengths) {
+    seen.key_lengths = key_lengths->data;
+    seen.lengths_dtype = key_lengths->dtype;
+    seen.lengths_stride = key_lengths->stride_from_end(0);
+  }
+  return seen;
+}
+
+attention::Mask Attention::mask() const {
+  if (attn_mask == nullptr) return {};
+  return {heads_of(*attn_mask), attn_mask->dtype, attn_mask->stride_from_end(0)};
+}
+
+attention::Heads heads_of(const Tensor& tensor) {
+  if (tensor.shape.is_empty()) return {};
+  return {tensor.data, tensor.stride_from_end(3), tensor.stride_from_end(2),
+          tensor.stride_from_end(1)};
+}
+
+}  // namespace tk

@@ -1,0 +1,64 @@
+#include "ops/core/op.h"
+
+#include "kernels/common/error.h"
+
+namespace tk {
+
+Support Op::support(const Arguments& arguments, const TkOutput* outputs,
+                    const Device& device) const {
+  const Support best = supports(arguments, outputs, device);
+  return {static_cast<Backend>(best.backend & backends), best.reason};
+}
+
+Arguments::Arguments(const Signature& op, const TkValue* values, int count) : op_(op) {
+  if (values == nullptr) reject("the arguments are null");
+  for (int i = 0; i < op.parameter_count; ++i) {
+    const Parameter& parameter = op.parameters[i];
+    values_[i] = i < count ? values[i] : parameter.default_value;
+    if (parameter.kind != TK_TENSOR && parameter.kind != TK_OPTIONAL_TENSOR) continue;
+    if (values_[i].tensor == nullptr) {
+      if (parameter.kind == TK_TENSOR) reject(parameter.name, " is null, but needs a tensor");
+      continue;
+    }
+    const Tensor& added =
+        tensors_[i].emplace(view_tensor(*values_[i].tensor, parameter.name, parameter.holds));
+    require_same_device(added, tensor(0));
+  }
+}
+
+int Arguments::index_of(std::string_view name) const {
+  for (int i = 0; i < op_.parameter_count; ++i) {
+    if (name == op_.parameters[i].name) return i;
+  }
+  throw Error(TK_INTERNAL_ERROR, concat("it has no parameter ", name));
+}
+
+std::optional<DType> Arguments::optional_dtype(int index) const {
+  if (values_[index].dtype.bits == 0) return std::nullopt;
+  return from_dlpack(values_[index].dtype, op_.parameters[index].name);
+}
+
+TkActivation Arguments::activation(int index) const {
+  const int64_t code = integer(index);
+  if (code < TK_ACTIVATION_NONE || code > TK_ACTIVATION_SILU) {
+    reject(op_.parameters[index].name, " is ", code,
+           ", but needs 0 (none), 1 (gelu), 2 (gelu_tanh), 3 (relu) or 4 (silu)");
+  }
+  return static_cast<TkActivation>(code);
+}
+
+void* Call::allocate_scratch(size_t bytes) const {
+  if (bytes == 0) return nullptr;
+  if (context.allocate == nullptr) {
+    throw Error(TK_OUT_OF_MEMORY, concat("this call needs ", bytes, " bytes of scratch memory, ",
+                                         "but the context has no allocator"));
+  }
+  void* memory = context.allocate(context.allocator_state, bytes);
+  if (memory == nullptr) {
+    throw Error(TK_OUT_OF_MEMORY,
+                concat(kOutOfMemory, "Tried to allocate ", bytes, " bytes of scratch memory"));
+  }
+  return memory;
+}
+
+}  // namespace tk

@@ -1,0 +1,128 @@
+// The rows `rope` and `_rope_backward`.
+#include <algorithm>
+
+#include "kernels/common/error.h"
+#include "kernels/rope/rope.h"
+#include "ops/core/dimensions.h"
+#include "ops/core/op.h"
+
+namespace tk {
+namespace {
+
+enum { kQ, kK, kCos, kSin, kInterleaved };
+
+constexpr Parameter kForward[] = {required("q", TK_TENSOR), required("k", TK_TENSOR),
+                                  required("cos", TK_TENSOR), required("sin", TK_TENSOR),
+                                  optional("interleaved", TK_BOOL)};
+
+// `grad` is the gradient of either output, and `other_grad` that of the other if it is needed too.
+constexpr Parameter kBackward[] = {
+    required("grad", TK_TENSOR), required("other_grad", TK_OPTIONAL_TENSOR),
+    required("cos", TK_TENSOR), required("sin", TK_TENSOR), optional("interleaved", TK_BOOL)};
+
+// Against (batch, heads, seq, features), a table of (batch, seq, rotated) serves every head.
+Tensor with_implied_heads(Tensor table, const Tensor& x) {
+  if (table.rank() != 3 || x.rank() != 4) return table;
+  table.shape = {4, {table.shape[0], 1, table.shape[1], table.shape[2]}};
+  std::copy_backward(table.strides + 1, table.strides + 3, table.strides + 4);
+  return table;
+}
+
+void require_table_for(const Tensor& x, const Tensor& cos) {
+  Shape rows = with_implied_heads(cos, x).shape;
+  rows.sizes[rows.rank - 1] = 1;
+  if (!rows.broadcasts_to(x.shape)) {
+    reject("cos has shape ", cos.shape, ", but needs (seq, rotated), (batch, seq, rotated) or ",
+           "leading dimensions that broadcast to those of ", x.name, ", which has shape ", x.shape);
+  }
+}
+
+void infer(const Arguments& arguments, TkOutput* outputs) {
+  const Tensor &q = arguments.tensor(kQ), *k = arguments.optional_tensor(kK);
+  const Tensor &cos = arguments.tensor(kCos), &sin = arguments.tensor(kSin);
+  for (const Tensor* tensor : {&q, &cos}) {
+    if (tensor->rank() == 0) reject(tensor->name, " has shape [], but needs a feature dimension");
+  }
+  const int64_t features = q.shape.from_end(0), rotated = cos.shape.from_end(0);
+  if (features > kMaxRopeFeatures) {
+    reject(q.name, " has ", features, " features, but can have at most 2^30");
+  }
+  if (rotated % 2 != 0 || rotated > features) {
+    reject("cos has width ", rotated, ", but needs an even one of at most ", features,
+           ", the width of ", q.name);
+  }
+  require_same_dtype(sin, cos);
+  if (!(sin.shape == cos.shape)) {
+    reject("sin has shape ", sin.shape, ", but needs ", cos.shape, ", the shape of cos");
+  }
+  require_table_for(q, cos);
+  if (k != nullptr) {
+    require_same_dtype(*k, q);
+    if (k->rank() != q.rank() || k->shape.from_end(0) != features) {
+      reject(k->name, " has shape ", k->shape, ", but needs ", q.rank(), " dimensions and ",
+             features, " features, as ", q.name, " has");
+    }
+    require_table_for(*k, cos);
+  }
+  outputs[0] = elementwise_output({&q});
+  outputs[1] = k != nullptr ? elementwise_output({k}) : absent_output(q.dtype);
+}
+
+Support always(const Arguments&, const TkOutput*, const Device&) { return {kPortable}; }
+
+RopeProblem::Rows rows_of(const Tensor& out, const Tensor* x, const Arguments& arguments) {
+  RopeProblem::Rows rows{};
+  if (out.shape.is_empty()) return rows;
+  const Tensor cos = with_implied_heads(arguments.tensor(kCos), *x);
+  const Tensor sin = with_implied_heads(arguments.tensor(kSin), *x);
+  const auto strides = [&](int back) -> RopeProblem::Strides {
+    return {out.stride_from_end(back), x->stride_from_end(back), cos.stride_from_end(back),
+            sin.stride_from_end(back)};
+  };
+
+  using Loop = Dimension<RopeProblem::kOperands>;
+  std::array<Loop, TK_MAX_RANK> by_out_stride;
+  const int count = out.rank() - 1;
+  for (int i = 0; i < count; ++i) by_out_stride[i] = {out.shape.from_end(i + 1), strides(i + 1)};
+  std::sort(by_out_stride.begin(), by_out_stride.begin() + count,
+            [](const Loop& left, const Loop& right) {
+              return left.strides[RopeProblem::kOut] < right.strides[RopeProblem::kOut];
+            });
+  Dimensions<RopeProblem::kOperands> loops;
+  for (int i = 0; i < count; ++i) loops.wrap(by_out_stride[i]);
+
+  rows.data = {out.data, x->data, cos.data, sin.data};
+  rows.feature_strides = strides(0);
+  rows.rank = std::max(loops.count(), 1);
+  for (int dim = 0; dim < rows.rank; ++dim) {
+    rows.shape[dim] = loops[dim].size;
+    rows.strides[dim] = loops[dim].strides;
+  }
+  return rows;
+}
+
+template <bool kTransposed>
+const char* launch(const Call& call) {
+  const Arguments& arguments = call.arguments;
+  const Tensor &q = arguments.tensor(kQ), &cos = arguments.tensor(kCos);
+  const RopeProblem problem{q.dtype,
+                            cos.dtype,
+                            static_cast<int>(q.shape.from_end(0)),
+                            static_cast<int>(cos.shape.from_end(0)),
+                            arguments.integer(kInterleaved) != 0,
+                            kTransposed,
+                            {rows_of(call.outputs[0], &q, arguments),
+                             rows_of(call.outputs[1], arguments.optional_tensor(kK), arguments)}};
+  if constexpr (kWithCuda) return launch_rope(call.queue, problem);
+  return nullptr;
+}
+
+constexpr Op kRows[] = {
+    {signature("rope", kForward, 2), kPortable, infer, always, launch<false>},
+    {signature("_rope_backward", kBackward, 2), kPortable, infer, always, launch<true>},
+};
+
+const Registration kRegistration(kRows);
+
+}  // namespace
+}  // namespace tk
