@@ -10,11 +10,12 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import recorded, report
-from benchmarks.attention_race import measure_attention, measure_memory
-from benchmarks.family_workers import race_in_workers
-from benchmarks.layer_workers import Worker, compiled_workers
-from benchmarks.suites import DTYPES, HOST, MEMORY, SUITES
+from benchmarks import report
+from benchmarks.harness import recorded
+from benchmarks.harness.attention_race import measure_attention, measure_memory
+from benchmarks.harness.family_workers import race_in_workers
+from benchmarks.harness.layer_workers import Worker, compiled_workers
+from benchmarks.ops.suites import DTYPES, HOST, MEMORY, SUITES
 from torch_kernels import _native
 from torch_kernels._files import check_writable
 from torch_kernels.benchmark import (

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from benchmarks import workloads
+from benchmarks.ops import workloads
 from torch_kernels import _tuning
 from torch_kernels.benchmark import Replay, calls_per_graph, make_check, make_input_sets, race
 

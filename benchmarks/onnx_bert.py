@@ -16,9 +16,9 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 from torch import Tensor
 
 import ort_bridge
-from benchmarks import stock_bert
-from benchmarks.onnx_bert_peer import export_optimised, export_plainly
-from benchmarks.stock_bert import INPUT_NAMES, OUTPUT_NAMES, Config, Job, Shape
+from benchmarks.runtimes import stock_bert
+from benchmarks.runtimes.onnx_bert_peer import export_optimised, export_plainly
+from benchmarks.runtimes.stock_bert import INPUT_NAMES, OUTPUT_NAMES, Config, Job, Shape
 from torch_kernels.benchmark import Loop, format_environment_info, race
 
 OURS, PLAIN, OPTIMISED = "our export", "plain export", "transformer optimiser"

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 import ort_bridge
-from benchmarks.mlp_stack import BLOCKS, HIDDEN, INPUT_SHAPE, WIDTH, Stack
+from benchmarks.runtimes.mlp_stack import BLOCKS, HIDDEN, INPUT_SHAPE, WIDTH, Stack
 from torch_kernels.benchmark import Loop, WrongResultError, format_environment_info, race
 
 OURS, IN_PYTORCH = "our export", "our ops in PyTorch"

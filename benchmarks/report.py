@@ -8,11 +8,11 @@ import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks import recorded
-from benchmarks.attention import DETERMINISTIC, SDPA_BACKENDS
-from benchmarks.layers import INDUCTOR, INDUCTOR_UPCAST, PEERS, STREAM
-from benchmarks.recorded import groups_of, ours, select
-from benchmarks.suites import DTYPES, MEMORY, SUITES
+from benchmarks.harness import recorded
+from benchmarks.harness.recorded import groups_of, ours, select
+from benchmarks.ops.attention import DETERMINISTIC, SDPA_BACKENDS
+from benchmarks.ops.layers import INDUCTOR, INDUCTOR_UPCAST, PEERS, STREAM
+from benchmarks.ops.suites import DTYPES, MEMORY, SUITES
 from torch_kernels._files import write_file
 from torch_kernels.benchmark import BenchmarkEntry, BenchmarkReport, plot_speedups
 from torch_kernels.benchmark._entry import BASELINE, OURS

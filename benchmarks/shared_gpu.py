@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from benchmarks import attention, family, layers
-from benchmarks.held_sms import held_sms
+from benchmarks.harness.held_sms import held_sms
+from benchmarks.ops import attention, family, layers
 from torch_kernels.benchmark import workloads
 from torch_kernels.benchmark._race import Replay, input_set_count, race
 from torch_kernels.benchmark.workloads import Function

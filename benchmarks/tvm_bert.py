@@ -13,8 +13,8 @@ from torch import Tensor
 
 import torch_kernels
 import tvm_bridge
-from benchmarks import stock_bert
-from benchmarks.stock_bert import OUTPUT_NAMES, Config, Job, Shape
+from benchmarks.runtimes import stock_bert
+from benchmarks.runtimes.stock_bert import OUTPUT_NAMES, Config, Job, Shape
 from torch_kernels.benchmark import Loop, format_environment_info, race
 
 IN_TVM, IN_PYTORCH, EAGER = "our kernels in TVM", "our kernels in PyTorch", "eager PyTorch"

@@ -10,7 +10,7 @@ import tvm
 from torch import Tensor
 
 import tvm_bridge
-from benchmarks.mlp_stack import BLOCKS, HIDDEN, INPUT_SHAPE, WIDTH, Stack
+from benchmarks.runtimes.mlp_stack import BLOCKS, HIDDEN, INPUT_SHAPE, WIDTH, Stack
 from torch_kernels.benchmark import Loop, WrongResultError, format_environment_info, race
 
 OURS = "our ops in TVM"

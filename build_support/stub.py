@@ -23,7 +23,8 @@ class _Parameter(ctypes.Structure):
     def __str__(self) -> str:
         kind, value = _TYPES[self.kind], self.default
         defaults = {"float": value.real, "int": value.integer, "bool": bool(value.integer)}
-        return f"{self.name.decode()}: {kind}" + f" = {defaults.get(kind)}" * self.has_default
+        default = f" = {defaults.get(kind)}" if self.has_default else ""
+        return f"{self.name.decode()}: {kind}{default}"
 
 
 class _Op(ctypes.Structure):

@@ -1,16 +1,14 @@
 """Markers, and fixtures that every test file shares."""
 
-import functools
 import importlib
 import logging
-import os
 
 import pytest
 import torch
-from downloads import CANNOT_DOWNLOAD
 
 from ort_bridge._cuda import why_no_provider
-from torch_kernels import _native
+from tests.support.downloads import CANNOT_DOWNLOAD
+from tests.support.gpus import why_no_gpu, why_no_hopper
 from torch_kernels.ops.backends import TRITON_IS_INTERPRETED, why_unavailable
 
 MARKERS = {
@@ -21,24 +19,6 @@ MARKERS = {
     "large": "has a tensor of more than 2^31 elements",
     "slow": "runs Inductor, a subprocess or a whole model",
 }
-
-
-@functools.cache
-def why_no_gpu():
-    if not torch.cuda.is_available():
-        return "PyTorch finds no CUDA GPU"
-    return _native.cuda_unavailable_reason()
-
-
-@functools.cache
-def why_no_hopper():
-    if why_no_gpu():
-        return why_no_gpu()
-    if os.environ.get("TORCH_KERNELS_ARCH", "") not in ("", "sm_90"):
-        return "TORCH_KERNELS_ARCH forces another GPU's choices"
-    if torch.cuda.get_device_capability() != (9, 0):
-        return f"{torch.cuda.get_device_name()} is not a Hopper GPU"
-    return None
 
 
 def pytest_configure(config):

@@ -44,23 +44,23 @@ __all__ = [
 
 if TYPE_CHECKING or importlib.util.find_spec("torch") is not None:
     from torch_kernels import cutile, nn, triton
+    from torch_kernels.frontend.explain._explain import explain
+    from torch_kernels.frontend.optimize._optimize import optimize
     from torch_kernels.ops.activation import gelu
-    from torch_kernels.ops.attention import attention
-    from torch_kernels.ops.batch_norm import batch_norm
-    from torch_kernels.ops.conv import conv2d
-    from torch_kernels.ops.gated_mlp import gated_mlp
-    from torch_kernels.ops.gemm import gemm
-    from torch_kernels.ops.grouped_gemm import grouped_gemm
-    from torch_kernels.ops.linear import linear
-    from torch_kernels.ops.loss import linear_cross_entropy
-    from torch_kernels.ops.mlp import mlp
-    from torch_kernels.ops.multi_linear import multi_linear
-    from torch_kernels.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
-    from torch_kernels.ops.quantize import quantize
+    from torch_kernels.ops.attention.function import attention
+    from torch_kernels.ops.fp8.quantize import quantize
+    from torch_kernels.ops.fp8.scaled_gemm import scaled_gemm
+    from torch_kernels.ops.gemm.gated_mlp import gated_mlp
+    from torch_kernels.ops.gemm.linear import linear
+    from torch_kernels.ops.gemm.matmul import gemm
+    from torch_kernels.ops.gemm.mlp import mlp
+    from torch_kernels.ops.gemm.multi_linear import multi_linear
+    from torch_kernels.ops.loss.function import linear_cross_entropy
+    from torch_kernels.ops.moe.grouped_gemm import grouped_gemm
+    from torch_kernels.ops.norm.functions import add_layer_norm, add_rms_norm, layer_norm, rms_norm
     from torch_kernels.ops.rope import rope
-    from torch_kernels.ops.scaled_gemm import scaled_gemm
-    from torch_kernels.rewrite._explain import explain
-    from torch_kernels.rewrite._optimize import optimize
+    from torch_kernels.ops.vision.batch_norm import batch_norm
+    from torch_kernels.ops.vision.conv import conv2d
     from torch_kernels.triton import flash_attention
 
 if not TYPE_CHECKING:

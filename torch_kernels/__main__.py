@@ -14,7 +14,7 @@ _COMMANDS = {
     "bench": ("benchmark._command", "race every available backend against PyTorch"),
     "demo": ("_demo", "train a small model on our ops and compare it with PyTorch"),
     "info": ("_info", "print versions, the GPU and which kernels are available"),
-    "optimize": ("rewrite._command", "show what optimize() does to a Hugging Face model"),
+    "optimize": ("frontend.explain._command", "show what optimize() does to a Hugging Face model"),
 }
 
 

@@ -119,8 +119,7 @@ def _choose_setup() -> _Setup:
 
 
 def _choose_backend() -> str:
-    from torch._inductor.cpp_builder import get_cpp_compiler
-    from torch._inductor.exc import InvalidCxxCompiler
+    from torch_kernels._torch_compat import InvalidCxxCompiler, get_cpp_compiler
 
     try:
         get_cpp_compiler()

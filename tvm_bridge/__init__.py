@@ -7,14 +7,19 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tvm_bridge._library import library_path, load_library
-    from tvm_bridge._saved import load
-    from tvm_bridge._tensors import to_torch, to_tvm
-    from tvm_bridge._torch_op import as_torch_op
-    from tvm_bridge.importing import compile, convert_to_relax, load_pytorch_model
-    from tvm_bridge.loops._errors import KernelError
-    from tvm_bridge.loops._hints import optimize_hint, precision
+    from tvm_bridge._load import load
+    from tvm_bridge.importing import (
+        compile,
+        convert_to_relax,
+        load_pytorch_model,
+        run_auto_scheduler,
+    )
     from tvm_bridge.loops._kernel import Kernel, kernel
+    from tvm_bridge.loops.frontend._hints import optimize_hint, precision
+    from tvm_bridge.runtime._errors import KernelError
+    from tvm_bridge.runtime._library import library_path, load_library
+    from tvm_bridge.runtime._tensors import to_torch, to_tvm
+    from tvm_bridge.runtime._torch_op import as_torch_op
     from tvm_bridge.schedules import (
         apply_gpu_schedule,
         apply_schedule_primitives,
@@ -22,7 +27,6 @@ if TYPE_CHECKING:
         create_matmul_module,
         verify_correctness,
     )
-    from tvm_bridge.tuning import run_auto_scheduler
 
 __all__ = [
     "Kernel",
@@ -48,13 +52,13 @@ __all__ = [
 ]
 
 _NAMES_BY_MODULE = {
-    "_library": ("library_path", "load_library"),
-    "_saved": ("load",),
-    "_tensors": ("to_torch", "to_tvm"),
-    "_torch_op": ("as_torch_op",),
-    "importing": ("compile", "convert_to_relax", "load_pytorch_model"),
-    "loops._errors": ("KernelError",),
-    "loops._hints": ("optimize_hint", "precision"),
+    "runtime._library": ("library_path", "load_library"),
+    "_load": ("load",),
+    "runtime._tensors": ("to_torch", "to_tvm"),
+    "runtime._torch_op": ("as_torch_op",),
+    "importing": ("compile", "convert_to_relax", "load_pytorch_model", "run_auto_scheduler"),
+    "runtime._errors": ("KernelError",),
+    "loops.frontend._hints": ("optimize_hint", "precision"),
     "loops._kernel": ("Kernel", "kernel"),
     "schedules": (
         "apply_gpu_schedule",
@@ -63,7 +67,6 @@ _NAMES_BY_MODULE = {
         "create_matmul_module",
         "verify_correctness",
     ),
-    "tuning": ("run_auto_scheduler",),
 }
 _INSTALLED_BY = {
     "tvm": "apache-tvm apache-tvm-ffi==0.1.14.post1",

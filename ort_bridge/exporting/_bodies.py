@@ -19,7 +19,7 @@ from ort_bridge.exporting._float8 import widen_float8_moves
 from ort_bridge.exporting._node_types import node_types
 from ort_bridge.exporting._support import backend_of
 from ort_bridge.exporting._tracing import trace_bodies
-from torch_kernels.ops._support import Backend
+from torch_kernels.ops._core._support import Backend
 
 # PyTorch translates into this opset, and converts only whole models to older ones.
 OLDEST_OPSET = 18

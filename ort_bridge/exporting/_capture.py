@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.export import ExportedProgram
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.onnx._internal.exporter import _capture_strategies, _dynamic_shapes, _flags
+
+from torch_kernels._torch_compat import onnx_capture_strategies, onnx_dynamic_shapes, onnx_flags
 
 
 class Captured(NamedTuple):
@@ -31,7 +32,7 @@ def capture(model: torch.nn.Module, args: Any, options: dict[str, Any]) -> Captu
         args, kwargs = args[:-1], args[-1]
     shapes = options.get("dynamic_shapes")
     if shapes is None and options.get("dynamic_axes") is not None:
-        shapes, args, kwargs = _dynamic_shapes.from_dynamic_axes_to_dynamic_shapes(
+        shapes, args, kwargs = onnx_dynamic_shapes.from_dynamic_axes_to_dynamic_shapes(
             model,
             args,
             kwargs,
@@ -40,7 +41,9 @@ def capture(model: torch.nn.Module, args: Any, options: dict[str, Any]) -> Captu
             output_names=set(options.get("output_names") or ()),
         )
     with plain_attention():
-        program = _trace(model, args, kwargs, _dynamic_shapes.convert_str_to_export_dim(shapes)[0])
+        program = _trace(
+            model, args, kwargs, onnx_dynamic_shapes.convert_str_to_export_dim(shapes)[0]
+        )
     if program is None:
         return None
     if model.training:
@@ -51,10 +54,10 @@ def capture(model: torch.nn.Module, args: Any, options: dict[str, Any]) -> Captu
     return Captured(program, shapes)
 
 
-@_flags.set_onnx_exporting_flag
+@onnx_flags.set_onnx_exporting_flag  # type: ignore[untyped-decorator]
 def _trace(model: torch.nn.Module, args: Any, kwargs: Any, shapes: Any) -> ExportedProgram | None:
-    for strategy in _capture_strategies.CAPTURE_STRATEGIES:
-        program = strategy()(model, args, kwargs, shapes).exported_program
+    for strategy in onnx_capture_strategies.CAPTURE_STRATEGIES:
+        program: ExportedProgram | None = strategy()(model, args, kwargs, shapes).exported_program
         if program is not None:
             return program
     return None

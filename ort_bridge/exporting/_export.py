@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 from torch.onnx.verification import verify_onnx_program
-from torch.utils._pytree import tree_map_only
 
 from ort_bridge.exporting._bodies import OLDEST_OPSET, bare_nodes, check_opset, complete
 from ort_bridge.exporting._capture import capture, plain_attention
@@ -19,7 +18,8 @@ from ort_bridge.exporting._packing import pack_weights
 from ort_bridge.exporting._saving import save_model
 from ort_bridge.exporting._translation import translation_table
 from torch_kernels._files import check_writable
-from torch_kernels.rewrite._exporting import rewritten
+from torch_kernels._torch_compat import tree_map_only
+from torch_kernels.rewrite.export._program import rewritten
 
 # What torch.onnx.export's own verification accepts.
 _VERIFIED_ABSOLUTE_ERROR = 1e-4

@@ -8,8 +8,8 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from torch_kernels.ops._registration import ROWS
-from torch_kernels.ops._row import JitRow, NativeRow, Row
+from torch_kernels.ops._core._registration import ROWS
+from torch_kernels.ops._core._row import JitRow, NativeRow, Row
 
 ONNX_DTYPES = {
     torch.float8_e4m3fn: ir.DataType.FLOAT8E4M3FN,

@@ -12,11 +12,11 @@ import torch
 import torch.nn.functional as F
 from onnxscript import opset18
 from torch import Tensor
-from torch._decomp.decompositions import silu_backward
 from torch.overrides import TorchFunctionMode
 
 from ort_bridge.exporting._call import Call
-from torch_kernels.ops._channels import per_channel
+from torch_kernels._torch_compat import silu_backward
+from torch_kernels.ops.vision._channels import per_channel
 
 
 def run_portably(

@@ -5,7 +5,7 @@ import torch
 from ort_bridge.exporting._call import Call
 from ort_bridge.exporting._sizes import least_sizes
 from torch_kernels._gpu import HOPPER
-from torch_kernels.ops._support import ANY_SIZE, Backend, for_call, may_export
+from torch_kernels.ops._core._support import ANY_SIZE, Backend, for_call, may_export
 
 
 def backend_of(call: Call) -> Backend:

@@ -15,6 +15,7 @@ from ort_bridge._format import DOMAIN
 from ort_bridge.exporting._call import Call, Symbol
 from ort_bridge.exporting._portable import exact_translations, run_portably
 from ort_bridge.exporting._sizes import sizes_to_trace
+from torch_kernels._torch_compat import check_size
 
 # In elements: a shape is worth storing, and a causal mask is not.
 _LARGEST_CONSTANT = 16
@@ -55,7 +56,7 @@ def _equate_symbols(call: Call, tensors: Sequence[Tensor]) -> None:
     for operand, tensor in zip(call.operands.values(), tensors, strict=True):
         for symbol, size in zip(operand.shape, tensor.shape, strict=True):
             if isinstance(symbol, Symbol):
-                torch._check(size == first.setdefault(symbol, size))
+                check_size(size == first.setdefault(symbol, size))
 
 
 def _trace(calls: Sequence[Call], opset: int) -> list[onnx.FunctionProto]:

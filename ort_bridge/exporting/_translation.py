@@ -19,8 +19,8 @@ from ort_bridge.exporting._node_types import (
     node_type_of,
     parameters_of,
 )
-from torch_kernels.ops._registration import ROWS
-from torch_kernels.ops._row import Row
+from torch_kernels.ops._core._registration import ROWS
+from torch_kernels.ops._core._row import Row
 
 
 def translation_table() -> dict[Callable[..., Any], Callable[..., Any]]:

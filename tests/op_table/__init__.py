@@ -9,10 +9,30 @@ import pytest
 import torch
 
 import torch_kernels
-from op_table import attention, batch_norm, convolution, fp8, grouped, layers, norms, products, rope
-from op_table.attention import ATTENTION_SAMPLES, pytorch_attention, twice_differentiable
-from op_table.base import ACTIVATIONS, GELU, GELU_TANH, HALF_DTYPES, NONE, RELU, SILU, Maker, Op
-from op_table.products import (
+from tests.op_table import (
+    attention,
+    batch_norm,
+    convolution,
+    fp8,
+    grouped,
+    layers,
+    norms,
+    products,
+    rope,
+)
+from tests.op_table.attention import ATTENTION_SAMPLES, pytorch_attention, twice_differentiable
+from tests.op_table.base import (
+    ACTIVATIONS,
+    GELU,
+    GELU_TANH,
+    HALF_DTYPES,
+    NONE,
+    RELU,
+    SILU,
+    Maker,
+    Op,
+)
+from tests.op_table.products import (
     GEMM_SAMPLES,
     LINEAR_SAMPLES,
     pytorch_activation_backward,

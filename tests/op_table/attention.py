@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from op_table.base import Op
+from tests.op_table.base import Op
 
 _MATH_ONLY = contextvars.ContextVar("math_only", default=False)
 

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 
 import torch_kernels
-from op_table.base import ACTIVATIONS, GELU, NONE, RELU, SILU, Op
-from op_table.convolution import channels_last
+from tests.op_table.base import ACTIVATIONS, GELU, NONE, RELU, SILU, Op
+from tests.op_table.convolution import channels_last
 
 _NAMES = dict(zip(ACTIVATIONS, (None, "gelu", "gelu_tanh", "relu", "silu"), strict=True))
 

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from op_table.base import ACTIVATIONS, GELU, NONE, RELU, SILU, Op
+from tests.op_table.base import ACTIVATIONS, GELU, NONE, RELU, SILU, Op
 
 _DEFAULTS = 1, 1, 0, 0, 1, 1, 1, NONE, False
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from op_table.base import Op
+from tests.op_table.base import Op
 
 FP8 = torch.float8_e4m3fn
 

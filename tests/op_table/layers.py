@@ -6,7 +6,7 @@ import itertools
 import torch
 import torch.nn.functional as F
 
-from op_table.base import ACTIVATIONS, GELU, GELU_TANH, NONE, RELU, SILU, Op
+from tests.op_table.base import ACTIVATIONS, GELU, GELU_TANH, NONE, RELU, SILU, Op
 
 NO_REDUCTION, MEAN, SUM = range(3)
 REDUCTIONS = ("none", "mean", "sum")

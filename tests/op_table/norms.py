@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from op_table.base import Op
+from tests.op_table.base import Op
 
 
 def _unfused(norm, x, parameters, dims, eps, weight_offset):

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from op_table.base import ACTIVATIONS, GELU, GELU_TANH, HALF_DTYPES, NONE, RELU, SILU, Op
+from tests.op_table.base import ACTIVATIONS, GELU, GELU_TANH, HALF_DTYPES, NONE, RELU, SILU, Op
 
 
 def _widened_matmul(a, b):

@@ -2,7 +2,7 @@
 
 import torch
 
-from op_table.base import Op
+from tests.op_table.base import Op
 
 
 def _rotate(x, interleaved):

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
-from torch.utils import _pytree as pytree
+
+from torch_kernels._torch_compat import tree_leaves, tree_map, tree_map_only
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -89,7 +90,7 @@ def tile_kernel(function: Callable[_Parameters, _Result]) -> Callable[_Parameter
 
     @functools.wraps(function)
     def on_gpu(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
-        arrays = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, TileArray)]
+        arrays = [x for x in tree_leaves((args, kwargs)) if isinstance(x, TileArray)]
         if not arrays:
             return function(*args, **kwargs)
         device, home = _working_device(arrays), arrays[0].data
@@ -112,14 +113,14 @@ def tile_kernel(function: Callable[_Parameters, _Result]) -> Callable[_Parameter
                 return value
             return value.to(home.device) if isinstance(home, Tensor) else value.numpy(force=True)
 
-        args, kwargs = pytree.tree_map_only(TileArray, send, (args, kwargs))
+        args, kwargs = tree_map_only(TileArray, send, (args, kwargs))
         with torch.cuda.device(device if device.type == "cuda" else -1):
             result = function(*args, **kwargs)
             for array, tensor, before in copies:
                 # A kernel's writes leave no trace but the bytes.
                 if not torch.equal(_bytes(tensor), before):
                     _write(array, tensor)
-            return cast("_Result", pytree.tree_map(fetch, result))
+            return cast("_Result", tree_map(fetch, result))
 
     return on_gpu
 

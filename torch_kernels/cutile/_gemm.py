@@ -10,8 +10,8 @@ from torch import Tensor
 from torch_kernels import _gpu
 from torch_kernels.cutile._gemm_kernel import gemm
 from torch_kernels.cutile._gemm_tiles import Block
-from torch_kernels.ops._operands import as_stored, ceil_div
-from torch_kernels.ops._product import Product
+from torch_kernels.ops._core._operands import as_stored, ceil_div
+from torch_kernels.ops.gemm._product import Product
 
 _ACCUMULATOR_BYTES_PER_WARPGROUP = 4 * 128 * 128
 _MAX_STRIDE = 2**31 - 1

@@ -11,8 +11,8 @@ from torch_kernels import _gpu
 from torch_kernels.cutile._arrays import TileArray, tile_kernel
 from torch_kernels.cutile._gemm_tiles import Block, choose_block
 from torch_kernels.ops import backends
-from torch_kernels.ops._product import Product, check_product, describe_product
-from torch_kernels.ops.gemm import register_backend
+from torch_kernels.ops.gemm._product import Product, check_product, describe_product
+from torch_kernels.ops.gemm.matmul import register_backend
 
 _logger = logging.getLogger("torch_kernels.cutile")
 

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from torch_kernels._gpu import HOPPER, Gpu
-from torch_kernels.ops._operands import ceil_div
-from torch_kernels.ops._product import Product
+from torch_kernels.ops._core._operands import ceil_div
+from torch_kernels.ops.gemm._product import Product
 
 
 class Block(NamedTuple):

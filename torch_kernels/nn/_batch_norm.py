@@ -2,17 +2,17 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from torch_kernels._torch_compat import BatchNormBase
 from torch_kernels.nn._conversions import FusedActivation
 from torch_kernels.nn._plain import require_plain
 from torch_kernels.ops.activation import Activation, activation_code
-from torch_kernels.ops.batch_norm import batch_norm
+from torch_kernels.ops.vision.batch_norm import batch_norm
 
 _Layer = TypeVar("_Layer", bound="_FusedBatchNorm")
 
 
-class _FusedBatchNorm(_BatchNorm):
+class _FusedBatchNorm(BatchNormBase):
     def __init__(self, *args: Any, activation: Activation | None = None, **kwargs: Any) -> None:
         # Report a bad name here, not at the first call.
         activation_code(type(self).__name__, activation)
@@ -23,10 +23,10 @@ class _FusedBatchNorm(_BatchNorm):
 
     @classmethod
     def from_torch(
-        cls: type[_Layer], module: _BatchNorm, *, activation: Activation | None = None
+        cls: type[_Layer], module: BatchNormBase, *, activation: Activation | None = None
     ) -> _Layer:
         """A layer that shares the parameters and the buffers of `module`."""
-        require_plain(cls.__name__, {"module": module}, _BatchNorm, cls, activation=activation)
+        require_plain(cls.__name__, {"module": module}, BatchNormBase, cls, activation=activation)
         options = module.eps, module.momentum, module.affine, module.track_running_stats
         layer = cls(module.num_features, *options, device="meta", activation=activation)
         for name in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked"):

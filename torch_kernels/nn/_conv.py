@@ -7,7 +7,7 @@ from torch import Tensor
 from torch_kernels.nn._linear import epilogue
 from torch_kernels.nn._plain import is_packed, require_plain
 from torch_kernels.ops.activation import Activation, activation_code
-from torch_kernels.ops.conv import conv2d
+from torch_kernels.ops.vision.conv import conv2d
 
 
 class Conv2d(torch.nn.Conv2d):

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch_kernels.nn._linear import Linear
 from torch_kernels.nn._plain import is_packed, require_plain
 from torch_kernels.ops.activation import Activation, activation_code
-from torch_kernels.ops.grouped_gemm import grouped_gemm
+from torch_kernels.ops.moe.grouped_gemm import grouped_gemm
 
 
 class GroupedLinear(torch.nn.Module):

@@ -4,11 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torch_kernels._torch_compat import is_fwd_grad_enabled
 from torch_kernels.nn._plain import has_hooks, is_packed, require_plain
-from torch_kernels.ops._autograd import is_transformed
+from torch_kernels.ops._core._autograd import is_transformed
 from torch_kernels.ops.activation import Activation, activate, activation_code
-from torch_kernels.ops.fp8_linear import Precision, check_precision, fp8_linear
-from torch_kernels.ops.linear import linear
+from torch_kernels.ops.fp8.linear import Precision, check_precision, fp8_linear
+from torch_kernels.ops.gemm.linear import linear
 
 
 class Linear(torch.nn.Linear):
@@ -75,7 +76,7 @@ def _is_for_gradients(*tensors: Tensor | None) -> bool:
     # An autograd Function's forward turns this mode off. A reentrant checkpoint makes its first
     # pass there, which must agree with the second.
     return not torch.compiler.is_compiling() and not (
-        torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
+        is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
     )
 
 

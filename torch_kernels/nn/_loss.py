@@ -6,7 +6,7 @@ from torch import Tensor
 
 from torch_kernels.nn._linear import Linear
 from torch_kernels.nn._plain import is_packed, require_plain
-from torch_kernels.ops.loss import Reduction, linear_cross_entropy, reduction_code
+from torch_kernels.ops.loss.function import Reduction, linear_cross_entropy, reduction_code
 
 
 class LinearCrossEntropy(torch.nn.Module):

@@ -4,8 +4,8 @@ from torch import Tensor
 from torch_kernels.nn._linear import Linear, epilogue, parameters_of
 from torch_kernels.nn._plain import require_class
 from torch_kernels.ops.activation import Activation, activation_code
-from torch_kernels.ops.gated_mlp import gated_mlp
-from torch_kernels.ops.mlp import mlp
+from torch_kernels.ops.gemm.gated_mlp import gated_mlp
+from torch_kernels.ops.gemm.mlp import mlp
 
 
 class MLP(torch.nn.Module):

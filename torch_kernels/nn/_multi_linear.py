@@ -6,7 +6,7 @@ from torch import Tensor
 
 from torch_kernels.nn._linear import Linear, parameters_of
 from torch_kernels.nn._plain import require_class
-from torch_kernels.ops.multi_linear import multi_linear
+from torch_kernels.ops.gemm.multi_linear import multi_linear
 
 _Value = TypeVar("_Value")
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torch_kernels.nn._plain import require_plain
-from torch_kernels.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from torch_kernels.ops.norm.functions import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 
 
 class LayerNorm(torch.nn.LayerNorm):

@@ -1,4 +1,4 @@
-"""The Python half of `torch.ops.Kernels`, one module per family of ops.
+"""The Python half of `torch.ops.Kernels`, with a folder or a module for each family.
 
 Importing this package loads the binding, which defines the ops and their CUDA kernels. Each module
 then adds references, derivatives and transforms through `_registration.register`.
@@ -21,6 +21,3 @@ _native.load(_native.library_path(), torch.ops.load_library)
 
 # From here on, a CUDA call that none of our kernels serves goes to its reference, not to cuBLASLt.
 torch.ops.Kernels._use_references()
-
-if torch.distributed.is_available():
-    from torch_kernels.ops import _sharding_rules  # noqa: F401 (it records the rules)

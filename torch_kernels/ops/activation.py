@@ -6,12 +6,14 @@ from typing import Any, Literal
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._C import DispatchKeySet
 
-from torch_kernels.ops._autograd import Derivative, Gradients, is_differentiating
-from torch_kernels.ops._batching import batch_first
-from torch_kernels.ops._registration import register
-from torch_kernels.ops._row import NativeRow
+from torch_kernels._torch_compat import DispatchKeySet
+from torch_kernels.ops._core._autograd import Derivative, Gradients, is_differentiating
+from torch_kernels.ops._core._batching import batch_first
+from torch_kernels.ops._core._registration import register
+from torch_kernels.ops._core._row import NativeRow
+from torch_kernels.ops._core._sharding import pointwise_rule, row_labels, sharding_rule
+from torch_kernels.ops._core._sharding_plan import Rule
 
 Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
 
@@ -116,3 +118,12 @@ register(_gelu, derivative=Derivative(_gelu_forward, _gelu_backward), vmap=_gelu
 
 activation_backward = NativeRow("_activation_backward", _backward_reference)
 register(activation_backward, vmap=_backward_vmap, fake=_backward_fake)
+
+
+@sharding_rule("_activation_backward")
+def _activation_backward_rule(grad: Tensor, x: Tensor, activation: int) -> Rule:
+    dims = row_labels(x, 0)
+    return Rule([dims, dims], [dims], dims, layouts=[grad])
+
+
+sharding_rule("gelu")(pointwise_rule)

@@ -8,7 +8,7 @@ import os
 import torch
 
 from torch_kernels import _gpu, _native
-from torch_kernels.ops._support import for_dtype, why_no_gpu
+from torch_kernels.ops._core._support import for_dtype, why_no_gpu
 
 BACKENDS = ("cutlass", "triton", "cutile")
 

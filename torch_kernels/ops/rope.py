@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKeySet
 
-from torch_kernels.ops._autograd import Derivative, Gradients, differentiate_reference
-from torch_kernels.ops._batching import batch_first, broadcastable, sample_rank
-from torch_kernels.ops._registration import register
-from torch_kernels.ops._row import NativeRow
+from torch_kernels._torch_compat import DispatchKeySet, check_size, without_autocast
+from torch_kernels.ops._core._autograd import Derivative, Gradients, differentiate_reference
+from torch_kernels.ops._core._batching import batch_first, broadcastable, sample_rank
+from torch_kernels.ops._core._registration import register
+from torch_kernels.ops._core._row import NativeRow
+from torch_kernels.ops._core._sharding import broadcast_labels, row_labels, sharding_rule
+from torch_kernels.ops._core._sharding_plan import Label, Labels, Rule
 
 _Formula = Callable[[Tensor, Tensor, Tensor, bool], Tensor]
 
@@ -60,7 +62,7 @@ def _apply(formula: _Formula, x: Tensor, cos: Tensor, sin: Tensor, interleaved: 
         cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
     rotated = cos.shape[-1]
     # The CPU's autocast refuses to concatenate tensors of the other half dtype.
-    with torch._C._DisableAutocast():
+    with without_autocast():
         if rotated == x.shape[-1]:
             out = formula(x, cos, sin, interleaved).to(x.dtype)
         else:
@@ -81,16 +83,16 @@ def _check_shapes(x: Tensor, cos: Tensor, sin: Tensor) -> None:
             f"shape, an even width, and to fit q and k, of which one has shape {list(x.shape)}"
         )
 
-    torch._check(1 <= cos.dim() == sin.dim() <= x.dim(), message)
+    check_size(1 <= cos.dim() == sin.dim() <= x.dim(), message)
     for cos_size, sin_size in zip(cos.shape, sin.shape, strict=True):
-        torch._check(cos_size == sin_size, message)
+        check_size(cos_size == sin_size, message)
     *rows, rotated = cos.shape
-    torch._check(rotated % 2 == 0, message)
-    torch._check(rotated <= x.shape[-1], message)
+    check_size(rotated % 2 == 0, message)
+    check_size(rotated <= x.shape[-1], message)
     if _implies_heads(cos.dim(), x.dim()):
         rows.insert(1, 1)
     for size, wanted in zip(reversed(rows), reversed(x.shape[:-1]), strict=False):
-        torch._check((size == 1) | (size == wanted), message)
+        check_size((size == 1) | (size == wanted), message)
 
 
 def _reference(
@@ -200,3 +202,21 @@ register(_rope, derivative=Derivative(_forward, _backward), vmap=_vmap_rule(_rop
 
 _rope_backward = NativeRow("_rope_backward", _backward_reference)
 register(_rope_backward, vmap=_vmap_rule(_rope_backward), fake=_fake)
+
+
+@sharding_rule("rope", "_rope_backward")
+def _rope_rule(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, *options: Any) -> Rule:
+    table = broadcast_labels(cos, (*row_labels(cos), None))
+
+    def labels(name: str, x: Tensor) -> Labels:
+        """Where the table broadcasts, q and k may differ in size, and are split independently."""
+        shared = (table[0], None, *table[1:]) if (cos.dim(), x.dim()) == (3, 4) else table
+        shared = (None,) * x.dim() + shared
+        own = range(-x.dim(), -1)
+        return *(f"{name}{dim}" if shared[dim] is None else shared[dim] for dim in own), None
+
+    inputs = [labels("q", q), () if k is None else labels("k", k), table, table]
+    rank = max(map(len, inputs))
+    ways: list[Label] = [(f"q{dim}", f"k{dim}") for dim in range(-rank, -1)]
+    ways += [label for label in table if label is not None]
+    return Rule(inputs, [inputs[0], None if k is None else inputs[1]], ways, layouts=[q, k])

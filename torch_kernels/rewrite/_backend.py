@@ -8,19 +8,25 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch_kernels.ops.fp8_linear import Precision, check_precision
-from torch_kernels.rewrite._composites import inline_composites
-from torch_kernels.rewrite._effects import Mode, bodies_of
+from torch_kernels._torch_compat import (
+    InductorWrapper,
+    OpOverloadPacket,
+    enter_dual_level,
+    lookup_backend,
+)
+from torch_kernels.ops.fp8.linear import Precision, check_precision
 from torch_kernels.rewrite._finding import Finding
 from torch_kernels.rewrite._inductor import compile_with_inductor
 from torch_kernels.rewrite._pass import rewrite
 from torch_kernels.rewrite._sdpa_guard import guard_sdpa_backends, has_attention
 from torch_kernels.rewrite._streams import run_on_streams, uses_streams
 from torch_kernels.rewrite._target import Target
-from torch_kernels.rewrite._to_aten import to_aten
+from torch_kernels.rewrite.graph._composites import inline_composites
+from torch_kernels.rewrite.graph._effects import Mode, bodies_of
+from torch_kernels.rewrite.graph._to_aten import to_aten
 
 _TRANSFORM_MODULES = ("torch._C._functorch", "torch._functorch.predispatch")
-_DUAL_LEVELS = (torch._C._enter_dual_level,)
+_DUAL_LEVELS = (enter_dual_level,)
 _FAILED = "Inductor failed"
 
 
@@ -46,7 +52,7 @@ class Backend:
         mode: str | None = None,
         options: dict[str, Any] | None = None,
     ) -> Callable[..., Any]:
-        settings = torch._TorchCompileInductorWrapper(mode, options, None).config
+        settings = InductorWrapper(mode, options, None).config
         had_attention = has_attention(module)
         if reason := _why_unreadable(module):
             findings = [Finding("graph", "", "", reason)]
@@ -76,7 +82,8 @@ class Backend:
         if self.compiler == "inductor":
             on_failure = functools.partial(self._report_failure, findings)
             return compile_with_inductor(module, inputs, settings, on_failure)
-        return torch._dynamo.lookup_backend(self.compiler)(module, inputs)
+        compiled: Callable[..., Any] = lookup_backend(self.compiler)(module, inputs)
+        return compiled
 
     def _report_failure(self, findings: list[Finding], error: Exception) -> None:
         cause = f"{type(error).__name__}: {error}".strip()
@@ -95,7 +102,7 @@ class Backend:
         """Called by `torch.compiler.reset()`."""
         _shared_backend.cache_clear()
         if torch.cuda.is_initialized():
-            torch._TorchCompileInductorWrapper("reduce-overhead", None, None).reset()
+            InductorWrapper("reduce-overhead", None, None).reset()
 
 
 @functools.cache
@@ -146,6 +153,6 @@ def _changes_shape_in_place(node: fx.Node) -> bool:
     name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
     name = str(name).partition(".")[0]
     packet = getattr(torch.ops.aten, name, None) if name.endswith("_") else None
-    if not isinstance(packet, torch._ops.OpOverloadPacket) or name == "detach_":
+    if not isinstance(packet, OpOverloadPacket) or name == "detach_":
         return False
     return any(torch.Tag.inplace_view in getattr(packet, each).tags for each in packet.overloads())

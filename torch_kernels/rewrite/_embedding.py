@@ -9,10 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp.decompositions import embedding_dense_backward
-from torch._inductor.decomposition import select_decomp_table
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from torch_kernels._torch_compat import embedding_dense_backward, select_decomp_table
 from torch_kernels.rewrite._target import HALVES
 
 aten = torch.ops.aten

@@ -6,16 +6,21 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import fx
-from torch._dynamo import exc
-from torch._dynamo.backends.debugging import aot_eager, boxed_nop
-from torch._inductor.compile_fx import compile_fx, compile_fx_inner
-from torch._inductor.fx_passes.post_grad import view_to_reshape
-from torch._library.utils import is_builtin
 
-from torch_kernels.ops._compile_cache import extend_cache_key
-from torch_kernels.ops._inductor import declare_opaque
+from torch_kernels._torch_compat import (
+    OpOverload,
+    aot_eager,
+    boxed_nop,
+    compile_fx,
+    compile_fx_inner,
+    dynamo_errors,
+    inductor_config,
+    is_builtin,
+    view_to_reshape,
+)
+from torch_kernels.ops._core._compile_cache import extend_cache_key
+from torch_kernels.ops._core._inductor import declare_opaque
 from torch_kernels.rewrite._embedding import decompositions
 
 OnFailure = Callable[[Exception], None]
@@ -28,7 +33,7 @@ def compile_with_inductor(
     on_failure: OnFailure,
 ) -> Callable[..., Any]:
     """`on_failure` may be called later too: a backward graph is compiled at its first use."""
-    with torch._inductor.config.patch(settings):
+    with inductor_config.patch(settings):
         table = decompositions()  # Some settings choose among them.
         extend_cache_key()
     _declare_custom_ops(module)
@@ -62,7 +67,11 @@ def _catching() -> Iterator[list[Exception]]:
     failures: list[Exception] = []
     try:
         yield failures
-    except (exc.RestartAnalysis, exc.SkipFrame, *exc.exceptions_allowed_to_be_fallback):
+    except (
+        dynamo_errors.RestartAnalysis,
+        dynamo_errors.SkipFrame,
+        *dynamo_errors.exceptions_allowed_to_be_fallback,
+    ):
         raise
     except Exception as error:  # noqa: BLE001 (Inductor's passes raise every kind)
         failures.append(getattr(error, "inner_exception", error))
@@ -71,6 +80,6 @@ def _catching() -> Iterator[list[Exception]]:
 def _declare_custom_ops(module: fx.GraphModule) -> None:
     """Another library's op after many of ours would stall Inductor just as ours would."""
     for node in module.graph.nodes:
-        is_op = isinstance(node.target, torch._ops.OpOverload)
+        is_op = isinstance(node.target, OpOverload)
         if is_op and not is_builtin(node.target):
             declare_opaque(node.target)

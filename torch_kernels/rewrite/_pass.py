@@ -3,20 +3,19 @@
 import re
 from collections.abc import Callable, Iterator
 
-import torch
 from torch import fx
 from torch.fx import Node
 
-from torch_kernels.ops._attention import UNLIMITED
+from torch_kernels._torch_compat import OpOverload
 from torch_kernels.ops.activation import _CODES
-from torch_kernels.ops.fp8_linear import Precision
-from torch_kernels.rewrite import _lookups, _references
-from torch_kernels.rewrite._effects import Mode, bodies_of
+from torch_kernels.ops.attention._meaning import UNLIMITED
+from torch_kernels.ops.fp8.linear import Precision
 from torch_kernels.rewrite._finding import Declined, Finding
-from torch_kernels.rewrite._graph import Graph
-from torch_kernels.rewrite._nodes import arguments
 from torch_kernels.rewrite._target import Target
-from torch_kernels.rewrite._tidy import tidy
+from torch_kernels.rewrite.graph._effects import Mode, bodies_of
+from torch_kernels.rewrite.graph._graph import Graph
+from torch_kernels.rewrite.graph._nodes import arguments
+from torch_kernels.rewrite.graph._tidy import tidy
 from torch_kernels.rewrite.patterns import (
     activation,
     attention,
@@ -27,8 +26,10 @@ from torch_kernels.rewrite.patterns import (
     grouped,
     layers,
     linear,
+    lookups,
     loss,
     norm,
+    references,
     rope,
 )
 
@@ -67,7 +68,7 @@ _PATTERNS: list[tuple[str | None, Callable[[Graph, Node], None]]] = [
     (None, norm.add_norm),
     (None, layers.multi_linear),
     ("gelu", activation.gelu),
-    (None, _lookups.unchecked_ranges),
+    (None, lookups.unchecked_ranges),
 ]
 
 # The higher-order operators whose bodies we rewrite. All pass their last arguments on to it.
@@ -113,8 +114,8 @@ def _rewrite(graph: Graph, done: set[fx.GraphModule]) -> Iterator[Finding]:
                 body.recompile()
 
     left: dict[Node, Finding] = {}
-    references = [(None, _references.reference)] if graph.target is Target.DEVICE else []
-    for name, pattern in (*_PATTERNS, *references):
+    last = [(None, references.reference)] if graph.target is Target.DEVICE else []
+    for name, pattern in (*_PATTERNS, *last):
         for node in list(nodes):
             if node.op != "call_function" or node._erased:
                 continue
@@ -146,7 +147,7 @@ def _subgraph(graph: Graph, call: Node, body: fx.GraphModule) -> Graph:
 
 
 def _replaced(node: Node) -> Finding:
-    assert isinstance(node.target, torch._ops.OpOverload)
+    assert isinstance(node.target, OpOverload)
     name, _, count = node.target._opname.partition("multi_linear_")
     given, is_training = arguments(node), name == "_batch_norm_training"
     is_folded = name == "conv2d" and given["weight"].meta.get("is_folded")

@@ -3,9 +3,8 @@
 from typing import Any
 
 from torch import fx
-from torch._dynamo.guards import install_guard
-from torch._dynamo.source import GlobalStateSource
-from torch.nn.attention import _cur_sdpa_kernel_backends
+
+from torch_kernels._torch_compat import GlobalStateSource, current_sdpa_backends, install_guard
 
 
 def has_attention(module: fx.GraphModule) -> bool:
@@ -15,7 +14,7 @@ def has_attention(module: fx.GraphModule) -> bool:
 
 
 def guard_sdpa_backends() -> None:
-    names = {"sdpa_backends": _cur_sdpa_kernel_backends, "traced": _cur_sdpa_kernel_backends()}
+    names = {"sdpa_backends": current_sdpa_backends, "traced": current_sdpa_backends()}
 
     def add(builder: Any, guard: Any) -> None:
         code, cause = "sdpa_backends() == traced", "sdpa_kernel enables other backends"

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
 
-from torch_kernels.rewrite._effects import stream_of
-from torch_kernels.rewrite._nodes import value
+from torch_kernels._torch_compat import external_object
+from torch_kernels.rewrite.graph._effects import stream_of
+from torch_kernels.rewrite.graph._nodes import value
 
 
 def uses_streams(module: fx.GraphModule) -> bool:
@@ -27,14 +27,14 @@ class _Interpreter(fx.Interpreter):
     def run_node(self, n: fx.Node) -> Any:
         if (index := stream_of(n)) is None:
             return super().run_node(n)
-        with get_external_object_by_index(index):
+        with external_object(index):
             return super().run_node(n)
 
     def call_function(self, target: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = str(target).removeprefix("streams.")
         if name not in ("record_event", "wait_event"):
             return super().call_function(target, args, kwargs)
-        event, stream = map(get_external_object_by_index, args)
+        event, stream = map(external_object, args)
         return self.call_method(name, (stream, event), kwargs)
 
     def call_method(self, target: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -5,7 +5,7 @@ import enum
 import torch
 
 from torch_kernels import _gpu
-from torch_kernels.ops import _support
+from torch_kernels.ops._core import _support
 
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32, torch.float64)

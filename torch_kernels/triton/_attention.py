@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from torch_kernels import _gpu
-from torch_kernels.ops._operands import ceil_div, tma_can_address
+from torch_kernels.ops._core._operands import ceil_div, tma_can_address
 from torch_kernels.triton._attention_kernels import (
     forward,
     key_value_gradients,

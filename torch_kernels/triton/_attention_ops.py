@@ -7,28 +7,28 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKeySet
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_kernels import _gpu
-from torch_kernels.ops import _attention_rows as native
+from torch_kernels._torch_compat import DispatchKeySet
 from torch_kernels.ops import backends
-from torch_kernels.ops._attention import (
-    Call,
-    attend,
-    check_attention,
-    empty_heads,
-)
-from torch_kernels.ops._attention_fallback import attend_fused
-from torch_kernels.ops._autograd import (
+from torch_kernels.ops._core._autograd import (
     Derivative,
     Gradients,
     differentiate_reference,
     is_transformed,
 )
-from torch_kernels.ops._operands import typical
-from torch_kernels.ops._registration import Cast, register
-from torch_kernels.ops._row import JitRow
+from torch_kernels.ops._core._operands import typical
+from torch_kernels.ops._core._registration import Cast, register
+from torch_kernels.ops._core._row import JitRow
+from torch_kernels.ops.attention import _rows as native
+from torch_kernels.ops.attention._fallback import attend_fused
+from torch_kernels.ops.attention._meaning import (
+    Call,
+    attend,
+    check_attention,
+    empty_heads,
+)
 from torch_kernels.triton._attention_tiles import AttentionConfigs, choose_configs
 from torch_kernels.triton._define import triton_op
 

@@ -14,8 +14,8 @@ import triton
 from torch_kernels._files import write_file
 from torch_kernels._gpu import Gpu
 from torch_kernels.benchmark import Replay, race
-from torch_kernels.ops._operands import is_column_major, tma_can_address
-from torch_kernels.ops._product import Product
+from torch_kernels.ops._core._operands import is_column_major, tma_can_address
+from torch_kernels.ops.gemm._product import Product
 from torch_kernels.triton._gemm import launch_gemm
 from torch_kernels.triton._gemm_kernels import persistent_gemm, plain_gemm
 from torch_kernels.triton._gemm_tiles import GemmConfig, choose_config, list_configs

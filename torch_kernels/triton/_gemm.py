@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from torch_kernels import _gpu
-from torch_kernels.ops._operands import as_stored, ceil_div, tma_can_address
-from torch_kernels.ops._product import Product
+from torch_kernels.ops._core._operands import as_stored, ceil_div, tma_can_address
+from torch_kernels.ops.gemm._product import Product
 from torch_kernels.triton._gemm_kernels import persistent_gemm, plain_gemm
 from torch_kernels.triton._gemm_tiles import GemmConfig
 from torch_kernels.triton._launch import Tiled, wrap_triton

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from torch_kernels import _gpu
-from torch_kernels.ops._product import describe_product
 from torch_kernels.ops.backends import HAS_TRITON
-from torch_kernels.ops.gemm import register_backend
+from torch_kernels.ops.gemm._product import describe_product
+from torch_kernels.ops.gemm.matmul import register_backend
 from torch_kernels.triton._define import triton_op
 from torch_kernels.triton._gemm_tiles import choose_config
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 
 from torch_kernels._gpu import HOPPER, Gpu
-from torch_kernels.ops._operands import ceil_div, typical
-from torch_kernels.ops._product import Product
+from torch_kernels.ops._core._operands import ceil_div, typical
+from torch_kernels.ops.gemm._product import Product
 
 
 class GemmConfig(NamedTuple):

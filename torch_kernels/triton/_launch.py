@@ -9,7 +9,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from torch_kernels import _gpu
-from torch_kernels.ops._operands import is_real
+from torch_kernels.ops._core._operands import is_real
 from torch_kernels.ops.backends import TRITON_IS_INTERPRETED
 
 

@@ -1,11 +1,12 @@
 """Takes PyTorch models into TVM. Running a saved one needs nothing from here."""
 
-from tvm_bridge._targets import resolve_target
 from tvm_bridge.importing._compile import compile
 from tvm_bridge.importing._convert import convert_to_relax
 from tvm_bridge.importing._lowering import lower
 from tvm_bridge.importing._pretrained import load_pytorch_model
-from tvm_bridge.importing._schedules import schedule_by_default
+from tvm_bridge.importing._tune import run_auto_scheduler
+from tvm_bridge.runtime._targets import resolve_target
+from tvm_bridge.schedules._default import schedule_by_default
 
 __all__ = [
     "compile",
@@ -13,5 +14,6 @@ __all__ = [
     "load_pytorch_model",
     "lower",
     "resolve_target",
+    "run_auto_scheduler",
     "schedule_by_default",
 ]

@@ -7,21 +7,21 @@ from typing import Any
 import torch
 import tvm
 from torch import Tensor
-from torch.utils import _pytree as pytree
 from tvm import relax
 from tvm.relax.backend.cpu_generic import pipeline as cpu_pipeline
 from tvm.relax.backend.cuda import pipeline as cuda_pipeline
 from tvm.target import Target
 
-from tvm_bridge._saved import CompiledModel
-from tvm_bridge._targets import TargetLike, exact_cuda_math, machine_for, resolve_target
+from torch_kernels._torch_compat import TreeSpec, tree_leaves
 from tvm_bridge.importing._convert import Params, import_program, trace
 from tvm_bridge.importing._interface import signature_of
 from tvm_bridge.importing._kernels import kernels_of
 from tvm_bridge.importing._lowering import lower
 from tvm_bridge.importing._our_ops import LIBRARY_PREFIX
-from tvm_bridge.importing._schedules import schedule_by_default
 from tvm_bridge.loops._build import PIPELINE
+from tvm_bridge.runtime._saved import CompiledModel
+from tvm_bridge.runtime._targets import TargetLike, exact_cuda_math, machine_for, resolve_target
+from tvm_bridge.schedules._default import schedule_by_default
 
 
 def compile(
@@ -95,5 +95,5 @@ def _calls_our_kernels(mod: tvm.IRModule) -> bool:
     return any(name.startswith(LIBRARY_PREFIX) for name in names)
 
 
-def _rebuild(spec: pytree.TreeSpec, outputs: Any) -> Any:
-    return spec.unflatten(pytree.tree_leaves(outputs))
+def _rebuild(spec: TreeSpec, outputs: Any) -> Any:
+    return spec.unflatten(tree_leaves(outputs))

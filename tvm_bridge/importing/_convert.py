@@ -11,8 +11,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from tvm import relax
 
-from torch_kernels.rewrite._exporting import rewritten
-from tvm_bridge._tensors import to_tvm
+from torch_kernels.rewrite.export._program import rewritten
 from tvm_bridge.importing._export import export, is_proven
 from tvm_bridge.importing._interface import INTERFACE, describe_interface
 from tvm_bridge.importing._kernels import Kernels
@@ -25,6 +24,7 @@ from tvm_bridge.importing._our_ops import (
 )
 from tvm_bridge.importing._translation import translate
 from tvm_bridge.importing.decompositions import decompose, expand_our_composites
+from tvm_bridge.runtime._tensors import to_tvm
 
 Params = dict[str, tvm.runtime.Tensor]
 

@@ -12,11 +12,11 @@ import tvm
 from torch import Tensor, fx
 from tvm import relax, te, tirx
 
-from tvm_bridge._checks import RAISE_REPORTED
-from tvm_bridge._scalars import convert
-from tvm_bridge._tensors import to_tvm
 from tvm_bridge.importing._float8 import FLOAT8, from_float8, to_float8
-from tvm_bridge.loops._errors import REPORTED_BITS, Site
+from tvm_bridge.loops.codegen._scalars import convert
+from tvm_bridge.runtime._checks import RAISE_REPORTED
+from tvm_bridge.runtime._errors import REPORTED_BITS, Site
+from tvm_bridge.runtime._tensors import to_tvm
 
 # A float32 sum of more terms than this would lose the later ones.
 _LONGEST_FLOAT32_SUM = 2**14

@@ -9,9 +9,9 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor, fx
-from torch._dynamo.exc import UserError, UserErrorType
 from torch.export import ExportedProgram
-from torch.utils._sympy.functions import Max, Min
+
+from torch_kernels._torch_compat import SymbolicMax, SymbolicMin, UserError, UserErrorType
 
 aten = torch.ops.aten
 
@@ -47,5 +47,5 @@ def _always_holds(condition: Any) -> bool:
     value = condition.meta["val"] if isinstance(condition, fx.Node) else condition
     if isinstance(value, bool):
         return value
-    expression = value.node.expr.replace(Min, sympy.Min).replace(Max, sympy.Max)
+    expression = value.node.expr.replace(SymbolicMin, sympy.Min).replace(SymbolicMax, sympy.Max)
     return sympy.simplify(expression) is sympy.true

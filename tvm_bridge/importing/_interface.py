@@ -10,7 +10,8 @@ from torch import fx
 from torch.export import ExportedProgram
 from tvm import relax
 
-from tvm_bridge._signature import TENSOR, Input, Signature, Structure
+from torch_kernels._torch_compat import tree_leaves
+from tvm_bridge.runtime._signature import TENSOR, Input, Signature, Structure
 
 # An attribute of `main`, with the ranges of its sizes and the structure of its outputs as JSON.
 INTERFACE = "torch_kernels.interface"
@@ -64,7 +65,7 @@ def _structure_of_value(value: Any) -> Structure:
     if isinstance(value, list):
         return {"list": list(map(_structure_of_value, value))}
     # A named tuple, or any other class that is registered as a pytree.
-    children = torch.utils._pytree.tree_leaves(value, is_leaf=lambda child: child is not value)
+    children = tree_leaves(value, is_leaf=lambda child: child is not value)
     return {"tuple": list(map(_structure_of_value, children))}
 
 

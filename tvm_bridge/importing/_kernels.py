@@ -6,7 +6,7 @@ import os
 from tvm.target import Target
 
 from torch_kernels._gpu import HOPPER
-from tvm_bridge._machine import compute_capability
+from tvm_bridge.runtime._machine import compute_capability
 
 OLDEST_ARCH = 80
 

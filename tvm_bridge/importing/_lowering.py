@@ -7,12 +7,12 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
-from tvm_bridge._targets import TargetLike, resolve_target
 from tvm_bridge.importing._convert import MAINS
 from tvm_bridge.importing._kernels import Kernels, kernels_of
-from tvm_bridge.importing._plain_sizes import prepare_search_for_reshapes
-from tvm_bridge.importing._schedules import is_scheduled
 from tvm_bridge.loops._inline import choose_forms, fold_constants_but_kernels
+from tvm_bridge.runtime._targets import TargetLike, resolve_target
+from tvm_bridge.schedules._default import is_scheduled
+from tvm_bridge.schedules._plain_sizes import prepare_search_for_reshapes
 
 # An attribute of `main`, with the kind of target that it was lowered for.
 _LOWERED_FOR = "torch_kernels.lowered_for"

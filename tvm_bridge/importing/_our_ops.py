@@ -7,9 +7,9 @@ import torch
 from torch import fx
 
 from torch_kernels._gpu import HOPPER
-from torch_kernels.ops._registration import ROWS
-from torch_kernels.ops._row import JitRow, NativeRow
-from torch_kernels.ops._support import Backend, Operand, for_call, may_export
+from torch_kernels.ops._core._registration import ROWS
+from torch_kernels.ops._core._row import JitRow, NativeRow
+from torch_kernels.ops._core._support import Backend, Operand, for_call, may_export
 from tvm_bridge.importing._kernels import OLDEST_ARCH, Kernels
 
 # Of the packed functions that the native library registers.

@@ -11,16 +11,16 @@ import torch
 import tvm
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils import _pytree as pytree
 from tvm import relax, tirx
 
-from torch_kernels.ops._registration import ROWS
-from tvm_bridge._checks import register_checks
+from torch_kernels._torch_compat import tree_leaves
+from torch_kernels.ops._core._registration import ROWS
 from tvm_bridge.importing._emitter import Emitter, describe, dtype_name, dtype_of, is_empty
 from tvm_bridge.importing._float8 import FLOAT8
 from tvm_bridge.importing._our_ops import LIBRARY_PREFIX, all_arguments, op_name
 from tvm_bridge.importing.primitives import primitive_for
 from tvm_bridge.loops._inline import inline
+from tvm_bridge.runtime._checks import register_checks
 
 aten = torch.ops.aten
 
@@ -53,7 +53,7 @@ def _is_supported(node: fx.Node) -> bool:
     traced = node.meta.get("val")
     if node.target is operator.getitem:
         return True
-    if free_unbacked_symbols([x for x in pytree.tree_leaves(traced) if x is not None]):
+    if free_unbacked_symbols([x for x in tree_leaves(traced) if x is not None]):
         return False  # A size or a number that depends on data.
     if isinstance(traced, _NUMBERS) or node.target in ROWS or hasattr(node.target, "python_kernel"):
         return True

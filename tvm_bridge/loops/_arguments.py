@@ -159,6 +159,8 @@ def _classify(kernel: str, name: str, value: Any) -> Any:
 
 
 def _check_tensor(kernel: str, name: str, value: Any, torch: Any) -> None:
+    from torch_kernels._torch_compat import is_functorch_wrapped_tensor, is_jit_tracing
+
     if value.is_nested or value.layout != torch.strided or not (value.is_cuda or value.is_cpu):
         kind = "nested" if value.is_nested else value.layout
         raise ValueError(
@@ -170,7 +172,7 @@ def _check_tensor(kernel: str, name: str, value: Any, torch: Any) -> None:
             f"{kernel}: {name} requires a gradient, which a plain call would lose. Use as_op "
             "with a backward, or call it under torch.no_grad()."
         )
-    if torch._C._functorch.is_functorch_wrapped_tensor(value) or torch._C._is_tracing():
+    if is_functorch_wrapped_tensor(value) or is_jit_tracing():
         raise RuntimeError(
             f"{kernel}: torch.vmap, torch.func and torch.jit.trace cannot see a plain call. Use "
             "as_op."

@@ -9,12 +9,12 @@ from tvm.ir import PointerType, PrimType
 from tvm.target import Target
 from tvm.tirx import compilation_pipeline
 
-from tvm_bridge._targets import exact_cuda_math
-from tvm_bridge.loops._arithmetic import DTYPES, number, storage_of
 from tvm_bridge.loops._compiled import Workspace
-from tvm_bridge.loops._emit import emit, identifier
 from tvm_bridge.loops._expressions import RESIDUAL, size
 from tvm_bridge.loops._statements import SCRATCH, Program, loads_in, residuals_in, scalar, stores_in
+from tvm_bridge.loops.codegen._arithmetic import DTYPES, number, storage_of
+from tvm_bridge.loops.codegen._emit import emit, identifier
+from tvm_bridge.runtime._targets import exact_cuda_math
 
 # The name of a pipeline that lowers our functions in our way, and all others in TVM's.
 PIPELINE = "tvm_bridge.loops"

@@ -15,8 +15,8 @@ from typing import Any
 
 import tvm
 
-from tvm_bridge._machine import Machine
-from tvm_bridge._saved import open_library, write_library
+from tvm_bridge.runtime._machine import Machine
+from tvm_bridge.runtime._saved import open_library, write_library
 
 VARIABLE = "TORCH_KERNELS_CACHE_DIR"
 
@@ -34,7 +34,7 @@ def cache_folder() -> Path:
 @functools.cache
 def _compiler_digest() -> str:
     """Any change to this package may change the code that it generates."""
-    files = sorted(Path(__file__).parent.glob("*.py"))
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 

@@ -13,14 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from tvm_bridge._machine import Machine
-from tvm_bridge._saved import KERNEL_FORMAT_VERSION, write_library
-from tvm_bridge._threads import guard_later_forks
 from tvm_bridge.loops._arguments import CPU, Array, Call, describe_call
-from tvm_bridge.loops._bounds import LIMITS, Contract, Verdict
-from tvm_bridge.loops._errors import Site, read_report
 from tvm_bridge.loops._expressions import Expr
 from tvm_bridge.loops._statements import Parameter
+from tvm_bridge.loops.analysis._bounds import LIMITS, Contract, Verdict
+from tvm_bridge.runtime._errors import Site, read_report
+from tvm_bridge.runtime._machine import Machine
+from tvm_bridge.runtime._saved import KERNEL_FORMAT_VERSION, write_library
+from tvm_bridge.runtime._threads import guard_later_forks
 
 _REMEMBERED_SHAPES = 1024
 _NULL = ctypes.c_void_p()
@@ -211,7 +211,7 @@ def is_captured(call: Call) -> bool:
 def on_stream(call: Call) -> contextlib.AbstractContextManager[None]:
     if call.device == CPU:
         return contextlib.nullcontext()
-    from tvm_bridge._tensors import on_current_stream
+    from tvm_bridge.runtime._tensors import on_current_stream
 
     return on_current_stream(sys.modules["torch"].device(*call.device))
 

@@ -9,7 +9,6 @@ import tvm
 from tvm import relax, s_tir, tirx
 from tvm.target import Target
 
-from tvm_bridge.loops._arithmetic import DTYPES, number
 from tvm_bridge.loops._build import (
     function_name,
     index_type,
@@ -17,15 +16,16 @@ from tvm_bridge.loops._build import (
     pointer_type,
     scratch_words,
 )
-from tvm_bridge.loops._emit import emit, identifier
-from tvm_bridge.loops._errors import KernelError, Site
 from tvm_bridge.loops._expressions import RESIDUAL, ZERO, Type, constant, counter, load, size
-from tvm_bridge.loops._gpu import schedule_for_gpu
-from tvm_bridge.loops._hints import Hints
 from tvm_bridge.loops._op import KernelOp, is_overwritten
-from tvm_bridge.loops._parse import element_type
 from tvm_bridge.loops._statements import SCRATCH, Block, Parameter, Program, Store, as_loops, scalar
 from tvm_bridge.loops._variant import Variant
+from tvm_bridge.loops.codegen._arithmetic import DTYPES, number
+from tvm_bridge.loops.codegen._emit import emit, identifier
+from tvm_bridge.loops.codegen._gpu import schedule_for_gpu
+from tvm_bridge.loops.frontend._hints import Hints
+from tvm_bridge.loops.frontend._parse import element_type
+from tvm_bridge.runtime._errors import KernelError, Site
 
 # A module is imported for any target. So the CPU's function holds the GPU's, or why there is none.
 _FOR_GPU = "torch_kernels.for_gpu"

@@ -16,17 +16,17 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 from tvm.target import Target
 
-from tvm_bridge._machine import gpu_architecture
-from tvm_bridge._targets import TargetLike, resolve_target
 from tvm_bridge.loops._arguments import CPU, Call, describe_call
 from tvm_bridge.loops._build import build, device_of
 from tvm_bridge.loops._compiled import bind, is_captured, shapes_and_scalars
-from tvm_bridge.loops._errors import KernelError
-from tvm_bridge.loops._hints import Annotated, Settings
-from tvm_bridge.loops._source import UNDEFINED, Source
 from tvm_bridge.loops._statements import Parameter
-from tvm_bridge.loops._variables import Variables
 from tvm_bridge.loops._variant import Pass, Variant
+from tvm_bridge.loops.frontend._hints import Annotated, Settings
+from tvm_bridge.loops.frontend._source import UNDEFINED, Source
+from tvm_bridge.loops.frontend._variables import Variables
+from tvm_bridge.runtime._errors import KernelError
+from tvm_bridge.runtime._machine import gpu_architecture
+from tvm_bridge.runtime._targets import TargetLike, resolve_target
 
 if TYPE_CHECKING:
     from torch_kernels.benchmark import Roofline

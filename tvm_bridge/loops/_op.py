@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from tvm_bridge._torch_op import output_functions, qualified_name, register_op
 from tvm_bridge.loops._compiled import shapes_and_scalars, values_of
 from tvm_bridge.loops._expressions import Expr, evaluate
 from tvm_bridge.loops._statements import Block, Loop, Store, loads_in, stores_in
 from tvm_bridge.loops._variant import Variant
+from tvm_bridge.runtime._torch_op import output_functions, qualified_name, register_op
 
 if TYPE_CHECKING:
     from tvm_bridge.loops._kernel import Kernel

@@ -14,8 +14,6 @@ from torch_kernels.benchmark import BenchmarkEntry, BenchmarkReport, Roofline, m
 from tvm_bridge.loops._arguments import CPU, Call
 from tvm_bridge.loops._compiled import shapes_and_scalars, values_of
 from tvm_bridge.loops._expressions import Expr, Type, conjuncts, constant, evaluate, less
-from tvm_bridge.loops._registers import Registers
-from tvm_bridge.loops._solver import Interval, interval
 from tvm_bridge.loops._statements import (
     Program,
     Store,
@@ -28,6 +26,8 @@ from tvm_bridge.loops._statements import (
 )
 from tvm_bridge.loops._timing import Run, race_runs
 from tvm_bridge.loops._variant import Variant
+from tvm_bridge.loops.analysis._solver import Interval, interval
+from tvm_bridge.loops.codegen._registers import Registers
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "floordiv", "mod", "min", "max", "call")
 # The most iterations whose conditions are evaluated one by one.

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import UnionType
 from typing import TypeAlias
 
-from tvm_bridge.loops._errors import Site
 from tvm_bridge.loops._expressions import RESIDUAL, Expr, Type, less, negation, substitute
+from tvm_bridge.runtime._errors import Site
 
 # A kernel's own tensor of 64-bit words. The first reports an error; others pass locals on.
 SCRATCH = "_scratch"

@@ -14,20 +14,20 @@ from torch import Tensor
 from tvm import te, tirx
 from tvm.target import Target
 
-from tvm_bridge._targets import exact_cuda_math
-from tvm_bridge._tensors import to_torch, to_tvm
-from tvm_bridge.importing import schedule_by_default
 from tvm_bridge.loops._arguments import Array, Call
-from tvm_bridge.loops._arithmetic import storage_of
 from tvm_bridge.loops._cache import cache_folder
 from tvm_bridge.loops._compiled import on_stream, shapes_and_scalars
 from tvm_bridge.loops._expressions import constant
 from tvm_bridge.loops._profile import integer_inputs
-from tvm_bridge.loops._registers import Registers
 from tvm_bridge.loops._statements import scalar, substitute_in
-from tvm_bridge.loops._tensor_expressions import NotExpressibleError, TensorExpressions
 from tvm_bridge.loops._timing import Run, on_copies, race_runs
 from tvm_bridge.loops._variant import Variant
+from tvm_bridge.loops.codegen._arithmetic import storage_of
+from tvm_bridge.loops.codegen._registers import Registers
+from tvm_bridge.loops.codegen._tensor_expressions import NotExpressibleError, TensorExpressions
+from tvm_bridge.runtime._targets import exact_cuda_math
+from tvm_bridge.runtime._tensors import to_torch, to_tvm
+from tvm_bridge.schedules._default import schedule_by_default
 from tvm_bridge.schedules._matmul import check_sizes
 from tvm_bridge.tuning._log import TuningLog
 from tvm_bridge.tuning._tasks import Task, fingerprint

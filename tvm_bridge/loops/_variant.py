@@ -11,9 +11,7 @@ import tvm
 import tvm_ffi
 from tvm.target import Target
 
-from tvm_bridge._targets import machine_for
 from tvm_bridge.loops import _cache
-from tvm_bridge.loops._bounds import Contract, contract_of
 from tvm_bridge.loops._build import (
     FUNCTIONS,
     build,
@@ -24,11 +22,13 @@ from tvm_bridge.loops._build import (
     workspace_of,
 )
 from tvm_bridge.loops._compiled import CompiledKernel, Interface, Judge, Workspace
-from tvm_bridge.loops._hints import Settings
-from tvm_bridge.loops._parse import parse
-from tvm_bridge.loops._schedule import schedule, with_nests
-from tvm_bridge.loops._source import Source
 from tvm_bridge.loops._statements import Parameter, Program, residuals_in
+from tvm_bridge.loops.analysis._bounds import Contract, contract_of
+from tvm_bridge.loops.codegen._schedule import schedule, with_nests
+from tvm_bridge.loops.frontend._hints import Settings
+from tvm_bridge.loops.frontend._parse import parse
+from tvm_bridge.loops.frontend._source import Source
+from tvm_bridge.runtime._targets import machine_for
 
 Pass = Callable[[tvm.IRModule], tvm.IRModule]
 

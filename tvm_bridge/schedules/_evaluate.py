@@ -11,7 +11,7 @@ from tvm.s_tir.meta_schedule.arg_info import ArgInfo
 from tvm.target import Target
 
 from torch_kernels.benchmark import TimingResult, benchmark_function
-from tvm_bridge._targets import TargetLike, exact_cuda_math, resolve_target
+from tvm_bridge.runtime._targets import TargetLike, exact_cuda_math, resolve_target
 from tvm_bridge.schedules._matmul import check_sizes
 
 # Elements after C, which show a tile that was written past its end.

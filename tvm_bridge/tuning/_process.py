@@ -10,7 +10,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from tvm_bridge._targets import EXACT_CUDA_MATH
+from tvm_bridge.runtime._targets import EXACT_CUDA_MATH
 
 _PROGRAM = Path(__file__).with_name("_worker.py")
 _START_SECONDS = 120

@@ -1,6 +1,6 @@
 // The part of ONNX Runtime's C API that we use, at version 28, which every later release serves.
 //
-// It is declared here because no wheel has the header. tests/test_ort_abi.py checks it
+// It is declared here because no wheel has the header. tests/ort/test_ort_abi.py checks it
 // against the real onnxruntime_c_api.h.
 #pragma once
 

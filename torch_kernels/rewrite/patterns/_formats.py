@@ -1,12 +1,12 @@
 """The memory formats of images, which later ops pass on to their own results."""
 
 import torch
-from torch._prims_common import suggest_memory_format
 from torch.fx import Node
 
-from torch_kernels.rewrite._graph import Graph
-from torch_kernels.rewrite._layout import same_strides
-from torch_kernels.rewrite._nodes import aten, equal, rank, shape, value
+from torch_kernels._torch_compat import suggest_memory_format
+from torch_kernels.rewrite.graph._graph import Graph
+from torch_kernels.rewrite.graph._layout import same_strides
+from torch_kernels.rewrite.graph._nodes import aten, equal, rank, shape, value
 
 
 def is_channels_last(node: Node) -> bool:

@@ -3,8 +3,8 @@
 import torch
 from torch.fx import Node
 
-from torch_kernels.rewrite._graph import Graph
-from torch_kernels.rewrite._nodes import RESHAPES, aten, calls, dtype, is_cast, ours, value
+from torch_kernels.rewrite.graph._graph import Graph
+from torch_kernels.rewrite.graph._nodes import RESHAPES, aten, calls, dtype, is_cast, ours, value
 
 _LOWERED_BY_AUTOCAST = (
     aten.linear,

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from torch_kernels.rewrite._nodes import (
+from torch_kernels.rewrite.graph._nodes import (
     arguments,
     aten,
     before_casts,

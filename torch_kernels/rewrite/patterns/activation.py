@@ -9,8 +9,8 @@ from torch.fx import Node
 
 from torch_kernels.ops.activation import GELU, GELU_TANH, RELU, SILU
 from torch_kernels.rewrite._finding import Declined
-from torch_kernels.rewrite._graph import Graph
-from torch_kernels.rewrite._nodes import (
+from torch_kernels.rewrite.graph._graph import Graph
+from torch_kernels.rewrite.graph._nodes import (
     arguments,
     aten,
     calls,

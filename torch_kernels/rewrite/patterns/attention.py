@@ -9,11 +9,11 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_kn
 from torch.nn.attention import SDPBackend
 
 from torch_kernels._gpu import HOPPER
-from torch_kernels.ops import _support
-from torch_kernels.ops._attention import UNLIMITED, Call
+from torch_kernels.ops._core import _support
+from torch_kernels.ops.attention._meaning import UNLIMITED, Call
 from torch_kernels.rewrite._finding import Declined
-from torch_kernels.rewrite._graph import Graph
-from torch_kernels.rewrite._nodes import (
+from torch_kernels.rewrite.graph._graph import Graph
+from torch_kernels.rewrite.graph._nodes import (
     RESHAPES,
     arguments,
     aten,

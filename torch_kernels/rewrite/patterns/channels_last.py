@@ -8,9 +8,9 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from torch_kernels.rewrite._effects import is_pure, is_random
-from torch_kernels.rewrite._graph import Graph
-from torch_kernels.rewrite._nodes import (
+from torch_kernels.rewrite.graph._effects import is_pure, is_random
+from torch_kernels.rewrite.graph._graph import Graph
+from torch_kernels.rewrite.graph._nodes import (
     aten,
     calls,
     dtype,

@@ -6,13 +6,13 @@ Only for inference. Our op's gradients are PyTorch's, and Inductor fuses more ar
 from typing import Any, NamedTuple
 
 import torch
-from torch._prims_common import suggest_memory_format
 from torch.fx import Node
 
+from torch_kernels._torch_compat import suggest_memory_format
 from torch_kernels.ops.activation import NONE
 from torch_kernels.rewrite._finding import Declined
-from torch_kernels.rewrite._graph import Graph
-from torch_kernels.rewrite._nodes import (
+from torch_kernels.rewrite.graph._graph import Graph
+from torch_kernels.rewrite.graph._nodes import (
     aten,
     both_orders,
     calls,

@@ -6,8 +6,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_kernels.ops.activation import NONE, activate
 from torch_kernels.rewrite._finding import Declined
-from torch_kernels.rewrite._graph import Graph
-from torch_kernels.rewrite._nodes import (
+from torch_kernels.rewrite._target import HALVES
+from torch_kernels.rewrite.graph._graph import Graph
+from torch_kernels.rewrite.graph._nodes import (
     arguments,
     aten,
     calls,
@@ -19,7 +20,6 @@ from torch_kernels.rewrite._nodes import (
     shape,
     value,
 )
-from torch_kernels.rewrite._target import HALVES
 from torch_kernels.rewrite.patterns.linear import Layer, check_unquantised, layer_of, stock_layer
 
 _OUTPUT_DTYPES = (*HALVES, torch.float32)

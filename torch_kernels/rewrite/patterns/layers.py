@@ -3,8 +3,8 @@
 from torch.fx import Node
 
 from torch_kernels.ops.activation import NONE
-from torch_kernels.rewrite._graph import Graph
-from torch_kernels.rewrite._nodes import (
+from torch_kernels.rewrite.graph._graph import Graph
+from torch_kernels.rewrite.graph._nodes import (
     aten,
     both_orders,
     columns_of,

@@ -6,8 +6,9 @@ from torch.fx import Node
 
 from torch_kernels.ops.activation import NONE
 from torch_kernels.rewrite._finding import Declined
-from torch_kernels.rewrite._graph import Graph
-from torch_kernels.rewrite._nodes import (
+from torch_kernels.rewrite._target import FLOATS
+from torch_kernels.rewrite.graph._graph import Graph
+from torch_kernels.rewrite.graph._nodes import (
     RESHAPES,
     arguments,
     aten,
@@ -28,7 +29,6 @@ from torch_kernels.rewrite._nodes import (
     sole_user,
     source,
 )
-from torch_kernels.rewrite._target import FLOATS
 from torch_kernels.rewrite.patterns.activation import activation_of
 
 _DEQUANTISATION_STEPS = 6

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from torch_kernels.ops._cross_entropy import NO_REDUCTION
+from torch_kernels.ops.loss._cross_entropy import NO_REDUCTION
 from torch_kernels.rewrite._finding import Declined
-from torch_kernels.rewrite._graph import Graph
-from torch_kernels.rewrite._nodes import (
+from torch_kernels.rewrite.graph._graph import Graph
+from torch_kernels.rewrite.graph._nodes import (
     RESHAPES,
     aten,
     before_casts,

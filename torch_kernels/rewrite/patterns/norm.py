@@ -6,8 +6,8 @@ import torch
 from torch.fx import Node
 
 from torch_kernels.rewrite._finding import Declined
-from torch_kernels.rewrite._graph import Graph
-from torch_kernels.rewrite._nodes import (
+from torch_kernels.rewrite.graph._graph import Graph
+from torch_kernels.rewrite.graph._nodes import (
     arguments,
     aten,
     before_casts,

@@ -4,9 +4,9 @@ import warnings
 from typing import Any
 
 import torch
-from torch._decomp import get_decompositions
 from torch.export import ExportedProgram
 
+from torch_kernels._torch_compat import DispatchKey, get_decompositions
 from tvm_bridge.importing.decompositions import (
     _layers,
     _resampling,
@@ -18,7 +18,7 @@ from tvm_bridge.importing.primitives import primitive_for
 
 aten = torch.ops.aten
 
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_COMPOSITE = DispatchKey.CompositeImplicitAutograd
 
 # PyTorch has a decomposition of each, which export does not use by default.
 _ALSO_PYTORCHS = [

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp.decompositions import upsample_compute_output_size
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from torch_kernels._torch_compat import upsample_compute_output_size
 from tvm_bridge.importing.decompositions._spellings import widened
 
 aten = torch.ops.aten

@@ -48,7 +48,7 @@ def _bucketize(
     return (~is_before).sum(-1, dtype=torch.int32 if out_int32 else torch.int64)
 
 
-def _copy(x: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+def _copy(x: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
     return aten.expand_copy(source.to(x.dtype), x.shape)
 
 

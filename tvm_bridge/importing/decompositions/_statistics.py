@@ -15,7 +15,7 @@ aten = torch.ops.aten
 
 def _any(x: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Tensor:
     dtype, hits = torch.uint8 if x.dtype == torch.uint8 else torch.bool, x.bool().int()
-    dims = list(range(x.dim())) if dim is None else [dim] if isinstance(dim, int) else dim
+    dims = list(range(x.dim())) if dim is None else [dim] if isinstance(dim, int) else list(dim)
     if dims:
         hits = hits.amax(dims, keepdim) if x.numel() else hits.sum(dims, keepdim)
     return hits.bool().to(dtype)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from tvm import tirx
 
-from tvm_bridge._scalars import convert
 from tvm_bridge.importing._emitter import Emitter, broadcast, dtype_of, index, is_empty, shape_of
+from tvm_bridge.loops.codegen._scalars import convert
 
 aten = torch.ops.aten
 

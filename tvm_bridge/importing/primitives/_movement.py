@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from tvm import relax, tirx
 
-from tvm_bridge._scalars import convert, multiply
 from tvm_bridge.importing._emitter import (
     Emitter,
     accumulator,
@@ -19,7 +18,8 @@ from tvm_bridge.importing._emitter import (
     is_empty,
     shape_of,
 )
-from tvm_bridge.loops._arithmetic import number
+from tvm_bridge.loops.codegen._arithmetic import number
+from tvm_bridge.loops.codegen._scalars import convert, multiply
 
 aten = torch.ops.aten
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from tvm import relax, tirx
 
-from tvm_bridge._scalars import is_float, is_nan, less, like, negate
 from tvm_bridge.importing._emitter import Emitter, dtype_name, shape_of
+from tvm_bridge.loops.codegen._scalars import is_float, is_nan, less, like, negate
 
 aten = torch.ops.aten
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, fx
 from tvm import relax, te, tirx
 
-from tvm_bridge import _scalars as scalars
-from tvm_bridge._scalars import convert, is_float, like
 from tvm_bridge.importing._emitter import Emitter, accumulator, broadcast, dtype_name, dtype_of
-from tvm_bridge.loops._arithmetic import number
+from tvm_bridge.loops.codegen import _scalars as scalars
+from tvm_bridge.loops.codegen._arithmetic import number
+from tvm_bridge.loops.codegen._scalars import convert, is_float, like
 
 aten = torch.ops.aten
 

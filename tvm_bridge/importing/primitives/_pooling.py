@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from tvm import te, tirx
 
-from tvm_bridge._scalars import convert, divide, like, maximum
 from tvm_bridge.importing._emitter import Emitter, dtype_of, index, shape_of
+from tvm_bridge.loops.codegen._scalars import convert, divide, like, maximum
 
 aten = torch.ops.aten
 
@@ -61,7 +61,8 @@ def _reduce(
     emit: Emitter, out: Tensor, x: Any, windows: _Windows, combine: Any, neutral: float
 ) -> Any:
     def element(at: list[Any], x: Any, *counts: Any) -> Any:
-        axes, inside = [], []
+        axes: list[Any] = []
+        inside = []
         for dim, (window, count) in enumerate(zip(windows, counts, strict=True), -len(windows)):
             length = x.shape[dim]
             axes.append(te.reduce_axis((index(0), window.steps(length, count)), f"k{len(axes)}"))

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from tvm import relax
 
-from tvm_bridge._scalars import like, multiply
 from tvm_bridge.importing._emitter import Emitter, accumulator, dtype_of, is_empty, shape_of
 from tvm_bridge.importing.primitives._pooling import per_dimension
+from tvm_bridge.loops.codegen._scalars import like, multiply
 
 aten = torch.ops.aten
 

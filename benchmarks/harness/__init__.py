@@ -1,0 +1,1 @@
+"""Races those cases."""

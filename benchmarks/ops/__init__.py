@@ -1,0 +1,1 @@
+"""The cases of single ops and layers."""

@@ -1,0 +1,1 @@
+"""The models that are raced in ONNX Runtime and TVM."""

@@ -1,0 +1,78 @@
+"""Generated programs give what Python gives, on every schedule."""
+
+import contextlib
+import os
+
+import numpy as np
+import pytest
+
+from tests.support.loop_kernels import cache_folder, copies, define, run_on, simulated_gpu  # noqa: F401
+from tests.support.random_kernels import Generator
+from tvm_bridge import KernelError, kernel, optimize_hint
+
+# For a longer search: TORCH_KERNELS_SEEDS=2000 pytest tests/loops/test_loops_properties.py
+SEEDS = int(os.environ.get("TORCH_KERNELS_SEEDS", "40"))
+CALLS = 4
+
+
+class Elements:
+    """An array whose elements are Python's numbers, which raise when divided by zero."""
+
+    def __init__(self, array):
+        self.array, self.shape = array, array.shape
+
+    def __len__(self):
+        return len(self.array)
+
+    def __getitem__(self, index):
+        return self.array[index].item()
+
+    def __setitem__(self, index, value):
+        self.array[index] = value
+
+
+def compile_program(generator, path, args, prepare):
+    function = define(path, generator.text)
+    # A hint may be refused. One that is accepted must not change the result.
+    with contextlib.suppress(KernelError):
+        hinted = kernel(optimize_hint(generator.hints)(function))
+        hinted.source(*args, tir=True)
+        return function, prepare(hinted)
+    return function, prepare(kernel(function))
+
+
+def check(seed, path, device, prepare):
+    generator = Generator(seed)
+    calls = [generator.arguments() for _ in range(CALLS)]
+    print(generator.hints, generator.text, sep="\n")
+    function, run = compile_program(generator, path, calls[0], lambda x: prepare(x, calls[0]))
+    for args in calls:
+        expected = copies(args)
+        try:
+            function(*(Elements(x) if isinstance(x, np.ndarray) else x for x in expected))
+        except (IndexError, ZeroDivisionError):
+            # Of several errors, any may be the one reported.
+            with pytest.raises((IndexError, ZeroDivisionError), match=f"{path}:"):
+                run_on(device, run, *args)
+        else:
+            for found, wanted in zip(run_on(device, run, *args), expected, strict=True):
+                np.testing.assert_array_equal(found, wanted)
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_on_the_cpu(seed, tmp_path):
+    check(seed, tmp_path / "program.py", "cpu", lambda compiled, args: compiled)
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_the_gpus_threads_one_by_one(seed, tmp_path):
+    def prepare(compiled, args):
+        return simulated_gpu(compiled, *args, backwards=seed % 4 > 0)
+
+    check(10_000 + seed, tmp_path / "program.py", "cpu", prepare)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(12))
+def test_on_the_gpu(seed, tmp_path):
+    check(10_000 + seed, tmp_path / "program.py", "cuda", lambda compiled, args: compiled)

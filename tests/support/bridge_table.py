@@ -1,0 +1,123 @@
+"""What the ONNX Runtime and TVM bridges make of the op table."""
+
+import torch
+
+from tests.op_table import (
+    OPS,
+    Case,
+    attention,
+    batch_norm,
+    convolution,
+    fp8,
+    grouped,
+    layers,
+    norms,
+    rope,
+)
+from tests.support.differentiation import as_tuple
+from torch_kernels.ops._core._registration import ROWS
+
+OPS_BY_NAME = {op.name: op for op in OPS}
+NATIVE_TWIN = {
+    "gemm_triton": "gemm",
+    "gemm_cutile": "gemm",
+    "flash_attention": "attention",
+    "flash_attention_triton": "attention",
+}
+
+# An export or a compilation takes seconds. So on the CPU the fused layers share one model per
+# family, with a few samples each, where any other op has a model of all its samples.
+FAMILIES = {
+    "layers": layers.OPS,
+    "norms": norms.OPS,
+    "rope": rope.OPS,
+    "attention": attention.OPS,
+    "matrices": (*grouped.OPS, *fp8.OPS, *convolution.OPS, *batch_norm.OPS),
+}
+FUSED_OPS = tuple(op for family in FAMILIES.values() for op in family)
+BASIC_OPS = tuple(op for op in OPS if op not in FUSED_OPS)
+
+# Beside the typical samples: absent tensors, mixed dtypes, options, and no rows.
+_MORE_SAMPLES = {
+    "mlp": ("no_biases", "empty_rows"),
+    "gated_mlp": ("odd",),
+    "multi_linear_2": ("mixed_layouts",),
+    "multi_linear_4": ("odd",),
+    "linear_cross_entropy": ("odd", "wide_out", "byte_targets", "empty_rows"),
+    "layer_norm": ("plain", "two_dims", "odd_wide_parameters", "empty"),
+    "rms_norm": ("one_plus_weight", "transposed"),
+    "add_layer_norm": ("broadcast_residual",),
+    "add_rms_norm": ("wide_residual",),
+    "rope": ("wide_tables", "packed_interleaved", "empty"),
+    "attention": ("wide_bias", "empty_keys"),
+    "multi_head_attention": ("packed_bounds", "empty_keys"),
+    "flash_attention": ("unaligned_width", "negative_scale"),
+    "grouped_gemm": ("bad_offsets",),
+    "scaled_gemm": ("per_tensor", "odd"),
+    "quantize": ("per_tensor", "zero_row"),
+    "conv2d": ("resnet", "odd_dilated", "empty_batch"),
+    "batch_norm": ("wide_parameters", "plain", "odd_volume"),
+}
+
+
+def native_name(op):
+    return NATIVE_TWIN.get(op.name, op.name)
+
+
+def is_in_library(op):
+    """Whether a stored model may call the native library for it."""
+    return not op.name.startswith("_") and OPS_BY_NAME[native_name(op)].backend is None
+
+
+def has_route(op, dtype, on_hopper):
+    """Whether the library serves any of its samples. cuBLASLt stands in for none of these three."""
+    if op.name == "scaled_gemm":
+        return on_hopper
+    return op.name not in ("grouped_gemm", "conv2d") or (on_hopper and dtype != torch.float32)
+
+
+def few_cases(family):
+    """Of the family's public ops."""
+    return [
+        Case(op, sample)
+        for op in filter(is_in_library, FAMILIES[family])
+        for sample in dict.fromkeys((*op.typical, *_MORE_SAMPLES.get(op.name, ())))
+    ]
+
+
+def contiguous(args):
+    """Both runtimes have only such tensors."""
+    return tuple(
+        arg.clone(memory_format=torch.contiguous_format) if torch.is_tensor(arg) else arg
+        for arg in args
+    )
+
+
+def _defaults(op):
+    return [parameter.default_value for parameter in op._schema.arguments]
+
+
+def _comparable(tensor):
+    return tensor.view(torch.uint8) if tensor.dtype == torch.float8_e4m3fn else tensor
+
+
+def count_served(cases, arguments, results):
+    """How many calls launch our kernels in PyTorch. Asserts that `results` has their bits."""
+    count = 0
+    for case, strided, result in zip(cases, arguments, results, strict=True):
+        # The layout chooses the kernel.
+        name, args = native_name(case.op), contiguous(strided)
+        if case.op.name in NATIVE_TWIN:
+            args = ROWS[case.ours].twin_arguments(*args, *_defaults(case.ours)[len(args) :])
+        if getattr(torch.ops.Kernels, f"_{name}_supported")(*args):
+            expected = as_tuple(getattr(torch.ops.Kernels, name)(*args))
+            torch.testing.assert_close(
+                [*map(_comparable, as_tuple(result))],
+                [*map(_comparable, expected)],
+                rtol=0,
+                atol=0,
+                equal_nan=True,
+                msg=f"{case.sample} has other bits than in PyTorch: {{}}".format,
+            )
+            count += any(out.numel() for out in expected)
+    return count

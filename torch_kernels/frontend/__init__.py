@@ -1,0 +1,1 @@
+"""All that knows modules and model libraries."""

@@ -1,0 +1,1 @@
+"""What is particular to the models of transformers."""

@@ -1,0 +1,1 @@
+"""The output layer with its cross entropy."""

@@ -1,0 +1,1 @@
+"""Grouped products, for mixtures of experts."""

@@ -1,0 +1,1 @@
+"""The rewrite of an exported program, for the bridges."""

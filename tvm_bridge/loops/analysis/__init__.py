@@ -1,0 +1,1 @@
+"""What can be proved of those statements: bounds, dependences and sums."""

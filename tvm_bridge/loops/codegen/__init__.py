@@ -1,0 +1,1 @@
+"""Schedules the statements for a device, and emits TIR."""

@@ -1,0 +1,1 @@
+"""Runs compiled code and shares tensors. Only what takes torch tensors imports torch."""
