@@ -1,9 +1,7 @@
 """Races torch_kernels against its peers, and records the results."""
 
 import argparse
-import gc
 import sys
-import time
 import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,10 +10,8 @@ import torch
 
 from benchmarks import report
 from benchmarks.harness import recorded
-from benchmarks.harness.attention_race import measure_attention, measure_memory
-from benchmarks.harness.family_workers import race_in_workers
-from benchmarks.harness.layer_workers import Worker, compiled_workers
-from benchmarks.ops.suites import DTYPES, HOST, MEMORY, SUITES
+from benchmarks.harness.workers import race_in_workers
+from benchmarks.ops.suites import DTYPES, HOST, SUITES
 from torch_kernels import _native
 from torch_kernels._files import check_writable
 from torch_kernels.benchmark import (
@@ -64,65 +60,30 @@ def _race(group: str) -> Iterator[BenchmarkEntry]:
             ours, _peer = measure(
                 workload, dtype, backends=[suite.backend] if suite.backend else []
             )
+            _show([ours])
             yield ours
             torch.cuda.empty_cache()
     for dtype in dtypes if group == HOST else ():
-        yield from measure_host_time(dtype)
+        for entry in measure_host_time(dtype):
+            _show([entry])
+            yield entry
 
 
-def _show(entry: BenchmarkEntry) -> BenchmarkEntry:
-    print(
-        f"{entry.module_name:19}{entry.test_name:30}{entry.dtype:9}"
-        f"{1000 * entry.latency_ms:9.1f} us {entry.speedup:6.3f}x  {entry.kernel}",
-        flush=True,
-    )
-    return entry
+def _show(variants: Sequence[BenchmarkEntry]) -> None:
+    cells = (f"{heading} {cell}" for heading, cell in report.case_row(variants).items() if cell)
+    print(variants[0].module_name, *cells, sep=" | ", flush=True)
 
 
-def _show_variants(variants: Sequence[BenchmarkEntry], *notes: str) -> None:
-    cells = (f"{heading} {cell}" for heading, cell in report.case_row(variants).items())
-    print(variants[0].module_name, *cells, variants[0].kernel, *notes, sep=" | ", flush=True)
-
-
-def _run_attention(group: str) -> list[BenchmarkEntry]:
-    # A failed group's tensors must not be freed while this one counts its memory.
-    gc.collect()
-    print(SUITES[group].title, flush=True)
-    entries: list[BenchmarkEntry] = []
-    for case in SUITES[group].attention_cases:
-        variants = (measure_memory if group == MEMORY else measure_attention)(group, case)
-        row = report.case_row(variants)
-        if not entries:
-            print(*row, "Kernel", sep=" | ")
-        print(*row.values(), variants[0].kernel.removeprefix("attention_"), sep=" | ", flush=True)
-        entries += variants
-        torch.cuda.empty_cache()
-    return entries
-
-
-def _run_group(group: str, workers: Sequence[Worker]) -> list[BenchmarkEntry]:
-    if SUITES[group].attention_cases:
-        return _run_attention(group)
-    if not SUITES[group].layer_cases:
-        return [_show(entry) for entry in _race(group)]
-    entries = []
-    for variants in (case for w in workers if w.group == group for case in w.race()):
-        _show_variants(variants)
-        entries += variants
-    return entries
-
-
-def _run_family(groups: Sequence[str], run: BenchmarkReport, output: Path | None) -> int:
+def _run_races(groups: Sequence[str], run: BenchmarkReport, output: Path | None) -> int:
     """Fills `run`, saving it after each case, and returns the exit status."""
-    start, status = time.monotonic(), 0
-    cases = {group: SUITES[group].family_cases for group in groups}
-    for group, case, outcome in race_in_workers(cases):
+    status = 0
+    for group, case, outcome in race_in_workers({name: SUITES[name].races for name in groups}):
         if error := outcome.exception():
             traceback.print_exception(error)
             print(f"FAILED, so {group} lacks {case.label}: {error}", file=sys.stderr, flush=True)
             status = 1
             continue
-        _show_variants(outcome.result(), f"at {time.monotonic() - start:.1f} s")
+        _show(outcome.result())
         run.entries += outcome.result()
         run.entries.sort(key=_place)
         if output:
@@ -140,24 +101,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     run = BenchmarkReport()
     torch.manual_seed(0)
     groups = list(dict.fromkeys(arguments.groups or SUITES))
-    family = [group for group in groups if SUITES[group].family_cases]
-    status = _run_family(family, run, arguments.output)
-    groups = [group for group in groups if group not in family]
-    layers = {group: cases for group in groups if (cases := SUITES[group].layer_cases)}
-    with compiled_workers(layers) as workers:
-        for group in groups:
-            if reason := _why_cannot_run(group):
-                print(f"Skipped {group}: {reason}", file=sys.stderr)
-                continue
-            try:
-                run.entries += _run_group(group, workers)
-            except Exception as error:  # noqa: BLE001 (it is printed, and sets the status)
-                traceback.print_exc()
-                print(f"FAILED, so {group} is left out: {error}", file=sys.stderr)
-                status = 1
-            # After each group, so that a run that is cut short keeps those that it finished.
-            if arguments.output:
-                run.save_json(arguments.output)
+    status = _run_races(groups, run, arguments.output)
+    for group in (group for group in groups if not SUITES[group].races):
+        if reason := _why_cannot_run(group):
+            print(f"Skipped {group}: {reason}", file=sys.stderr)
+            continue
+        try:
+            run.entries += list(_race(group))
+        except Exception as error:  # noqa: BLE001 (it is printed, and sets the status)
+            traceback.print_exc()
+            print(f"FAILED, so {group} is left out: {error}", file=sys.stderr)
+            status = 1
+        # After each group, so that a run that is cut short keeps those that it finished.
+        if arguments.output:
+            run.save_json(arguments.output)
 
     print(f"\n{report.summary(run)}")
     if not arguments.output:

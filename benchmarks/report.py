@@ -1,60 +1,54 @@
-"""Makes the docs' tables and the README's chart from the recorded results. It needs no GPU."""
+"""Makes the docs' tables and chart from the recorded results. It needs no GPU."""
 
 import argparse
 import itertools
-import math
 import re
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.harness import recorded
+from benchmarks.harness.case import DETERMINISTIC
 from benchmarks.harness.recorded import groups_of, ours, select
-from benchmarks.ops.attention import DETERMINISTIC, SDPA_BACKENDS
-from benchmarks.ops.layers import INDUCTOR, INDUCTOR_UPCAST, PEERS, STREAM
-from benchmarks.ops.suites import DTYPES, MEMORY, SUITES
+from benchmarks.ops.suites import DTYPES, FAMILIES, MEMORY, SUITES
 from torch_kernels._files import write_file
 from torch_kernels.benchmark import BenchmarkEntry, BenchmarkReport, plot_speedups
-from torch_kernels.benchmark._entry import BASELINE, OURS
-from torch_kernels.benchmark._tables import format_ratio, markdown_table
+from torch_kernels.benchmark._tables import markdown_table
 
 ROOT = Path(__file__).parents[1]
-CHART = "docs/images/speedups.svg"
+PAGE, CHART = "docs/performance.md", "docs/images/speedups.svg"
 
 _GENERATED = re.compile(r"(?<=<!-- generated -->\n).*?(?=<!-- /generated -->)", re.DOTALL)
 _SHOWN_ENVIRONMENT = ("GPU", "torch", "torch_kernels", "built with CUDA", "triton", "cuda-tile")
-_VARIANT_NAMES = {
-    OURS: "Ours",
-    BASELINE: "Eager",
-    INDUCTOR: "Inductor",
-    INDUCTOR_UPCAST: "Inductor with `.float()`",
-    "cudnn": "cuDNN",
-    "flash": "Flash",
-    "efficient": "Efficient",
-    STREAM: "Stream",
-}
 
 
 def _speedups(results: BenchmarkReport, group: str, dtype: str = "bfloat16") -> list[float]:
     return [entry.speedup for entry in ours(select(results, group, dtype))]
 
 
-def _summary_cells(bf16: Sequence[float], fp16: Sequence[float] = ()) -> list[str]:
-    cells = [f"{ratio:.2f}x" for ratio in (statistics.geometric_mean(bf16), min(bf16))]
-    return [*cells, f"{statistics.geometric_mean(fp16):.2f}x" if fp16 else ""]
+def _summary_rows(results: BenchmarkReport, group: str) -> list[list[str]]:
+    def row(title: str, bf16: Sequence[float], fp16: Sequence[float] = ()) -> list[str]:
+        ratios = [statistics.geometric_mean(bf16), min(bf16), max(bf16)]
+        cells = [f"{ratio:.2f}x" for ratio in ratios]
+        cells.append(f"{statistics.geometric_mean(fp16):.2f}x" if fp16 else "")
+        return [title, f"`{group}`", SUITES[group].peer, str(len(bf16)), *cells]
+
+    title = SUITES[group].title
+    rows = [row(title, *(_speedups(results, group, dtype) for dtype in DTYPES))]
+    if ordered := [e.speedup for e in select(results, group) if e.variant == DETERMINISTIC]:
+        rows.append(row(f"{title}, deterministic", ordered))
+    return rows
 
 
 def summary(results: BenchmarkReport) -> str:
-    rows = []
-    for group in groups_of(results):
-        if group == MEMORY:
-            continue
-        title, peer = SUITES[group].title, SUITES[group].peer
-        speedups = (_speedups(results, group, dtype) for dtype in DTYPES)
-        rows.append([title, peer, *_summary_cells(*speedups)])
-        if ordered := [e.speedup for e in select(results, group) if e.variant == DETERMINISTIC]:
-            rows.append([f"{title}, deterministic", peer, *_summary_cells(ordered)])
-    return markdown_table(["Work", "Peer", "bf16 geomean", "bf16 lowest", "fp16 geomean"], rows)
+    """A table for each family."""
+    header = ["Work", "Group", "Peer", "Cases", "Geomean", "Lowest", "Highest", "fp16 geomean"]
+    sections = []
+    for family, suites in FAMILIES.items():
+        groups = [group for group in groups_of(results) if group in suites and group != MEMORY]
+        if rows := [row for group in groups for row in _summary_rows(results, group)]:
+            sections.append(f"### {family}\n\n{markdown_table(header, rows)}")
+    return "\n".join(sections)
 
 
 def _rate(entry: BenchmarkEntry) -> str:
@@ -68,95 +62,31 @@ def _microseconds(milliseconds: float | None) -> str:
     return "" if milliseconds is None else f"{round(1000 * milliseconds, 2):.1f}"
 
 
-def _layer_row(entries: Sequence[BenchmarkEntry]) -> dict[str, str]:
-    variants = {entry.variant: entry for entry in entries}
-    our = variants[OURS]
-    row = {"Case": our.test_name}
-    for variant, name in _VARIANT_NAMES.items():
-        if variant in variants:
-            row[f"{name}, µs"] = _microseconds(variants[variant].latency_ms)
-    row |= {"Our rate": _rate(our), "Speed-up": f"{our.speedup:.2f}x"}
-    if STREAM in variants:
-        row["Of the stream"] = f"{variants[STREAM].latency_ms / our.latency_ms:.2f}x"
-    if our.memory_mb is None:
-        return row
-    if SUITES[our.module_name].layer_cases[0].memory == "saved":
-        heading, peer = "Saved, MB: ours / eager's", variants[BASELINE]
-    else:
-        heading = "Peak, MB: ours / the peer's"
-        peer = min((e for e in entries if e.variant in PEERS), key=lambda e: e.latency_ms)
-    if peer.memory_mb is not None:
-        share = format_ratio(our.memory_mb / peer.memory_mb if peer.memory_mb else math.nan)
-        row[heading] = f"{our.memory_mb:.0f} / {peer.memory_mb:.0f} = {share}"
-    return row
-
-
-def _attention_row(entries: Sequence[BenchmarkEntry]) -> dict[str, str]:
-    variants = {entry.variant: entry for entry in entries}
-    our = variants[OURS]
-    row = {"Case": our.test_name, "Ours, µs": _microseconds(our.latency_ms)}
-    for name in SDPA_BACKENDS:
-        cell = _microseconds(variants[name].latency_ms) if name in variants else "refuses"
-        row[f"{_VARIANT_NAMES[name]}, µs"] = cell
-    winner = min((e for e in entries if e.variant in SDPA_BACKENDS), key=lambda e: e.latency_ms)
-    row["Peer"] = _VARIANT_NAMES[winner.variant]
-    row |= {"Our rate": _rate(our), "Speed-up": f"{our.speedup:.2f}x"}
-    if ordered := variants.get(DETERMINISTIC):
-        row["Deterministic"] = f"{_microseconds(ordered.latency_ms)} µs, {ordered.speedup:.2f}x"
-    if stream := variants.get(STREAM):
-        row["Stream, µs"] = _microseconds(stream.latency_ms)
-        row["Of the stream"] = f"{stream.latency_ms / our.latency_ms:.2f}x"
-    return row
-
-
-def _memory_row(entries: Sequence[BenchmarkEntry]) -> dict[str, str]:
-    cells = {entry.variant: f"{entry.memory_mb:.3f}" for entry in entries}
-    return {
-        "Case": entries[0].test_name,
-        "Ours, MB": cells[OURS],
-        "Deterministic, MB": cells.get(DETERMINISTIC, ""),
-    }
-
-
 def case_row(entries: Sequence[BenchmarkEntry]) -> dict[str, str]:
-    """The cells of one case by heading, in a group that has an entry for each variant."""
-    group = entries[0].module_name
-    if not SUITES[group].attention_cases:
-        return _layer_row(entries)
-    return _memory_row(entries) if group == MEMORY else _attention_row(entries)
+    """The cells of one case by heading, from the entries of its variants, ours first."""
+    our, *others = entries
+    row = {"Case": our.test_name, "dtype": our.dtype, "Ours, µs": _microseconds(our.latency_ms)}
+    row |= {f"{entry.variant}, µs": _microseconds(entry.latency_ms) for entry in others}
+    if our.baseline_ms is not None:
+        row["Peer, µs"] = _microseconds(our.baseline_ms)
+        row |= {"Speed-up": f"{our.speedup:.2f}x", "Our rate": _rate(our)}
+    row |= {f"{e.variant}, MB": f"{e.memory_mb:.3f}" for e in entries if e.memory_mb is not None}
+    return row | {"Kernel": our.kernel}
 
 
-def _variant_details(results: BenchmarkReport, group: str) -> str:
-    cases = itertools.groupby(select(results, group), lambda entry: entry.test_name)
+def details(results: BenchmarkReport, group: str) -> str:
+    """A table of every case."""
+    cases = itertools.groupby(select(results, group), lambda entry: (entry.test_name, entry.dtype))
     rows = [case_row(list(entries)) for _, entries in cases]
-    table = markdown_table(list(rows[0]), [list(row.values()) for row in rows])
-    return f"### {SUITES[group].title}\n\n{table}"
-
-
-def _details(results: BenchmarkReport, group: str) -> str:
-    if SUITES[group].has_variants:
-        return _variant_details(results, group)
-    rows = [
-        [
-            entry.test_name,
-            _microseconds(entry.latency_ms),
-            _microseconds(entry.baseline_ms),
-            _rate(entry),
-            f"{entry.speedup:.2f}x",
-            f"{fp16_entry.speedup:.2f}x",
-            f"`{entry.kernel.removeprefix('gemm_sm90 ')}`",
-        ]
-        for entry, fp16_entry in zip(*(select(results, group, d) for d in DTYPES), strict=True)
-    ]
-    header = ["Case", "Ours, µs", "Peer, µs", "Our rate", "Speed-up", "In fp16", "Kernel"]
-    return f"### {SUITES[group].title}\n\n{markdown_table(header, rows)}"
+    header = list(dict.fromkeys(heading for row in rows for heading in row))
+    return markdown_table(header, [[row.get(heading, "") for heading in header] for row in rows])
 
 
 def _all_tables(results: BenchmarkReport) -> str:
     facts = results.environment
     machine = ", ".join(f"{name} {facts[name]}" for name in _SHOWN_ENVIRONMENT if name in facts)
-    details = (_details(results, group) for group in groups_of(results))
-    return "\n".join([f"{machine}.\n", summary(results), *details])
+    chart = f"![The speed-ups of the tables below]({CHART.removeprefix('docs/')})\n"
+    return "\n".join([f"{machine}.\n", chart, summary(results)])
 
 
 def headlines(results: BenchmarkReport) -> dict[str, list[float]]:
@@ -164,33 +94,22 @@ def headlines(results: BenchmarkReport) -> dict[str, list[float]]:
     return {
         f"{SUITES[group].title} vs {SUITES[group].peer}": _speedups(results, group)
         for group in groups_of(results)
-        if SUITES[group].in_readme
+        if SUITES[group].in_chart
     }
 
 
-def _chart_link(results: BenchmarkReport) -> str:
-    # The figures are the image's text, for those who cannot see it.
-    means = {row: statistics.geometric_mean(ratios) for row, ratios in headlines(results).items()}
-    text = ";\n".join(f"{row}: {mean:.2f}x" for row, mean in means.items())
-    return f"![{text}]({CHART})\n"
-
-
-def pages(results: BenchmarkReport) -> dict[Path, str]:
-    """The text of each page that shows results, with its generated part rewritten."""
-    texts = {}
-    for name, generate in [("README.md", _chart_link), ("docs/performance.md", _all_tables)]:
-        before, after = _GENERATED.split((ROOT / name).read_text(encoding="utf-8"))
-        texts[ROOT / name] = before + generate(results) + after
-    return texts
+def page(results: BenchmarkReport) -> str:
+    """The text of the page that shows results, with its generated part rewritten."""
+    before, after = _GENERATED.split((ROOT / PAGE).read_text(encoding="utf-8"))
+    return before + _all_tables(results) + after
 
 
 def publish(results: BenchmarkReport) -> None:
     """Makes `results` the recorded ones, and rewrites all that shows them."""
-    texts = pages(results)
+    text = page(results)
     plot_speedups(headlines(results), ROOT / CHART, f"{results.environment['GPU']}, bf16")
     results.save_json(recorded.PATH)
-    for path, text in texts.items():
-        write_file(path, text)
+    write_file(ROOT / PAGE, text)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -211,6 +130,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         metavar="GROUP",
         help="leave out these groups of those files, such as one in which a case failed",
     )
+    parser.add_argument(
+        "--show", choices=SUITES, metavar="GROUP", help="only print every case of this group"
+    )
     arguments = parser.parse_args(argv)
     results = BenchmarkReport.from_json(recorded.PATH)
     for path in arguments.merge:
@@ -223,7 +145,10 @@ def main(argv: Sequence[str] | None = None) -> None:
             results = recorded.merge(results, run)
         except ValueError as error:
             parser.error(f"{path}: {error}")
-    publish(results)
+    if arguments.show:
+        print(details(results, arguments.show))
+    else:
+        publish(results)
 
 
 if __name__ == "__main__":

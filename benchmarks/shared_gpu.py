@@ -4,54 +4,40 @@ green context."""
 import argparse
 import sys
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
+from benchmarks.harness.case import CUDNN, DTYPE
 from benchmarks.harness.held_sms import held_sms
 from benchmarks.ops import attention, family, layers
 from torch_kernels.benchmark import workloads
 from torch_kernels.benchmark._race import Replay, input_set_count, race
 from torch_kernels.benchmark.workloads import Function
 
-DTYPE = torch.bfloat16
-
 _Case = tuple[str, Function, Function, Any]
-
-
-def _training(function: Function) -> Function:
-    def step(*inputs: torch.Tensor) -> Any:
-        leaves = [x.detach().requires_grad_() for x in inputs]
-        out = function(*leaves)
-        return torch.autograd.grad(out, leaves, out.detach())
-
-    return step
 
 
 def cases() -> Iterator[_Case]:
     """Each has a label, our function, PyTorch's, and a function that makes their inputs."""
     for shape in (16384, 768, 768), (16384, 3072, 768), (4096, 4096, 4096), (8192, 4096, 14336):
         work = workloads.linear(shape)
-        yield f"linear, {work.label}", work.ours, work.pytorch, lambda w=work: _make(w)
-    shape = 4, 16, 4096, 128
-    work = attention.AttentionCase("", shape, shape, causal=True, backward=True).workload("")
-    yield "attention, fwd+bwd", work.ours, work.pytorch, lambda: _make(work)
-    for name, layer in [
-        ("GELU MLP", layers.gelu_mlp((16384, 768, 3072))),
-        ("SwiGLU MLP", layers.swiglu_mlp((8192, 2048, 8192))),
-        ("RMSNorm", layers.norm("rms_norm", (16384, 4096), backward=True)),
-    ]:
         yield (
-            f"{name}, fwd+bwd",
-            *map(_training, (layer.ours, layer.pytorch)),
-            lambda layer=layer: [each.make(DTYPE, "cuda") for each in layer.inputs],
+            f"linear, {work.label}",
+            work.ours,
+            work.pytorch,
+            partial(work.make_inputs, DTYPE, "cuda"),
         )
-    conv = family.conv((128, 128, 28, 128, 3, 1))
-    yield "convolution", conv.ours, conv.peers[family.CUDNN], lambda: conv.make_inputs("cuda")
-
-
-def _make(work: workloads.Workload) -> list[torch.Tensor]:
-    return work.make_inputs(DTYPE, "cuda")
+    for name, case in [
+        ("attention, fwd+bwd", attention.dense((4, 16, 4096, 128), backward=True)[1]),
+        ("GELU MLP, fwd+bwd", layers.gelu_mlp((16384, 768, 3072))),
+        ("SwiGLU MLP, fwd+bwd", layers.swiglu_mlp((8192, 2048, 8192))),
+        ("RMSNorm, fwd+bwd", layers.norm("rms_norm", (16384, 4096), backward=True)),
+        ("convolution", family.conv((128, 128, 28, 128, 3, 1))),
+    ]:
+        peer = case.peers.get(CUDNN, case.pytorch)
+        yield name, case.step(case.ours), case.step(peer), partial(case.make_inputs, "cuda")
 
 
 def _captured(case: _Case, stream: torch.cuda.Stream | None = None) -> dict[str, Replay]:

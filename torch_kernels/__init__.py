@@ -40,6 +40,8 @@ __all__ = [
     "rope",
     "scaled_gemm",
     "triton",
+    "write_cache",
+    "write_cache_",
 ]
 
 if TYPE_CHECKING or importlib.util.find_spec("torch") is not None:
@@ -48,6 +50,7 @@ if TYPE_CHECKING or importlib.util.find_spec("torch") is not None:
     from torch_kernels.frontend.optimize._optimize import optimize
     from torch_kernels.ops.activation import gelu
     from torch_kernels.ops.attention.function import attention
+    from torch_kernels.ops.cache import write_cache, write_cache_
     from torch_kernels.ops.fp8.quantize import quantize
     from torch_kernels.ops.fp8.scaled_gemm import scaled_gemm
     from torch_kernels.ops.gemm.gated_mlp import gated_mlp

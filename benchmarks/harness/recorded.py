@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
-from benchmarks.ops.attention import DETERMINISTIC, SDPA_BACKENDS
-from benchmarks.ops.layers import PEERS, STREAM
 from benchmarks.ops.suites import HOST, SUITES
 from torch_kernels.benchmark import BenchmarkEntry, BenchmarkReport
+from torch_kernels.benchmark._entry import OURS
 
 PATH = Path(__file__).parents[1] / "results" / "h100.json"
 
@@ -16,8 +15,7 @@ def select(report: BenchmarkReport, group: str, dtype: str | None = None) -> lis
 
 def ours(entries: list[BenchmarkEntry]) -> list[BenchmarkEntry]:
     """Without the entries that some groups have for each rival, and for our other mode."""
-    others = *PEERS, *SDPA_BACKENDS, STREAM, DETERMINISTIC
-    return [entry for entry in entries if entry.variant not in others]
+    return [e for e in entries if e.variant == OURS or not SUITES[e.module_name].races]
 
 
 def groups_of(report: BenchmarkReport) -> list[str]:

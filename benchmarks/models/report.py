@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from benchmarks.models.results import Measurement, Results
-from benchmarks.models.rows import EAGER, INDUCTOR, OURS, OURS_SM80, ROWS, VARIANTS
+from benchmarks.models.rows import EAGER, INDUCTOR, OURS, OURS_SM80, ROWS, TUNED, VARIANTS
 from torch_kernels._files import write_file
 from torch_kernels.benchmark._tables import escape, format_ratio, markdown_table
 
@@ -19,16 +19,10 @@ OTHER_RUNTIMES = "benchmarks/results/h100_runtimes.json"
 _START, _END = "<!-- generated: models -->\n", "<!-- /generated: models -->"
 _GENERATED = re.compile(f"(?<={_START}).*?(?={_END})", re.DOTALL)
 _SHOWN_ENVIRONMENT = ("GPU", "CPU", "torch", "torch_kernels", "transformers", "peft")
-_SUMMARY_HEADER = (
-    "Work",
-    "Ours, ms",
-    "Peer",
-    "Speed-up",
-    "Over stock Inductor",
-    "Over eager",
-    "Memory, of the peer's",
-    "First result, of Inductor's time",
-)
+_HEADER = ("Work", "Ours, ms", "Strongest peer", "Speed-up", "Over eager", "Memory, of the peer's")
+_FIRST_RESULT = "First result, of Inductor's time"
+# With the first row of another runtime, these are the README's.
+_HEADLINES = ("gpt2", "llama_lora", "bert", "bert_latency", "resnet")
 
 
 def _ratio(numerator: float | None, denominator: float | None) -> str:
@@ -39,13 +33,14 @@ def _number(value: float | None, decimals: int) -> str:
     return "" if value is None else f"{value:.{decimals}f}"
 
 
-def _summary_row(title: str, row: Mapping[str, Measurement], variant: str, peer: str) -> list[str]:
+def _summary_row(title: str, row: Mapping[str, Measurement], variant: str = OURS) -> list[str]:
     ours = row[variant]
+    peer = min(row.keys() & {EAGER, INDUCTOR, TUNED}, key=lambda name: row[name].time_ms)
     return [
         title,
         _number(ours.time_ms, 2),
         VARIANTS[peer],
-        *(_ratio(row[rival].time_ms, ours.time_ms) for rival in (peer, INDUCTOR, EAGER)),
+        *(_ratio(row[rival].time_ms, ours.time_ms) for rival in (peer, EAGER)),
         _ratio(ours.peak_gib, row[peer].peak_gib),
         _ratio(ours.first_result_s, row[INDUCTOR].first_result_s),
     ]
@@ -56,21 +51,24 @@ def _other_runtimes() -> list[list[str]]:
     lines = []
     for row in json.loads(path.read_text(encoding="utf-8")) if path.exists() else ():
         cells = [escape(row["work"]), _number(row["ours_ms"], 2), escape(row["peer"])]
-        cells.append(_ratio(row["peer_ms"], row["ours_ms"]))
-        lines.append(cells + [""] * (len(_SUMMARY_HEADER) - len(cells)))
+        lines.append([*cells, _ratio(row["peer_ms"], row["ours_ms"]), "", "", ""])
     return lines
+
+
+def headlines(results: Results) -> str:
+    names = filter(results.rows.__contains__, _HEADLINES)
+    lines = [_summary_row(ROWS[name].title, results.rows[name]) for name in names]
+    return markdown_table(_HEADER, [line[:-1] for line in lines + _other_runtimes()[:1]])
 
 
 def summary(results: Results) -> str:
     hopper, elsewhere = [], []
     for name, measurements in results.rows.items():
         row = ROWS[name]
-        line = _summary_row(row.title, measurements, OURS, row.peer)
-        (elsewhere if row.on_cpu else hopper).append(line)
+        (elsewhere if row.on_cpu else hopper).append(_summary_row(row.title, measurements))
         if OURS_SM80 in measurements:
-            title = f"{row.title}, sm_80's choices"
-            elsewhere.append(_summary_row(title, measurements, OURS_SM80, INDUCTOR))
-    return markdown_table(_SUMMARY_HEADER, hopper + _other_runtimes() + elsewhere)
+            elsewhere.append(_summary_row(f"{row.title}, sm_80's choices", measurements, OURS_SM80))
+    return markdown_table([*_HEADER, _FIRST_RESULT], hopper + _other_runtimes() + elsewhere)
 
 
 def details(results: Results) -> str:
@@ -100,13 +98,13 @@ def details(results: Results) -> str:
 
 def _all_tables(results: Results) -> str:
     machine = ", ".join(f"{fact} {results.environment[fact]}" for fact in _SHOWN_ENVIRONMENT)
-    return "\n".join([f"{escape(machine)}.\n", summary(results), details(results)])
+    return "\n".join([f"{escape(machine)}.\n", summary(results)])
 
 
 def pages(results: Results) -> dict[Path, str]:
     """The text of each page that shows results, with its generated part rewritten."""
     texts = {}
-    for name, generate in [("README.md", summary), ("docs/performance.md", _all_tables)]:
+    for name, generate in [("README.md", headlines), ("docs/performance.md", _all_tables)]:
         parts = _GENERATED.split((ROOT / name).read_text(encoding="utf-8"))
         if len(parts) != 2:
             raise ValueError(f"{name} needs one pair of lines {_START.strip()} and {_END}")

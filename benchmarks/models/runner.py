@@ -14,9 +14,9 @@ import torch._inductor.config
 from torch._dynamo.utils import counters
 from torch.profiler import ProfilerActivity
 
+from benchmarks.harness.gpu_lock import GpuLock
 from benchmarks.models import variants
 from benchmarks.models.check import Sample
-from benchmarks.models.gpu_lock import GpuLock
 from benchmarks.models.results import Measurement
 from benchmarks.models.rows import EAGER, OURS_SM80, ROWS
 from benchmarks.models.workload import Workload

@@ -1,13 +1,8 @@
-"""The cases of grouped and FP8 products, convolution and batch norm.
-
-They are sent to other processes, so they hold no closures.
-"""
+"""The cases of grouped and FP8 products, convolution and batch norm."""
 
 import itertools
 import math
 import random
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -15,60 +10,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import torch_kernels
+from benchmarks.harness.case import CUDNN, DTYPE, INDUCTOR, Case, forward_and_backward
 from benchmarks.ops.workloads import Shape
 from torch_kernels.benchmark._entry import BASELINE
 from torch_kernels.benchmark._shapes import label
-from torch_kernels.benchmark.workloads import Function
-
-DTYPE = torch.bfloat16
-CUDNN = "cudnn"
 
 # The weight gradient of torch._grouped_mm needs groups of whole 16-byte vectors.
 _GROUP_MULTIPLE = 16
 _SAMPLED_ROWS = 256
 # ResNet-50 has so many layers that their races take shorter turns.
 _LAYER_ROUND_MS = 10
-
-
-def _whole(x: Tensor) -> Tensor:
-    return x
-
-
-@dataclass(frozen=True)
-class FamilyCase:
-    """One row of a table.
-
-    Attributes:
-        label: The case.
-        make_inputs: Given a device, makes the functions' arguments, then any output's gradient.
-        ours: The forward pass.
-        pytorch: The same in PyTorch. It sets the bar for errors.
-        peers: What is raced eagerly, by variant.
-        output_elements: How many elements one call returns.
-        compiler: The backend with which `pytorch` is compiled as one more peer, if any.
-        oracle: What runs in float64, if that is not `pytorch`.
-        trained: The arguments whose gradients are computed too.
-        sample: As in `Workload`.
-        sampled_inputs: As in `Workload`.
-        flops: The matrix arithmetic of one call.
-        bytes_moved: What one call must move, for work that has no such arithmetic.
-        round_ms: The length of a turn, if it is not the usual one.
-    """
-
-    label: str
-    make_inputs: Callable[[str], list[Tensor]]
-    ours: Function
-    pytorch: Function
-    peers: Mapping[str, Function]
-    output_elements: int
-    compiler: str | None = None
-    oracle: Function | None = None
-    trained: tuple[int, ...] = ()
-    sample: Callable[[Tensor], Tensor] = _whole
-    sampled_inputs: int = 1
-    flops: int = 0
-    bytes_moved: int = 0
-    round_ms: float | None = None
 
 
 def _normal(
@@ -108,16 +59,16 @@ def _each_group(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     return torch.cat([left @ right for left, right in zip(rows, b.unbind(), strict=True)])
 
 
-def grouped(shape: Shape, *, backward: bool) -> FamilyCase:
+def grouped(shape: Shape, *, backward: bool) -> Case:
     groups, tokens, n, k = shape
-    return FamilyCase(
+    return Case(
         f"{groups} experts, {label((tokens, n, k))}",
         partial(_grouped_inputs, shape, backward),
         torch_kernels.grouped_gemm,
         _grouped_mm,
         {BASELINE: _grouped_mm},
         tokens * n + backward * (tokens + groups * n) * k,
-        oracle=_each_group,
+        oracle=partial(forward_and_backward, _each_group, (0, 1), 1) if backward else _each_group,
         trained=(0, 1) if backward else (),
         flops=(6 if backward else 2) * tokens * n * k,
     )
@@ -151,8 +102,8 @@ def _spaced_rows(x: Tensor) -> Tensor:
     return x[:: len(x) // _SAMPLED_ROWS | 1]
 
 
-def fp8(shape: Shape) -> FamilyCase:
-    return FamilyCase(
+def fp8(shape: Shape) -> Case:
+    return Case(
         label(shape),
         partial(_fp8_inputs, shape),
         _our_scaled,
@@ -207,17 +158,17 @@ def _first_and_last(x: Tensor) -> Tensor:
     return x[:: max(1, len(x) - 1)]
 
 
-def conv(layer: Shape) -> FamilyCase:
+def conv(layer: Shape) -> Case:
     _, channels, side, filters, window, stride = layer
     outputs = math.prod(conv_output(layer))
-    return FamilyCase(
+    return Case(
         f"{window}x{window}/{stride}, {channels} to {filters}, {side} x {side}",
         partial(_conv_inputs, layer),
         partial(_our_conv, stride),
         partial(_pytorch_conv, stride),
         {CUDNN: partial(_cudnn_conv, stride)},
         outputs,
-        compiler="inductor",
+        compiled={INDUCTOR: partial(_pytorch_conv, stride)},
         oracle=partial(_unfolded_conv, stride),
         sample=_first_and_last,
         flops=2 * outputs * channels * window**2,
@@ -243,16 +194,16 @@ def _pytorch_batch_norm(x: Tensor, mean: Tensor, variance: Tensor, *affine: Tens
     return F.relu(F.batch_norm(x, mean, variance, weight, bias, True))
 
 
-def batch_norm(shape: Shape, layout: torch.memory_format) -> FamilyCase:
+def batch_norm(shape: Shape, layout: torch.memory_format) -> Case:
     elements = math.prod(shape)
-    return FamilyCase(
+    return Case(
         label(shape),
         partial(_batch_norm_inputs, shape, layout),
         _our_batch_norm,
         _pytorch_batch_norm,
         {BASELINE: _pytorch_batch_norm},
         2 * elements,
-        compiler="inductor",
+        compiled={INDUCTOR: _pytorch_batch_norm},
         trained=(0, 3, 4),
         # Each direction reads its inputs twice, once for the sums, and writes one tensor.
         bytes_moved=8 * elements * DTYPE.itemsize,

@@ -1,24 +1,21 @@
-"""The fused layers' cases. They are sent to other processes, so they hold no closures."""
+"""The fused layers' cases."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 import torch_kernels
+from benchmarks.harness.case import DTYPE, INDUCTOR, INDUCTOR_UPCAST, Case
 from benchmarks.ops.workloads import Shape
 from torch_kernels.benchmark._entry import BASELINE
 from torch_kernels.benchmark._shapes import label
 from torch_kernels.benchmark.workloads import Function
 from torch_kernels.ops.rope import rope as our_rope
-
-INDUCTOR, INDUCTOR_UPCAST, STREAM = "inductor", "inductor_upcast", "stream"
-PEERS = (BASELINE, INDUCTOR, INDUCTOR_UPCAST)
 
 _EPS = 1e-5
 
@@ -31,42 +28,44 @@ class Input(NamedTuple):
     mean: float = 0.0
     classes: int = 0
 
-    def make(self, dtype: torch.dtype, device: torch.device | str) -> Tensor:
+    def make(self, device: str) -> Tensor:
         if self.classes:
             return torch.randint(self.classes, self.shape, device=device)
-        return torch.empty(self.shape, dtype=dtype, device=device).normal_(self.mean, self.std)
+        return torch.empty(self.shape, dtype=DTYPE, device=device).normal_(self.mean, self.std)
 
 
-@dataclass(frozen=True)
-class LayerCase:
-    """One row of a table.
+def _layer(
+    name: str,
+    inputs: list[Input],
+    ours: Function,
+    pytorch: Function,
+    outputs: list[Shape],
+    *,
+    backward: bool = False,
+    stream: tuple[tuple[int, int], ...] = (),
+    **options: Any,
+) -> Case:
+    """`pytorch` is raced eagerly and compiled. `backward` trains all floating inputs."""
+    gradients = [Input(shape) for shape in outputs if shape and backward]
+    shapes = outputs + [each.shape for each in inputs] * backward
+    return Case(
+        name,
+        partial(_make, inputs + gradients),
+        ours,
+        pytorch,
+        {BASELINE: pytorch},
+        sum(map(math.prod, shapes)),
+        compiled={INDUCTOR: pytorch},
+        trained=tuple(i for i, each in enumerate(inputs) if backward and not each.classes),
+        gradient_count=len(gradients),
+        stream=stream,
+        bytes_moved=DTYPE.itemsize * sum((reads + 1) * size for reads, size in stream),
+        **options,
+    )
 
-    Attributes:
-        label: The case.
-        inputs: The arguments of `ours` and `pytorch`.
-        ours: The layer's forward pass.
-        pytorch: The same, unfused. It is raced eagerly and compiled, and sets the bar for errors.
-        outputs: Their shapes.
-        backward: Whether the gradients of all floating inputs are computed too.
-        also_compiled: Other forms of `pytorch` for the compiler, by variant.
-        stream: For each kernel of a plain stream, how many tensors it reads, and their elements.
-            It writes one.
-        memory: Which figure to report: what is saved for backward, or the peak.
-        flops: The matrix arithmetic of one call.
-        compiler: The backend of `torch.compile`.
-    """
 
-    label: str
-    inputs: list[Input]
-    ours: Function
-    pytorch: Function
-    outputs: list[Shape]
-    backward: bool = False
-    also_compiled: Mapping[str, Function] = field(default_factory=dict)
-    stream: tuple[tuple[int, int], ...] = ()
-    memory: Literal["saved", "peak"] | None = None
-    flops: int = 0
-    compiler: str = "inductor"
+def _make(inputs: list[Input], device: str) -> list[Tensor]:
+    return [each.make(device) for each in inputs]
 
 
 def _weight(outputs: int, inputs: int) -> Input:
@@ -77,12 +76,12 @@ def _pytorch_mlp(x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> T
     return F.linear(F.gelu(F.linear(x, w1, b1)), w2, b2)
 
 
-def gelu_mlp(shape: Shape) -> LayerCase:
+def gelu_mlp(shape: Shape) -> Case:
     tokens, width, hidden = shape
     first, second = (
         [_weight(n, k), Input((n,), 0.1)] for n, k in [(hidden, width), (width, hidden)]
     )
-    return LayerCase(
+    return _layer(
         label(shape),
         [Input((tokens, width)), *first, *second],
         torch_kernels.mlp,
@@ -98,9 +97,9 @@ def _pytorch_swiglu(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> 
     return F.linear(F.silu(F.linear(x, w_gate)) * F.linear(x, w_up), w_down)
 
 
-def swiglu_mlp(shape: Shape) -> LayerCase:
+def swiglu_mlp(shape: Shape) -> Case:
     tokens, width, hidden = shape
-    return LayerCase(
+    return _layer(
         label(shape),
         [Input((tokens, width)), *[_weight(hidden, width)] * 2, _weight(width, hidden)],
         torch_kernels.gated_mlp,
@@ -120,9 +119,9 @@ def _pytorch_projections(x: Tensor, *weights: Tensor) -> list[Tensor]:
     return [F.linear(x, weight) for weight in weights]
 
 
-def qkv(shape: Shape, *, backward: bool) -> LayerCase:
+def qkv(shape: Shape, *, backward: bool) -> Case:
     tokens, width, *outputs = shape
-    return LayerCase(
+    return _layer(
         f"{tokens} x {tuple(outputs)} x {width}, {'fwd+bwd' if backward else 'fwd'}",
         [Input((tokens, width)), *(_weight(n, width) for n in outputs)],
         _our_projections,
@@ -143,7 +142,7 @@ def _pytorch_add_norm(function: Function, x: Tensor, residual: Tensor, *rest: Te
     return _norm(function, 1, total, *rest), total
 
 
-def norm(name: str, shape: Shape, *, backward: bool) -> LayerCase:
+def norm(name: str, shape: Shape, *, backward: bool) -> Case:
     """`name` is that of our function."""
     activations = 2 if name.startswith("add_") else 1
     function = getattr(F, name.removeprefix("add_"))
@@ -151,7 +150,7 @@ def norm(name: str, shape: Shape, *, backward: bool) -> LayerCase:
     elements = math.prod(shape)
     # Backward reads the norm's input and each output's gradient. One gradient serves both inputs.
     stream = (1, activations * elements), (1 + activations, elements)
-    return LayerCase(
+    return _layer(
         f"{name}, {label(shape)}",
         [*[Input(shape)] * activations, weight, *([bias] if function is F.layer_norm else [])],
         partial(_norm, getattr(torch_kernels, name), activations),
@@ -174,17 +173,17 @@ def _pytorch_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tenso
     return embed(q.transpose(1, 2)), embed(k.transpose(1, 2))
 
 
-def rope(shape: Shape) -> LayerCase:
-    batch, length, heads, key_heads, width = shape
-    tensors: list[Shape] = [(batch, length, count, width) for count in (heads, key_heads)]
-    return LayerCase(
-        f"{batch} x {length}, {heads}/{key_heads} heads of {width}",
-        [*map(Input, tensors), *[Input((length, width), 0.5**0.5)] * 2],
+def rope(shape: Shape) -> Case:
+    batch, length, heads, key_heads, head_size = shape
+    tensors: list[Shape] = [(batch, length, count, head_size) for count in (heads, key_heads)]
+    return _layer(
+        f"{batch} x {length}, {heads}/{key_heads} heads of {head_size}",
+        [*map(Input, tensors), *[Input((length, head_size), 0.5**0.5)] * 2],
         _our_rope,
         _pytorch_rope,
         tensors,
         # Reading two tables moves as much as reading and writing one.
-        stream=((1, sum(map(math.prod, tensors)) + length * width),),
+        stream=((1, sum(map(math.prod, tensors)) + length * head_size),),
     )
 
 
@@ -197,16 +196,16 @@ def _pytorch_upcast_loss(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
     return F.cross_entropy(F.linear(x, weight).float(), target)
 
 
-def loss(shape: Shape) -> LayerCase:
+def loss(shape: Shape) -> Case:
     tokens, width, vocabulary = shape
-    return LayerCase(
+    case = _layer(
         label(shape),
         [Input((tokens, width)), _weight(vocabulary, width), Input((tokens,), classes=vocabulary)],
         torch_kernels.linear_cross_entropy,
         _pytorch_loss,
         [()],
         backward=True,
-        also_compiled={INDUCTOR_UPCAST: _pytorch_upcast_loss},
         memory="peak",
         flops=6 * math.prod(shape),
     )
+    return replace(case, compiled={**case.compiled, INDUCTOR_UPCAST: _pytorch_upcast_loss})

@@ -19,6 +19,7 @@ from ort_bridge.exporting._saving import save_model
 from ort_bridge.exporting._translation import translation_table
 from torch_kernels._files import check_writable
 from torch_kernels._torch_compat import tree_map_only
+from torch_kernels.ops._core._registration import ROWS
 from torch_kernels.rewrite.export._program import rewritten
 
 # What torch.onnx.export's own verification accepts.
@@ -75,6 +76,7 @@ def export(
         with contextlib.nullcontext() if original is model else plain_attention(), torch.no_grad():
             program = _translate(rewritten(original), args, options)
         pack_weights(program.model)
+    _check_writes(program.exported_program)
     if options.get("opset_version") is not None and bare_nodes(program.model):
         check_opset(options["opset_version"])
     complete(program.model)
@@ -105,6 +107,21 @@ def _translate(model: Any, args: Any, options: dict[str, Any]) -> torch.onnx.ONN
         raise
     assert program is not None
     return program
+
+
+def _check_writes(program: ExportedProgram | None) -> None:
+    """A graph has no effect but its outputs, so a cache that is not one would never change."""
+    assert program is not None
+    if not any(node.target in ROWS and ROWS[node.target].written for node in program.graph.nodes):
+        return
+    signature = program.graph_signature
+    inputs = signature.user_inputs_to_mutate
+    lost = [name for value, name in inputs.items() if value not in signature.user_outputs]
+    if lost := [*lost, *signature.buffers_to_mutate.values()]:
+        raise NotImplementedError(
+            f"export: the model changes {', '.join(lost)} in place, which ONNX would lose. Make "
+            "each an input of the model, and return it."
+        )
 
 
 def _python_kernels(model: Any, args: Any, options: dict[str, Any]) -> list[str]:

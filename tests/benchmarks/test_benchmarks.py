@@ -9,14 +9,12 @@ import torch
 
 from benchmarks import __main__ as command
 from benchmarks import calibrate, report
-from benchmarks.harness import attention_race, family_race, recorded
-from benchmarks.harness.layer_race import measure_layer
+from benchmarks.harness import race, recorded
 from benchmarks.ops import attention, family, layers, suites, workloads
 from torch_kernels.benchmark import (
     BenchmarkEntry,
     BenchmarkReport,
     WrongResultError,
-    load_benchmark_config,
     measure,
 )
 
@@ -45,7 +43,6 @@ def results():
 def tree(tmp_path, monkeypatch):
     """A copy of the files that the generator rewrites."""
     shutil.copytree(report.ROOT / "docs", tmp_path / "docs")
-    shutil.copy(report.ROOT / "README.md", tmp_path)
     shutil.copy(recorded.PATH, tmp_path)
     monkeypatch.setattr(report, "ROOT", tmp_path)
     monkeypatch.setattr(recorded, "PATH", tmp_path / recorded.PATH.name)
@@ -63,9 +60,8 @@ def run_of(group, environment):
 
 
 def test_the_docs_show_the_recorded_results(results):
-    for path, text in report.pages(results).items():
-        assert "Decode shapes" in text
-        assert path.read_text(encoding="utf-8") == text
+    assert "| Decode shapes |" in report.page(results)
+    assert (report.ROOT / report.PAGE).read_text(encoding="utf-8") == report.page(results)
     chart = (report.ROOT / report.CHART).read_text(encoding="utf-8")
     for row, ratios in report.headlines(results).items():
         assert f">{row}</text>" in chart
@@ -93,8 +89,8 @@ def test_a_partial_run_is_merged_and_published(group, results, tree):
             run if name == group else results, name
         )
     assert merged.environment["torch"] == f"{results.environment['torch']} and 9.9"
-    assert f"{suite.title} vs {suite.peer}: 4.00x" in (tree / "README.md").read_text("utf-8")
-    assert f"| {suite.peer} | 4.00x |" in (tree / "docs/performance.md").read_text("utf-8")
+    row = f"| {suite.peer} | {len(suite.labels(group))} | 4.00x |"
+    assert row in (tree / report.PAGE).read_text("utf-8")
     assert ">4.00x</text>" in (tree / report.CHART).read_text("utf-8")
 
 
@@ -134,64 +130,19 @@ def test_a_run_saves_its_right_groups_and_fails_for_a_wrong_one(tmp_path, monkey
     assert "FAILED, so decode is left out" in capsys.readouterr().err
 
 
-TOY_LAYERS = {
-    "gelu_mlp": [layers.gelu_mlp((24, 16, 64))],
-    "swiglu_mlp": [layers.swiglu_mlp((24, 16, 64))],
-    "qkv": [layers.qkv((24, 16, 16, 8, 8), backward=backward) for backward in (False, True)],
-    "norm": [layers.norm("layer_norm", (24, 16), backward=False)],
-    "norm_training": [layers.norm("add_rms_norm", (24, 16), backward=True)],
-    "rope": [layers.rope((2, 5, 4, 2, 16))],
-    "loss": [layers.loss((24, 16, 51))],
-}
-
-
-def use_toy_layer(group, monkeypatch, **changes):
-    cases = [replace(case, compiler="aot_eager", **changes) for case in TOY_LAYERS[group]]
-    monkeypatch.setitem(suites.SUITES, group, replace(suites.SUITES[group], layer_cases=cases))
-    return cases
-
-
-@pytest.mark.parametrize("group", TOY_LAYERS)
-def test_a_layer_is_raced_against_every_peer_and_published(group, results, tree, monkeypatch):
-    run = BenchmarkReport([], dict(results.environment))
-    for case in use_toy_layer(group, monkeypatch):
-        ours, *rivals = entries = measure_layer(group, case)
-        times = {entry.variant: entry.latency_ms for entry in rivals}
-        assert (times.pop("stream", None) is not None) == group.startswith(("norm", "rope"))
-        assert len(times) == (3 if group == "loss" else 2)
-        assert ours.baseline_ms == min(times.values())
-        run.entries += entries
-    if group == "swiglu_mlp":
-        # Eager PyTorch keeps x and four hidden tensors.
-        assert rivals[0].memory_mb == 2 * 24 * (16 + 4 * 64) / 1e6
-
-    run.save_json(tree / "run.json")
-    report.main(["--merge", str(tree / "run.json")])
-    row = " | ".join(report.case_row(entries).values())
-    assert f"| {row} |" in (tree / "docs/performance.md").read_text("utf-8")
-
-
-def test_a_layer_with_a_wrong_gradient_is_refused(monkeypatch):
-    def wrong(x, w_gate, w_up, w_down):
-        return TOY_LAYERS["swiglu_mlp"][0].ours(x, w_gate, 2 * w_up - w_up.detach(), w_down)
-
-    with pytest.raises(WrongResultError, match="output 3"):
-        measure_layer("swiglu_mlp", *use_toy_layer("swiglu_mlp", monkeypatch, ours=wrong))
-
-
-@pytest.mark.slow
-def test_a_layer_that_fails_does_not_lose_the_others(tmp_path, monkeypatch, capsys):
-    use_toy_layer("norm", monkeypatch, ours=torch.neg)
-    use_toy_layer("rope", monkeypatch)
-    monkeypatch.setattr(command, "_why_cannot_run", lambda group: None)
-    assert command.main(["--groups", "norm", "rope", "--output", str(tmp_path / "run.json")]) == 1
-    assert recorded.groups_of(BenchmarkReport.from_json(tmp_path / "run.json")) == ["rope"]
-    printed = capsys.readouterr()
-    assert "FAILED, so norm is left out" in printed.err
-    assert all(word in printed.out for word in ("Ours", "Eager", "Inductor", "Of the stream"))
-
-
-TOY_FAMILY = {
+TOYS = {
+    "gelu_mlp": layers.gelu_mlp((24, 16, 64)),
+    "swiglu_mlp": layers.swiglu_mlp((24, 16, 64)),
+    "qkv": layers.qkv((24, 16, 16, 8, 8), backward=True),
+    "norm": layers.norm("layer_norm", (24, 16), backward=False),
+    "norm_training": layers.norm("add_rms_norm", (24, 16), backward=True),
+    "rope": layers.rope((2, 5, 4, 2, 16)),
+    "loss": layers.loss((24, 16, 51)),
+    "sdpa": attention.dense((2, 2, 24, 16), backward=False)[0],
+    "sdpa_training": attention.dense((2, 2, 24, 16), backward=True)[1],
+    "sdpa_padded": attention.padded((3, 2, 32, 16), backward=False)[0],
+    "sdpa_padded_training": attention.padded((3, 2, 32, 16), backward=True)[1],
+    "sdpa_decode": attention.decode((2, 40, 4, 2, 16)),
     "grouped": family.grouped((3, 160, 24, 16), backward=False),
     "grouped_training": family.grouped((3, 160, 24, 16), backward=True),
     "fp8": family.fp8((48, 32, 64)),
@@ -202,37 +153,91 @@ TOY_FAMILY = {
 
 
 def toy_case(group, **changes):
-    case = replace(TOY_FAMILY[group], round_ms=1, **changes)
+    case = replace(TOYS[group], round_ms=1, compiler="aot_eager", **changes)
     if group in ("conv", "fp8") and not torch.cuda.is_available():
         # PyTorch has these peers only for GPUs.
-        stand_in = case.pytorch if group == "conv" else TOY_FAMILY[group].ours
+        stand_in = case.pytorch if group == "conv" else TOYS[group].ours
         case = replace(case, pytorch=stand_in, peers=dict.fromkeys(case.peers, stand_in))
-    return replace(case, compiler=case.compiler and "aot_eager")
+    return case
 
 
-def use_family_cases(group, monkeypatch, *cases):
-    monkeypatch.setitem(suites.SUITES, group, replace(suites.SUITES[group], family_cases=cases))
+def use_cases(group, monkeypatch, *cases):
+    monkeypatch.setitem(suites.SUITES, group, replace(suites.SUITES[group], races=cases))
 
 
-@pytest.mark.parametrize("group", TOY_FAMILY)
-def test_the_matrix_family_is_raced_against_every_peer(group, results, monkeypatch):
-    use_family_cases(group, monkeypatch, case := toy_case(group))
-    family_race.load_kernels(case)
-    ours, *peers = entries = family_race.measure_case(group, case)
-    assert len(peers) == (2 if case.compiler else 1)
-    assert ours.baseline_ms == min(peer.latency_ms for peer in peers)
+@pytest.mark.parametrize("group", TOYS)
+def test_a_case_is_raced_against_every_peer_and_published(group, results, monkeypatch):
+    use_cases(group, monkeypatch, case := toy_case(group))
+    ours, *others = entries = race.measure_case(group, case)
+    times = {entry.variant: entry.latency_ms for entry in others}
+    assert (times.pop("stream", None) is not None) == group.startswith(("norm", "rope", "sdpa_de"))
+    assert (times.pop("deterministic", None) is not None) == (group == "sdpa_training")
+    # Only a backend of SDPA may refuse.
+    assert times.keys() == {*case.peers, *case.compiled} or group.startswith("sdpa")
+    assert ours.baseline_ms == min(times.values())
+    assert not torch.are_deterministic_algorithms_enabled()
+    assert torch.utils.deterministic.fill_uninitialized_memory
 
     merged = recorded.merge(results, BenchmarkReport(entries, results.environment))
-    row = " | ".join(report.case_row(entries).values())
-    assert f"| {row} |" in report.pages(merged)[report.ROOT / "docs/performance.md"]
+    assert f"| `{group}` | {suites.SUITES[group].peer} | 1 | {ours.speedup:.2f}x |" in report.page(
+        merged
+    )
+    assert " | ".join(report.case_row(entries).values()) in report.details(merged, group)
 
 
-def test_a_batch_norm_with_a_wrong_gradient_is_refused():
-    def wrong(x, mean, variance, weight, bias):
-        return TOY_FAMILY["batch_norm"].ours(x, mean, variance, weight, 2 * bias - bias.detach())
+def test_every_recorded_case_can_be_shown(capsys):
+    report.main(["--show", "decode"])
+    assert capsys.readouterr().out.count("| gemm_sm90 ") == 2 * 6
 
-    with pytest.raises(WrongResultError, match="output 3"):
-        family_race.measure_case("batch_norm", toy_case("batch_norm", ours=wrong))
+
+def test_saved_memory_leaves_out_the_weights():
+    _, eager, _ = race.measure_case("swiglu_mlp", toy_case("swiglu_mlp"))
+    # It keeps x and four hidden tensors.
+    assert eager.memory_mb == 2 * 24 * (16 + 4 * 64) / 1e6
+
+
+def test_attentions_memory_is_measured_in_each_mode(device):
+    if device == "cpu" and torch.cuda.is_available():
+        pytest.skip("the race takes the GPU where there is one")
+    entries = race.measure_case("sdpa_memory", attention.memory([(1, 2, 256, 64)])[-1])
+    assert [entry.variant for entry in entries] == ["torch_kernels", "deterministic"]
+    assert all(0 < e.memory_mb < 1 if device == "cuda" else e.memory_mb is None for e in entries)
+
+
+def _wrong_weight_gradient(x, w_gate, w_up, w_down):
+    return TOYS["swiglu_mlp"].ours(x, w_gate, 2 * w_up - w_up.detach(), w_down)
+
+
+def _wrong_bias_gradient(x, mean, variance, weight, bias):
+    return TOYS["batch_norm"].ours(x, mean, variance, weight, 2 * bias - bias.detach())
+
+
+def _wrong_if_deterministic(q, k, v):
+    return TOYS["sdpa_training"].ours(
+        -q if torch.are_deterministic_algorithms_enabled() else q, k, v
+    )
+
+
+@pytest.mark.parametrize(
+    ("group", "wrong", "where"),
+    [
+        ("swiglu_mlp", _wrong_weight_gradient, "output 3"),
+        ("batch_norm", _wrong_bias_gradient, "output 3"),
+        ("sdpa_padded", lambda q, k, v, mask: TOYS["sdpa_padded"].ours(q, k, v), "the output"),
+        ("sdpa_training", _wrong_if_deterministic, "output 0"),
+    ],
+)
+def test_a_wrong_result_is_refused(group, wrong, where):
+    with pytest.raises(WrongResultError, match=where):
+        race.measure_case(group, toy_case(group, ours=wrong))
+
+
+def test_a_peer_that_breaks_is_not_taken_for_one_that_refuses():
+    def broken(*inputs):
+        raise RuntimeError("out of memory")
+
+    with pytest.raises(RuntimeError, match="out of memory"):
+        race.measure_case("sdpa", toy_case("sdpa", peers={"cudnn": broken}))
 
 
 def test_the_experts_are_uneven_and_aligned_for_the_peer():
@@ -246,15 +251,16 @@ def test_the_experts_are_uneven_and_aligned_for_the_peer():
 
 @pytest.mark.slow
 def test_a_case_that_fails_does_not_lose_the_others(results, tree, monkeypatch, capsys):
-    broken = toy_case("fp8", label="broken", ours=torch.neg)
-    use_family_cases("fp8", monkeypatch, broken, toy_case("fp8"))
-    use_family_cases("grouped", monkeypatch, toy_case("grouped"))
+    use_cases("fp8", monkeypatch, toy_case("fp8", label="broken", ours=torch.neg), toy_case("fp8"))
+    groups = ["rope", "sdpa_padded", "grouped_training"]
+    for group in groups:
+        use_cases(group, monkeypatch, toy_case(group))
     monkeypatch.setattr(command, "_why_cannot_run", lambda group: None)
     path = tree / "run.json"
-    assert command.main(["--groups", "fp8", "grouped", "--output", str(path)]) == 1
+    assert command.main(["--groups", "fp8", *groups, "--output", str(path)]) == 1
     assert "FAILED, so fp8 lacks broken" in capsys.readouterr().err
     run = BenchmarkReport.from_json(path)
-    assert [entry.module_name for entry in recorded.ours(run.entries)] == ["grouped", "fp8"]
+    assert [entry.module_name for entry in recorded.ours(run.entries)] == [*groups, "fp8"]
 
     run.environment = results.environment
     run.save_json(path)
@@ -262,94 +268,8 @@ def test_a_case_that_fails_does_not_lose_the_others(results, tree, monkeypatch, 
         report.main(["--merge", str(path)])
     report.main(["--merge", str(path), "--without", "fp8"])
     merged = BenchmarkReport.from_json(recorded.PATH)
-    assert recorded.select(merged, "grouped") == recorded.select(run, "grouped")
+    assert recorded.select(merged, "rope") == recorded.select(run, "rope")
     assert recorded.select(merged, "fp8") == recorded.select(results, "fp8")
-
-
-TOY_ATTENTION = {
-    "sdpa": attention.dense((2, 2, 24, 16), backward=False)[:1],
-    "sdpa_training": attention.dense((2, 2, 24, 16), backward=True)[1:],
-    "sdpa_padded": attention.padded((3, 2, 32, 16), backward=False)[:1],
-    "sdpa_padded_training": attention.padded((3, 2, 32, 16), backward=True)[1:],
-    "sdpa_decode": [attention.decode((2, 40, 4, 2, 16))],
-    "sdpa_memory": attention.memory([(1, 2, 16, 16)]),
-}
-
-
-@pytest.fixture
-def _toy_attention(monkeypatch):
-    for group, cases in TOY_ATTENTION.items():
-        suite = replace(suites.SUITES[group], attention_cases=cases)
-        monkeypatch.setitem(suites.SUITES, group, suite)
-    monkeypatch.setattr(command, "_why_cannot_run", lambda group: None)
-    monkeypatch.setattr(command.gc, "collect", lambda: 0)
-    brief = replace(load_benchmark_config(), rounds=3, round_ms=1)
-    monkeypatch.setattr(attention_race, "load_benchmark_config", lambda: brief)
-    if not torch.cuda.is_available():
-        counters = {"requested_bytes.all.current": 5000, "requested_bytes.all.peak": 15000}
-        monkeypatch.setattr(torch.cuda, "memory_stats", lambda: counters)
-        monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda: None)
-        monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
-
-
-@pytest.mark.usefixtures("_toy_attention")
-def test_attention_is_raced_against_each_backend_and_published(results, tree):
-    assert command.main(["--groups", *TOY_ATTENTION, "--output", str(tree / "run.json")]) == 0
-    run = BenchmarkReport.from_json(tree / "run.json")
-    run.environment["GPU"] = results.environment["GPU"]
-    pages = report.pages(recorded.merge(results, run))
-    page = pages[tree / "docs/performance.md"]
-    assert "Padded attention, fwd vs the fastest SDPA backend" in pages[tree / "README.md"]
-    assert "| Attention, fwd+bwd, deterministic |" in page
-
-    for group in list(TOY_ATTENTION)[:-1]:
-        entries = recorded.select(run, group)
-        times = {entry.variant: entry.latency_ms for entry in entries}
-        assert (times.pop("deterministic", None) is not None) == (group == "sdpa_training")
-        assert (times.pop("stream", None) is not None) == (group == "sdpa_decode")
-        del times["torch_kernels"]
-        row = report.case_row(entries)
-        assert entries[0].baseline_ms == min(times.values()) == times[row["Peer"].lower()]
-        assert list(row.values()).count("refuses") == 3 - len(times)
-        assert f"| {' | '.join(row.values())} |" in page
-    if not torch.cuda.is_available():
-        # The counters' 10000 bytes, less an output and three gradients of 1024 each.
-        assert "| 1 x 2 x 16 x 16, causal, fwd+bwd | 0.006 | 0.006 |" in page
-    assert not torch.are_deterministic_algorithms_enabled()
-    assert torch.utils.deterministic.fill_uninitialized_memory
-
-
-@pytest.mark.usefixtures("_toy_attention")
-def test_attention_that_ignores_the_mask_loses_only_its_group(tmp_path, monkeypatch, capsys):
-    def unmasked(q, k, v, attn_mask=None, **options):
-        return torch.nn.functional.scaled_dot_product_attention(q, k, v, **options)
-
-    monkeypatch.setattr(attention.torch_kernels, "attention", unmasked)
-    path = tmp_path / "run.json"
-    assert command.main(["--groups", "sdpa_padded", "sdpa", "--output", str(path)]) == 1
-    assert recorded.groups_of(BenchmarkReport.from_json(path)) == ["sdpa"]
-    assert "from float64, past the" in capsys.readouterr().err
-
-
-@pytest.mark.usefixtures("_toy_attention")
-def test_the_deterministic_result_is_checked_too(monkeypatch):
-    def wrong_if_deterministic(q, *rest, **options):
-        q = -q if torch.are_deterministic_algorithms_enabled() else q
-        return torch.nn.functional.scaled_dot_product_attention(q, *rest, **options)
-
-    monkeypatch.setattr(attention.torch_kernels, "attention", wrong_if_deterministic)
-    with pytest.raises(WrongResultError):
-        attention_race.measure_attention("sdpa_training", *TOY_ATTENTION["sdpa_training"])
-
-
-@pytest.mark.usefixtures("_toy_attention")
-def test_a_backend_that_breaks_is_not_taken_for_one_that_refuses(monkeypatch):
-    def broken(*inputs, **options):
-        raise RuntimeError("out of memory")
-
-    monkeypatch.setattr(attention, "_sdpa_on", broken)
-    with pytest.raises(RuntimeError, match="out of memory"):
-        attention_race.measure_attention("sdpa", *TOY_ATTENTION["sdpa"])
 
 
 @pytest.mark.parametrize("backward", [False, True])

@@ -106,14 +106,14 @@ def test_a_merge_adds_rows_to_the_pages(tree):
     assert Results.load(tree / report.RECORDED) == made_up("gpt2", "cpu")
     gpt2, cpu = ROWS["gpt2"].title, ROWS["cpu"].title
     assert (tree / "README.md").read_text().splitlines()[4:] == [
-        f"| {gpt2} | 1.00 | tuned Inductor | 2.00x | 3.00x | 4.00x | 0.50x | 0.33x |",
-        r"| a\|b | 2.00 | ORT | 2.50x |  |  |  |  |",
-        f"| {gpt2}, sm_80's choices | 6.00 | Inductor | 0.50x | 0.50x | 0.67x | 2.00x | 2.00x |",
-        f"| {cpu} | 1.00 | Inductor | 3.00x | 3.00x | 4.00x | 0.33x | 0.33x |",
+        f"| {gpt2} | 1.00 | tuned Inductor | 2.00x | 4.00x | 0.50x |",
+        r"| a\|b | 2.00 | ORT | 2.50x |  |  |",
         report._END,
         "after",
     ]
-    assert f"| {gpt2} | eager | 4.000 |" in (tree / "docs/performance.md").read_text()
+    page = (tree / "docs/performance.md").read_text()
+    assert f"| {gpt2}, sm_80's choices | 6.00 | tuned Inductor | 0.33x | 0.67x |" in page
+    assert f"| {cpu} | 1.00 | Inductor | 3.00x | 4.00x | 0.33x | 0.33x |" in page
 
 
 @pytest.mark.parametrize(

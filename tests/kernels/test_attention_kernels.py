@@ -41,7 +41,7 @@ def cases(name, values):
     return pytest.mark.parametrize(name, values.values(), ids=values.keys())
 
 
-both_widths = cases("width", {"d64": 64, "d128": 128})
+both_head_sizes = cases("head_size", {"d64": 64, "d128": 128})
 causal_or_not = cases("causal", {"full": False, "causal": True})
 mask_kinds = cases("kind", [torch.bool, BF16, FP32])
 
@@ -49,18 +49,18 @@ mask_kinds = cases("kind", [torch.bool, BF16, FP32])
 def make(
     queries,
     keys,
-    width=64,
+    head_size=64,
     *,
     batch=2,
     heads=2,
     key_heads=None,
-    value_width=None,
+    value_head_size=None,
     dtype=BF16,
     seed=0,
 ):
     t, key_shape = Maker(DEVICE, dtype, seed), (batch, key_heads or heads, keys)
-    q = t(batch, heads, queries, width)
-    return Problem(q, t(*key_shape, width), t(*key_shape, value_width or width))
+    q = t(batch, heads, queries, head_size)
+    return Problem(q, t(*key_shape, head_size), t(*key_shape, value_head_size or head_size))
 
 
 def integers(*values, dtype=torch.int32):
@@ -110,11 +110,11 @@ def check(request):
 
 
 @pytest.fixture(params=[(64, 2), (64, 3), (128, 2)], ids=["d64x2", "d64x3", "d128x2"])
-def tile_width(request):
+def tile_head_size(request):
     """The head size, with each forward kernel that serves it forced."""
-    width, consumers = request.param
+    head_size, consumers = request.param
     with forced("attention", consumers=consumers):
-        yield width
+        yield head_size
 
 
 @pytest.fixture
@@ -127,29 +127,29 @@ def _deterministic():
 
 class TestShapes:
     @dtypes(*HALF_DTYPES)
-    def test_one_tile(self, tile_width, dtype, check):
-        check(make(128, 128, tile_width, batch=1, heads=1, dtype=dtype))
+    def test_one_tile(self, tile_head_size, dtype, check):
+        check(make(128, 128, tile_head_size, batch=1, heads=1, dtype=dtype))
 
     @dtypes(*HALF_DTYPES)
     @causal_or_not
-    def test_whole_tiles(self, tile_width, dtype, causal, check):
-        check(make(384, 384, tile_width, dtype=dtype).but(causal=causal))
+    def test_whole_tiles(self, tile_head_size, dtype, causal, check):
+        check(make(384, 384, tile_head_size, dtype=dtype).but(causal=causal))
 
-    @cases("widths", [(8, 8), (40, 40), (72, 72), (80, 80), (120, 120), (32, 128), (128, 24)])
+    @cases("head_sizes", [(8, 8), (40, 40), (72, 72), (80, 80), (120, 120), (32, 128), (128, 24)])
     @cases("queries", [5, 150])
-    def test_head_sizes(self, widths, queries, check):
-        check(make(queries, 270, widths[0], value_width=widths[1]))
+    def test_head_sizes(self, head_sizes, queries, check):
+        check(make(queries, 270, head_sizes[0], value_head_size=head_sizes[1]))
 
     @cases("sizes", [(2, 3), (63, 65), (65, 63), (127, 129), (129, 127), (191, 257), (193, 192)])
-    def test_odd_lengths(self, tile_width, sizes, check):
-        check(make(*sizes, tile_width))
+    def test_odd_lengths(self, tile_head_size, sizes, check):
+        check(make(*sizes, tile_head_size))
 
     @causal_or_not
-    def test_more_jobs_than_sms(self, tile_width, causal, check):
-        check(make(400, 400, tile_width, batch=7, heads=11).but(causal=causal))
+    def test_more_jobs_than_sms(self, tile_head_size, causal, check):
+        check(make(400, 400, tile_head_size, batch=7, heads=11).but(causal=causal))
 
     @cases("feature", ["plain", "lower_right", "window", "mask"])
-    def test_more_than_32_key_blocks(self, tile_width, feature, check):
+    def test_more_than_32_key_blocks(self, tile_head_size, feature, check):
         blocks = coin(1, 1, 1, 70, chance=0.4).repeat_interleave(128, 3)[..., :8900]
         options = {
             "plain": {},
@@ -157,20 +157,20 @@ class TestShapes:
             "window": {"window": (4300, 0), "lower_right": True},
             "mask": {"mask": blocks},
         }
-        check(make(200, 8900, tile_width, batch=1).but(**options[feature]))
+        check(make(200, 8900, tile_head_size, batch=1).but(**options[feature]))
 
-    @both_widths
+    @both_head_sizes
     @causal_or_not
-    def test_more_than_32_steps_of_queries(self, width, causal, check):
-        check(make(4300, 260, width, batch=1).but(causal=causal))
+    def test_more_than_32_steps_of_queries(self, head_size, causal, check):
+        check(make(4300, 260, head_size, batch=1).but(causal=causal))
 
     def test_several_sections_of_heads(self, check):
         check(make(1100, 1100, 128, batch=1, heads=31).but(causal=True))
 
     @cases("heads", [(6, 2), (5, 1)])
     @causal_or_not
-    def test_grouped_heads(self, tile_width, heads, causal, check):
-        check(make(200, 270, tile_width, heads=heads[0], key_heads=heads[1]).but(causal=causal))
+    def test_grouped_heads(self, tile_head_size, heads, causal, check):
+        check(make(200, 270, tile_head_size, heads=heads[0], key_heads=heads[1]).but(causal=causal))
 
     @cases("queries", [3, 66])
     def test_more_heads_than_a_grid_dimension(self, queries, check):
@@ -190,10 +190,10 @@ class TestShapes:
 
 
 class TestLayouts:
-    @both_widths
+    @both_head_sizes
     @cases("rows", [7, 200])
-    def test_a_packed_projection(self, width, rows, check):
-        q, k, v = Maker(DEVICE, BF16)(2, rows, 8, width).transpose(1, 2).split([4, 2, 2], 1)
+    def test_a_packed_projection(self, head_size, rows, check):
+        q, k, v = Maker(DEVICE, BF16)(2, rows, 8, head_size).transpose(1, 2).split([4, 2, 2], 1)
         check(Problem(q, k, v, causal=True))
 
     def test_merging_the_heads_is_a_view_and_nothing_is_copied(self):
@@ -215,14 +215,14 @@ class TestLayouts:
         check(Problem(q, k, t(2, 2, 140, 68)[..., :64]), output_offset=1)
         check(Problem(q[:, :, :1].expand_as(q), k, t(2, 2, 140, 128)[..., ::2]))
 
-    @both_widths
+    @both_head_sizes
     @cases("queries", [9, 150])
-    def test_nans_around_the_operands_are_not_read(self, width, queries, check):
-        problem = make(queries, 150, width - 8)
+    def test_nans_around_the_operands_are_not_read(self, head_size, queries, check):
+        problem = make(queries, 150, head_size - 8)
 
         def fenced(x):
-            fence = x.new_full((2, 2, 300, width + 8), math.nan)
-            return fence[:, :, 1 : x.shape[2] + 1, 8:width].copy_(x)
+            fence = x.new_full((2, 2, 300, head_size + 8), math.nan)
+            return fence[:, :, 1 : x.shape[2] + 1, 8:head_size].copy_(x)
 
         check(problem, run_on=Problem(*map(fenced, problem[:3])))
 
@@ -241,16 +241,16 @@ class TestLayouts:
 class TestBounds:
     @cases("sizes", [(3, 7), (130, 400), (400, 130), (257, 257)])
     @cases("lower_right", {"upper_left": False, "lower_right": True})
-    def test_causal(self, tile_width, sizes, lower_right, check):
-        check(make(*sizes, tile_width).but(causal=True, lower_right=lower_right))
+    def test_causal(self, tile_head_size, sizes, lower_right, check):
+        check(make(*sizes, tile_head_size).but(causal=True, lower_right=lower_right))
 
     @cases("window", [(1, 1), (128, 0), (200, 70), (-1, 63), (64, -1), (2**40, 2**40)])
-    def test_windows(self, tile_width, window, check):
-        check(make(600, 520, tile_width, batch=1).but(window=window))
+    def test_windows(self, tile_head_size, window, check):
+        check(make(600, 520, tile_head_size, batch=1).but(window=window))
 
     @cases("sizes", [(150, 700), (700, 150)])
-    def test_a_causal_window_at_the_lower_right(self, tile_width, sizes, check):
-        check(make(*sizes, tile_width).but(causal=True, window=(100, 30), lower_right=True))
+    def test_a_causal_window_at_the_lower_right(self, tile_head_size, sizes, check):
+        check(make(*sizes, tile_head_size).but(causal=True, window=(100, 30), lower_right=True))
 
     @cases(
         "options",
@@ -261,9 +261,9 @@ class TestBounds:
             "window": {"window": (70, 10), "lower_right": True},
         },
     )
-    def test_key_lengths(self, tile_width, options, check):
+    def test_key_lengths(self, tile_head_size, options, check):
         lengths = integers(400, 0, 1, 127, 128, 129, 999, -5)
-        check(make(200, 400, tile_width, batch=8).but(lengths=lengths, **options))
+        check(make(200, 400, tile_head_size, batch=8).but(lengths=lengths, **options))
 
     def test_strided_key_lengths_of_64_bits(self, check):
         lengths = integers(2**32 + 3, 0, 130, 0, -(2**32) + 3, 0, dtype=torch.int64)[::2]
@@ -306,8 +306,8 @@ PATTERNS = {
 class TestMasks:
     @cases("pattern", PATTERNS)
     @cases("kind", [torch.bool, BF16])
-    def test_patterns(self, tile_width, pattern, kind, check):
-        check(make(400, 600, tile_width).but(mask=as_mask(pattern(), kind)))
+    def test_patterns(self, tile_head_size, pattern, kind, check):
+        check(make(400, 600, tile_head_size).but(mask=as_mask(pattern(), kind)))
 
     @cases("shape", [*itertools.product((1, 2), (1, 4), (1, 150), (1, 272)), (150, 272), (272,)])
     @mask_kinds
@@ -317,9 +317,9 @@ class TestMasks:
 
     @cases("kind", [torch.bool, FP16, FP32])
     @cases("rows", [1, 200])
-    def test_random_masks_in_float16(self, tile_width, kind, rows, check):
+    def test_random_masks_in_float16(self, tile_head_size, kind, rows, check):
         mask = as_mask(coin(2, 1, rows, 272), kind, noise=1.0)
-        check(make(200, 272, tile_width, dtype=FP16).but(mask=mask, scale=0.2))
+        check(make(200, 272, tile_head_size, dtype=FP16).but(mask=mask, scale=0.2))
 
     @mask_kinds
     def test_an_expanded_mask(self, kind, check):
@@ -328,25 +328,25 @@ class TestMasks:
 
     @cases("columns", {"odd_rows": (0, 271, 271), "offset": (1, 273, 288), "tail": (0, 267, 288)})
     @mask_kinds
-    @both_widths
-    def test_misaligned_masks(self, columns, kind, width, check):
+    @both_head_sizes
+    def test_misaligned_masks(self, columns, kind, head_size, check):
         first, end, pitch = columns
         mask = as_mask(coin(2, 1, 150, pitch), kind, noise=1.0)[..., first:end]
-        check(make(150, end - first, width).but(mask=mask))
+        check(make(150, end - first, head_size).but(mask=mask))
 
     @mask_kinds
     @cases("rows", [1, 300])
-    def test_a_mask_with_every_bound(self, tile_width, kind, rows, check):
+    def test_a_mask_with_every_bound(self, tile_head_size, kind, rows, check):
         bounds = {"causal": True, "window": (200, -1), "lower_right": True}
         mask = as_mask(coin(1, 1, rows, 520), kind, noise=1.0)
-        check(make(300, 520, tile_width).but(mask=mask, lengths=integers(520, 250), **bounds))
+        check(make(300, 520, tile_head_size).but(mask=mask, lengths=integers(520, 250), **bounds))
 
     @cases("kind", [BF16, FP32])
     @causal_or_not
-    def test_a_bias_like_alibis(self, tile_width, kind, causal, check):
+    def test_a_bias_like_alibis(self, tile_head_size, kind, causal, check):
         slopes = 0.25 ** positions(4).view(4, 1, 1)
         bias = -slopes * (positions(400)[:, None] - positions(400)).abs()
-        check(make(400, 400, tile_width, heads=4).but(mask=bias.to(kind), causal=causal))
+        check(make(400, 400, tile_head_size, heads=4).but(mask=bias.to(kind), causal=causal))
 
     @cases("kinds", [(BF16, BF16), (FP16, FP16), (FP16, FP32)])
     @cases("case", ["padding", "rows_without_more", "entry_without_more", "causal", "lengths"])
@@ -366,10 +366,10 @@ class TestMasks:
         # SDPA's kernels lose such a row's sum, or overflow when they scale it.
         check(make(queries, 400, dtype=dtype).but(mask=mask, **options), has_fused_peer=False)
 
-    def test_the_lowest_finite_value_beside_minus_infinity(self, tile_width, check):
+    def test_the_lowest_finite_value_beside_minus_infinity(self, tile_head_size, check):
         mask = as_mask(between([0, 0], [0, 0], 400), BF16, torch.finfo(BF16).min)
         mask = mask.masked_fill(between([0, 100], [128, 400], 400), -math.inf)
-        check(make(200, 400, tile_width).but(mask=mask), has_fused_peer=False)
+        check(make(200, 400, tile_head_size).but(mask=mask), has_fused_peer=False)
 
 
 def with_nans(problem, keys):
@@ -381,8 +381,8 @@ def with_nans(problem, keys):
 class TestSkipping:
     @cases("form", ["bool", "square", "minus_infinity", "lowest", "lowest_float32"])
     @cases("queries", [2, 300])
-    @both_widths
-    def test_blocks_that_a_mask_hides(self, form, queries, width, check):
+    @both_head_sizes
+    def test_blocks_that_a_mask_hides(self, form, queries, head_size, check):
         visible = between([130, 0], [500, 640], 640) & ~between([0, 128], [0, 384], 640)
         unread = ~visible.unflatten(3, (5, 128)).any(4).repeat_interleave(128, 3)
         mask = {
@@ -392,7 +392,7 @@ class TestSkipping:
             "lowest": as_mask(visible.repeat(1, 1, queries, 1), BF16, torch.finfo(BF16).min),
             "lowest_float32": as_mask(visible, FP32, torch.finfo(FP32).min),
         }[form]
-        problem = make(queries, 640, width).but(mask=mask)
+        problem = make(queries, 640, head_size).but(mask=mask)
         check(problem, run_on=with_nans(problem, unread), has_fused_peer="lowest" not in form)
 
     @cases("queries", [2, 300])
@@ -406,10 +406,10 @@ class TestSkipping:
         check(problem, run_on=with_nans(problem, between([0], [512], 900)))
 
     @cases("bound", ["flag", "mask"])
-    def test_tiles_above_the_diagonal(self, tile_width, bound):
+    def test_tiles_above_the_diagonal(self, tile_head_size, bound):
         triangle = positions(640)[:, None] >= positions(640)
         options = {"causal": True} if bound == "flag" else {"mask": triangle}
-        problem = make(640, 640, tile_width).but(**options)
+        problem = make(640, 640, tile_head_size).but(**options)
         grad = problem.incoming_gradient()
         out, grad_q, *_ = run_training(with_nans(problem, between([384], [640], 640)), grad)
         early = Problem(*(x[:, :, :384] for x in problem[:3]), causal=True)
@@ -434,9 +434,9 @@ class TestNumbers:
         assert not any(x.any() for x in (grad_q, grad_k, grad_v[:, :, 1:]))
 
     @cases("queries", [9, 200])
-    @both_widths
-    def test_huge_scores_pick_one_value(self, queries, width):
-        q, k, v = make(queries, 700, width, dtype=FP16)[:3]
+    @both_head_sizes
+    def test_huge_scores_pick_one_value(self, queries, head_size):
+        q, k, v = make(queries, 700, head_size, dtype=FP16)[:3]
         problem = Problem(q * 1e4, k * 1e4, v.round())
         grad = problem.incoming_gradient().round()
         out, grad_q, grad_k, grad_v = run_training(problem, grad)
@@ -453,9 +453,9 @@ class TestNumbers:
 
     @cases("per_block", [2, 5, 40, -40])
     @dtypes(*HALF_DTYPES)
-    def test_scores_that_change_along_the_keys(self, tile_width, per_block, dtype, check):
+    def test_scores_that_change_along_the_keys(self, tile_head_size, per_block, dtype, check):
         """Odd rows stay level, so that the rows of one warp disagree on when to rescale."""
-        q, k, v = make(200, 768, tile_width, batch=1, dtype=dtype)[:3]
+        q, k, v = make(200, 768, tile_head_size, batch=1, dtype=dtype)[:3]
         q[..., 0] = 16 * (positions(200) % 2 == 0)
         k[..., 0] = (positions(768) // 128 - 2.5) * per_block / 2
         check(Problem(q, k, v, scale=1 / 8))
@@ -473,17 +473,17 @@ class TestNumbers:
 
 class TestDecoding:
     @cases("shape", [(1, 1, 1), (1, 8, 2), (5, 8, 2), (16, 8, 1), (11, 7, 1), (64, 2, 1)])
-    @both_widths
+    @both_head_sizes
     @dtypes(*HALF_DTYPES)
-    def test_heads_that_share_a_strip(self, shape, width, dtype, check):
+    def test_heads_that_share_a_strip(self, shape, head_size, dtype, check):
         queries, heads, key_heads = shape
-        problem = make(queries, 700, width, heads=heads, key_heads=key_heads, dtype=dtype)
+        problem = make(queries, 700, head_size, heads=heads, key_heads=key_heads, dtype=dtype)
         check(problem.but(causal=True, lower_right=True))
 
     @cases("splits", [0, 1, 3, 35])
     @cases("feature", ["plain", "lengths", "window", "padding", "rows", "per_head", "bias"])
-    @both_widths
-    def test_splits(self, splits, feature, width):
+    @both_head_sizes
+    def test_splits(self, splits, feature, head_size):
         lengths = integers(8900, 0, 3000)
         options = {
             "plain": dict,
@@ -494,8 +494,8 @@ class TestDecoding:
             "per_head": lambda: {"mask": coin(1, 4, 1, 8900, chance=0.01)},
             "bias": lambda: {"mask": as_mask(coin(3, 1, 3, 8900), FP32, noise=3.0)},
         }[feature]()
-        k, v = torch.randn(2, 3, 1, 8900, width, device=DEVICE, dtype=BF16)
-        problem = make(3, 1, width, batch=3, heads=4).but(k=k, v=v, **options)
+        k, v = torch.randn(2, 3, 1, 8900, head_size, device=DEVICE, dtype=BF16)
+        problem = make(3, 1, head_size, batch=3, heads=4).but(k=k, v=v, **options)
         with forced("attention", splits=splits):
             out = run_forward(problem)
         assert "decoding" in c_api.last_kernel()
@@ -524,25 +524,25 @@ SPARSITIES = {
 
 
 class TestTraining:
-    @both_widths
-    def test_float16_probabilities_of_a_long_row_keep_their_bits(self, width):
-        problem = make(32, 2**18, width, batch=1, heads=1, dtype=FP16)
+    @both_head_sizes
+    def test_float16_probabilities_of_a_long_row_keep_their_bits(self, head_size):
+        problem = make(32, 2**18, head_size, batch=1, heads=1, dtype=FP16)
         grad = 64 * problem.incoming_gradient()
         assert_right(run_training(problem, grad), problem, grad)
 
     @cases("wanted", ["q", "k", "v", "qk", "qv", "kv"])
-    @both_widths
-    def test_some_of_the_gradients(self, wanted, width):
-        problem = make(300, 300, width, heads=4, key_heads=2).but(causal=True)
+    @both_head_sizes
+    def test_some_of_the_gradients(self, wanted, head_size):
+        problem = make(300, 300, head_size, heads=4, key_heads=2).but(causal=True)
         grad, needs = problem.incoming_gradient(), [name in wanted for name in "qkv"]
         out, *found = run_training(problem, grad, needs)
         assert [x.shape != (0,) for x in found] == needs
         assert_right((out, *(x if x.numel() else None for x in found)), problem, grad)
 
     @cases("sparsity", SPARSITIES)
-    @both_widths
-    def test_the_ordered_backward_repeats_its_bits(self, sparsity, width):
-        problem = make(400, 600, width, key_heads=1).but(**sparsity())
+    @both_head_sizes
+    def test_the_ordered_backward_repeats_its_bits(self, sparsity, head_size):
+        problem = make(400, 600, head_size, key_heads=1).but(**sparsity())
         grad = problem.incoming_gradient()
         first, *others = (run_training(problem, grad, deterministic=True) for _ in range(3))
         assert "ordered" in c_api.last_kernel()

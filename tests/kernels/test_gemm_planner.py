@@ -31,13 +31,15 @@ def tile_size(config):
     batch=st.integers(1, 3),
     tile=st.sampled_from(PERSISTENT_TILES),
     cluster=st.tuples(st.integers(1, 2), st.integers(1, 2)),
-    band=st.integers(1, 9),
+    swizzle=st.integers(1, 9),
     splits=st.integers(1, 9),
-    helped=st.integers(0, 5),
+    remainders=st.integers(0, 5),
 )
-def test_a_schedule_covers_the_product_once(extents, batch, tile, cluster, band, splits, helped):
+def test_a_schedule_covers_the_product_once(
+    extents, batch, tile, cluster, swizzle, splits, remainders
+):
     m, n, k = extents
-    config = f"{tile} cluster={cluster[0]}x{cluster[1]} {band=} {splits=} {helped=}"
+    config = f"{tile} cluster={cluster[0]}x{cluster[1]} {swizzle=} {splits=} {remainders=}"
     pieces = collections.defaultdict(list)
     for work in _tuning.schedule(m, n, k, config, batch=batch):
         pieces[work.batch, work.row, work.column].append(work)

@@ -55,7 +55,8 @@ def test_the_plan_is_for_the_sms_of_the_stream(green_stream):
 @pytest.mark.hopper
 @pytest.mark.parametrize("tile", ["cooperative_128x128_6", "pingpong_128x128_6"])
 @pytest.mark.parametrize(
-    "settings", ["", "cluster=2x1 splits=3", "cluster=2x2 splits=2 helped=2", "splits=1 helped=4"]
+    "settings",
+    ["", "cluster=2x1 splits=3", "cluster=2x2 splits=2 remainders=2", "splits=1 remainders=4"],
 )
 def test_a_graph_gives_the_same_bits_on_whichever_sms_are_free(tile, settings):
     t = Maker("cuda", torch.bfloat16)

@@ -3,23 +3,15 @@
 A sample is a function from a `Maker` to the op's positional arguments.
 """
 
+import importlib
+import pkgutil
 from typing import NamedTuple
 
 import pytest
 import torch
 
 import torch_kernels
-from tests.op_table import (
-    attention,
-    batch_norm,
-    convolution,
-    fp8,
-    grouped,
-    layers,
-    norms,
-    products,
-    rope,
-)
+from tests.op_table import base, batch_norm
 from tests.op_table.attention import ATTENTION_SAMPLES, pytorch_attention, twice_differentiable
 from tests.op_table.base import (
     ACTIVATIONS,
@@ -42,8 +34,8 @@ from tests.op_table.products import (
     pytorch_linear_forward,
 )
 
-_FAMILIES = products, attention, layers, norms, rope, grouped, fp8, convolution, batch_norm
-OPS = tuple(op for family in _FAMILIES for op in family.OPS)
+_MODULES = [importlib.import_module(m.name) for m in pkgutil.iter_modules(__path__, f"{__name__}.")]
+OPS = tuple(op for family in _MODULES if family is not base for op in family.OPS)
 DIFFERENTIABLE_OPS = tuple(op for op in (*OPS, *batch_norm.FUNCTIONS) if op.differentiable)
 NATIVE_OPS = tuple(op for op in OPS if op.backend is None)
 

@@ -162,9 +162,13 @@ def twice_differentiable():
         _MATH_ONLY.reset(token)
 
 
-def _qkv(t, batch, heads, key_heads, queries, keys, width, value_width=None):
+def _qkv(t, batch, heads, key_heads, queries, keys, head_size, value_head_size=None):
     k_shape = batch, key_heads, keys
-    return t(batch, heads, queries, width), t(*k_shape, width), t(*k_shape, value_width or width)
+    return (
+        t(batch, heads, queries, head_size),
+        t(*k_shape, head_size),
+        t(*k_shape, value_head_size or head_size),
+    )
 
 
 ATTENTION_SAMPLES = {
@@ -177,9 +181,9 @@ ATTENTION_SAMPLES = {
     "causal_many_keys": lambda t: (*_qkv(t, 1, 1, 1, 70, 200, 128), None, True),
     "causal_few_keys": lambda t: (*_qkv(t, 1, 1, 1, 200, 70, 128), None, True),
     "one_query": lambda t: _qkv(t, 2, 4, 2, 1, 140, 64),
-    "width_80": lambda t: (*_qkv(t, 1, 2, 2, 70, 70, 80), None, True),
-    "width_256": lambda t: (*_qkv(t, 1, 1, 1, 140, 140, 256), None, True),
-    "unaligned_width": lambda t: _qkv(t, 1, 2, 2, 20, 70, 13),
+    "head_size_80": lambda t: (*_qkv(t, 1, 2, 2, 70, 70, 80), None, True),
+    "head_size_256": lambda t: (*_qkv(t, 1, 1, 1, 140, 140, 256), None, True),
+    "unaligned_head_size": lambda t: _qkv(t, 1, 2, 2, 20, 70, 13),
     "narrow_values": lambda t: (*_qkv(t, 1, 2, 2, 70, 70, 192, 128), None, True),
     "packed": lambda t: (*t(2, 35, 3, 2, 32).permute(2, 0, 3, 1, 4), None, True),
     "offset": lambda t: (t(1, 2, 9, 17)[..., 1:], t(1, 2, 12, 16)[:, :, 1:], t(1, 2, 11, 16)),
@@ -194,7 +198,7 @@ ATTENTION_SAMPLES = {
 # Without Hopper's kernels `flash_attention` is `flash_attention_triton`, and with them either.
 _AUTO_SAMPLES = {
     name: ATTENTION_SAMPLES[name]
-    for name in ("odd", "grouped", "unaligned_width", "negative_scale", "empty_keys")
+    for name in ("odd", "grouped", "unaligned_head_size", "negative_scale", "empty_keys")
 }
 
 
@@ -234,7 +238,7 @@ MASKED_SAMPLES = {
         *_options(window=(5, 2)),
     ),
     "offset": lambda t: (*ATTENTION_SAMPLES["offset"](t), _flags(t, 9, 12)[:, 1:]),
-    "unaligned_width": lambda t: (
+    "unaligned_head_size": lambda t: (
         *_qkv(t, 1, 2, 2, 3, 7, 13),
         *_options(causal=True, lower_right=True),
     ),
@@ -253,7 +257,7 @@ MULTI_HEAD_SAMPLES = {
         *(_bias(t, 2, 9, 9), False, None, _lengths(t, 0, 5, 99), 3, 1, True),
     ),
     "no_unit_stride": lambda t: (t(1, 32, 9).mT, t(1, 11, 32)[..., ::2], t(1, 11, 24), 2, 1),
-    "unaligned_width": lambda t: (t(2, 3, 26), t(2, 7, 26), t(2, 7, 26), 2, 2),
+    "unaligned_head_size": lambda t: (t(2, 3, 26), t(2, 7, 26), t(2, 7, 26), 2, 2),
     "empty_keys": lambda t: (t(1, 9, 32), t(1, 0, 32), t(1, 0, 32), 2, 2),
 }
 
@@ -277,7 +281,7 @@ OPS = (
         "attention_sm90",
         MASKED_SAMPLES,
         ("padded",),
-        ("unaligned_width",),
+        ("unaligned_head_size",),
     ),
     Op(
         "multi_head_attention",
@@ -285,7 +289,7 @@ OPS = (
         "attention_sm90",
         MULTI_HEAD_SAMPLES,
         ("padded",),
-        ("unaligned_width",),
+        ("unaligned_head_size",),
     ),
     # The costly tests reach these two through `attention`.
     Op(

@@ -30,7 +30,7 @@ def test_the_function_passes_its_options(device):
 
 @pytest.mark.hopper
 @pytest.mark.parametrize(
-    ("queries", "keys", "width", "kernel"),
+    ("queries", "keys", "head_size", "kernel"),
     [
         (300, 300, 64, "attention_sm90"),
         (1, 300, 32, "attention_sm90"),
@@ -40,9 +40,9 @@ def test_the_function_passes_its_options(device):
     ],
 )
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-def test_the_faster_kernels_run(queries, keys, width, kernel, mode):
+def test_the_faster_kernels_run(queries, keys, head_size, kernel, mode):
     make = Maker("cuda", torch.float16)
-    args = with_grad([make(1, 2, rows, width) for rows in (queries, keys, keys)])
+    args = with_grad([make(1, 2, rows, head_size) for rows in (queries, keys, keys)])
     call = mode()(lambda: flash_attention(*args))
     assert c_api.kernel_launched_by(call).startswith(kernel)
 
@@ -158,7 +158,7 @@ def test_the_reference_does_not_hold_the_scores(dtype):
 
 def test_a_graph_traced_on_a_short_sequence_does_not_hold_the_scores_of_a_long_one():
     def args(length):
-        return [torch.ones(1, 2, length, width) for width in (16, 16, 32)]
+        return [torch.ones(1, 2, length, head_size) for head_size in (16, 16, 32)]
 
     functional = dispatch_functionalize(lambda q, k, v: ours(q, k, v, 0.25), FunctionalTensorMode())
     graph = make_fx(functional, tracing_mode="symbolic")(*args(24))

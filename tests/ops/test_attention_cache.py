@@ -15,12 +15,12 @@ from torch_kernels._tuning import forced
 every_filling = pytest.mark.parametrize("unused", [math.nan, math.inf])
 
 
-def problem_of(device, dtype, queries, width):
+def problem_of(device, dtype, queries, head_size):
     """Its lengths end at the start, inside and at the end of the first and of later blocks."""
     lengths = torch.tensor([0, 1, 63, 127, 128, 129, 200, 512, 599, 600], device=device)
     t = Maker(device, dtype)
-    k, v = (t(len(lengths), 2, 600, width) for _ in "kv")
-    return Problem(t(len(lengths), 4, queries, width), k, v, lengths=lengths)
+    k, v = (t(len(lengths), 2, 600, head_size) for _ in "kv")
+    return Problem(t(len(lengths), 4, queries, head_size), k, v, lengths=lengths)
 
 
 def filled(problem, unused):
@@ -58,14 +58,14 @@ def test_on_every_route(unused, how, dtype, device):
 
 @pytest.mark.hopper
 @every_filling
-@pytest.mark.parametrize("width", [40, 64, 128])
+@pytest.mark.parametrize("head_size", [40, 64, 128])
 @pytest.mark.parametrize("feature", ["plain", "causal", "mask"])
 @pytest.mark.parametrize(
     ("queries", "choice"), [(1, {"splits": 3}), (200, {"consumers": 2}), (200, {"consumers": 3})]
 )
 @dtypes(*HALF_DTYPES)
-def test_in_both_passes_of_every_kernel(unused, width, feature, queries, choice, dtype):
-    problem = problem_of("cuda", dtype, queries, width)
+def test_in_both_passes_of_every_kernel(unused, head_size, feature, queries, choice, dtype):
+    problem = problem_of("cuda", dtype, queries, head_size)
     if feature == "causal":
         problem = problem.but(causal=True, lower_right=True)
     elif feature == "mask":

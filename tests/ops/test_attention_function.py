@@ -56,9 +56,9 @@ def compiled_with_graphs(function, **options):
     return torch.compile(function, backend=backend, fullgraph=True, **options), graphs
 
 
-def qkv(device, dtype, queries=9, keys=11, width=16, batch=2):
+def qkv(device, dtype, queries=9, keys=11, head_size=16, batch=2):
     make = Maker(device, dtype)
-    return make(batch, 2, queries, width), *make(2, batch, 2, keys, width)
+    return make(batch, 2, queries, head_size), *make(2, batch, 2, keys, head_size)
 
 
 # q, k, v, a mask, and enable_gqa.
@@ -127,12 +127,12 @@ def test_key_lengths_follow_the_batch_dimensions():
 
 @pytest.mark.parametrize("bias", [causal_upper_left, causal_lower_right])
 @pytest.mark.parametrize("queries", [1, 3, 7])
-@pytest.mark.parametrize("width", [16, 136])
+@pytest.mark.parametrize("head_size", [16, 136])
 @dtypes(torch.bfloat16, torch.float32)
-def test_causal_bias_objects(bias, queries, width, dtype, device):
+def test_causal_bias_objects(bias, queries, head_size, dtype, device):
     diagonal = 7 - queries if bias is causal_lower_right else 0
     mask = torch.ones(queries, 7, dtype=torch.bool, device=device).tril(diagonal)
-    args = qkv(device, dtype, queries, 7, width)
+    args = qkv(device, dtype, queries, 7, head_size)
     if queries == 1 and diagonal == 0:  # One key, whose weight has no gradient to judge.
         torch.testing.assert_close(attention(*args, bias(1, 7)), args[2][:, :, :1])
         return
@@ -159,9 +159,9 @@ def test_nested_tensors(layout, device):
 
 
 @pytest.mark.parametrize("hidden_by", ["flags", "bias", "lengths", "position"])
-@pytest.mark.parametrize("width", [16, 136])
+@pytest.mark.parametrize("head_size", [16, 136])
 @dtypes(torch.bfloat16, torch.float32)
-def test_a_row_without_keys_is_zero_and_so_are_its_gradients(hidden_by, width, dtype, device):
+def test_a_row_without_keys_is_zero_and_so_are_its_gradients(hidden_by, head_size, dtype, device):
     visible = (torch.arange(12, device=device) > 0).view(12, 1).repeat(1, 11)
     options = {
         "flags": {"attn_mask": visible},
@@ -169,7 +169,7 @@ def test_a_row_without_keys_is_zero_and_so_are_its_gradients(hidden_by, width, d
         "lengths": {"key_lengths": torch.tensor([0, 11], device=device)},
         "position": {"is_causal": True, "lower_right": True},
     }[hidden_by]
-    args = qkv(device, dtype, 12, 11, width)
+    args = qkv(device, dtype, 12, 11, head_size)
     results, (grad,) = values_and_gradients(functools.partial(attention, **options), args)
     assert all(x.isfinite().all() for x in results)
     assert not any(x[0, :, 0].any() for x in results[:2])
@@ -301,7 +301,7 @@ class TestTrainingThroughThePrivateRows:
             backward_ops(attention, q, k.requires_grad_(), v)
         finally:
             torch.use_deterministic_algorithms(False)
-        assert calls[0][-4:] == (False, True, False, deterministic)
+        assert calls[0][3:7] == (False, True, False, deterministic)
 
 
 class TestCompiled:
@@ -443,7 +443,7 @@ def test_the_log_says_why_pytorch_ran(monkeypatch, capsys):
 BAD_CALLS = {
     "vector": (lambda t: {"q": t(16)}, "q has shape"),
     "batches": (lambda t: {"k": t(3, 2, 11, 16)}, "k has shape"),
-    "key_width": (lambda t: {"k": t(2, 2, 11, 8)}, "k has shape"),
+    "key_head_size": (lambda t: {"k": t(2, 2, 11, 8)}, "k has shape"),
     "values": (lambda t: {"v": t(2, 2, 12, 16)}, "v has shape"),
     "groups_not_enabled": (lambda t: {"q": t(2, 4, 9, 16)}, "k has .*enable_gqa"),
     "groups": (lambda t: {"q": t(2, 3, 9, 16), "enable_gqa": True}, "k has"),

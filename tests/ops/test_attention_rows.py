@@ -86,8 +86,10 @@ def test_float64():
     torch.testing.assert_close(ours, expected, rtol=1e-12, atol=1e-12)
 
 
-def operands(t, batch, heads, key_heads, queries, keys, width):
-    return t(batch, heads, queries, width), *(t(batch, key_heads, keys, width) for _ in "kv")
+def operands(t, batch, heads, key_heads, queries, keys, head_size):
+    return t(batch, heads, queries, head_size), *(
+        t(batch, key_heads, keys, head_size) for _ in "kv"
+    )
 
 
 def cached(t, lengths, *sizes):

@@ -21,6 +21,13 @@ def with_parameters(name, count):
     return c_api.core.tk_op_with_parameters(c_api.core.tk_find_op(name.encode()), count)
 
 
+def describe(arguments):
+    return [
+        (x.name, str(x.real_type), x.has_default_value(), x.default_value, x.is_write, x.kwarg_only)
+        for x in arguments
+    ]
+
+
 def test_every_public_op_has_its_released_schema():
     public = {f"Kernels::{name}" for name in c_api.op_names() if not name.startswith("_")}
     assert {schema.name for schema in SCHEMAS} == public
@@ -30,7 +37,9 @@ def test_every_public_op_has_its_released_schema():
 def test_parameters_are_only_appended_with_defaults(released):
     name, count = released.name.removeprefix("Kernels::"), len(released.arguments)
     today = getattr(torch.ops.Kernels, name).default._schema
-    assert (today.arguments[:count], today.returns) == (released.arguments, released.returns)
+    assert describe([*today.arguments[:count], *today.returns]) == describe(
+        [*released.arguments, *released.returns]
+    )
     assert all(each.has_default_value() for each in today.arguments[count:])
     # A C program passes this many values, and says so nowhere.
     assert c_api.core.tk_find_op(name.encode()).contents.parameter_count == count

@@ -33,7 +33,7 @@ def test_a_row_worked_out_by_hand(interleaved, expected, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("dtype", "table_dtype", "width", "rotated", "kernel"),
+    ("dtype", "table_dtype", "head_size", "rotated", "kernel"),
     [
         (torch.bfloat16, torch.bfloat16, 128, 128, "vectorised"),
         (torch.float16, torch.float32, 88, 48, "vectorised"),
@@ -46,11 +46,11 @@ def test_a_row_worked_out_by_hand(interleaved, expected, device):
     ],
     ids=str,
 )
-def test_every_kernel_with_any_number_of_heads(dtype, table_dtype, width, rotated, kernel):
+def test_every_kernel_with_any_number_of_heads(dtype, table_dtype, head_size, rotated, kernel):
     make = Maker("cuda", dtype)
     cos, sin = tables(make, 2, 37, rotated, dtype=table_dtype)
     for heads, interleaved in itertools.product([(32, 8), (7, 1), (5, 3), (2, 13)], [False, True]):
-        args = *projected(make, 2, *heads, 37, width), cos, sin, interleaved
+        args = *projected(make, 2, *heads, 37, head_size), cos, sin, interleaved
         for name, pytorch in (("rope", pytorch_rope), ("_rope_backward", pytorch_rope_backward)):
             assert_matches(lambda *args, name=name: c_api.run(name, *args), pytorch, *args)
         assert c_api.kernel_launched_by(lambda args=args: rope(*args)) == f"rope {kernel}"
@@ -88,16 +88,16 @@ def test_more_rows_than_a_grid_dimension(device):
 @pytest.mark.gpu
 @pytest.mark.large
 @pytest.mark.parametrize(
-    ("heads", "seq", "width"),
+    ("heads", "seq", "head_size"),
     [(32, 2**19 + 3, 128), (1, 2**24 + 3, 129)],
     ids=["vectorised", "more_threads_than_one_launch"],
 )
-def test_more_than_2_to_the_31_elements(heads, seq, width):
+def test_more_than_2_to_the_31_elements(heads, seq, head_size):
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < 24 * 2**30:
         pytest.skip("needs 24 GiB of free GPU memory")
     options = {"device": "cuda", "dtype": torch.bfloat16}
-    q, k = (torch.randn(1, seq, n, width, **options).transpose(1, 2) for n in (heads, 1))
+    q, k = (torch.randn(1, seq, n, head_size, **options).transpose(1, 2) for n in (heads, 1))
     cos, sin = torch.randn(2, seq, 16, **options)
     outputs = rope(q, k, cos, sin)
     for rows in (slice(8), slice(seq // 2 - 4, seq // 2 + 4), slice(-8, None)):
@@ -174,8 +174,8 @@ def test_ten_sizes_make_one_graph(device):
 
 X = (2, 4, 5, 8)
 BAD_SHAPES = {
-    "odd width": ((X, X, (5, 3), (5, 3)), "cos has width 3"),
-    "too wide": ((X, X, (5, 10), (5, 10)), "cos has width 10.* at most 8"),
+    "odd size": ((X, X, (5, 3), (5, 3)), "cos has 3 features"),
+    "too wide": ((X, X, (5, 10), (5, 10)), "cos has 10 features.* at most 8"),
     "other length": ((X, X, (6, 8), (6, 8)), r"cos has shape \[6, 8\].* q,"),
     "heads for batch": ((X, X, (4, 5, 8), (4, 5, 8)), r"cos has shape \[4, 5, 8\]"),
     "widens k": ((X, (2, 4, 1, 8), (5, 8), (5, 8)), r"cos has shape \[5, 8\].* k,"),

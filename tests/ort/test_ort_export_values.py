@@ -90,7 +90,7 @@ def test_exactly_the_served_samples_are_nodes(samples_of, name, dtype):
         ("gemm", ["odd_tt", "alpha", "addmm", "batched_bias", "dot", "beta_of_0", "empty_k"]),
         # ONNX Runtime has no GELU at float64's precision.
         ("linear", ["bias", "relu_residual", "silu", "vector_weight"]),
-        ("attention", ["padded", "bias", "lengths", "unaligned_width"]),
+        ("attention", ["padded", "bias", "lengths", "unaligned_head_size"]),
     ],
 )
 def test_float64_is_standard_onnx_at_full_precision(tmp_path, name, samples):

@@ -103,7 +103,7 @@ X = OnGpu()
         (lambda: dlpack.gemm(X, X, alpha="2"), TypeError, "alpha must be a number, got str"),
         (lambda: dlpack.linear(X, X, activation=1.5), TypeError, "must be an int, got float"),
         (lambda: dlpack.gelu(X, stream=-1), TypeError, "stream must be a stream object"),
-        (lambda: dlpack.gemm(X, X, out_dtype=torch.int8), ValueError, "float64, got torch.int8"),
+        (lambda: dlpack.gemm(X, X, out_dtype=torch.int16), ValueError, "got torch.int16"),
         (lambda: dlpack.gelu(np.ones(3)), ValueError, "x must be a CUDA tensor, got a CPU tensor"),
         (lambda: dlpack.linear(X, X, torch.ones(3)), ValueError, "bias must be a CUDA tensor"),
         (lambda: dlpack.gemm(X, OnGpu(1)), ValueError, "b must be on cuda:0 .* got cuda:1"),

@@ -8,6 +8,7 @@ import runpy
 
 import pytest
 
+from docs import op_table
 from tests.support.downloads import require_download
 from tests.support.manual import PAGES, blocks
 from tests.support.manual_scenes import PRELUDE, SCENES
@@ -63,6 +64,10 @@ def test_a_block_runs(page, chain, ranks, tmp_path, monkeypatch):
     else:
         monkeypatch.chdir(tmp_path)
         _run(None, str(script))
+
+
+def test_the_page_of_the_op_table_is_current():
+    assert op_table.PAGE.read_text("utf-8") == op_table.page(), "run python -m docs.op_table"
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -116,7 +116,7 @@ def test_the_commands_that_install_agree_with_the_project():
     extras = ",".join(re.findall(r'pip install (?:-e )?"\.\[(.*?)\]"', manual)).split(",")
     assert set(extras) <= set(re.findall(r"^(\w+) = \[", project, re.MULTILINE))
     build = project + (ROOT / "build_support/cuda.py").read_text(encoding="utf-8")
-    pins = re.findall(r"\S+==[\w.]+", shell_block("docs/install.md", mentioning="build_ext"))
+    pins = re.findall(r"\S+==[\w.]+", shell_block("CONTRIBUTING.md", mentioning="build_ext"))
     assert pins
     assert [pin for pin in pins if pin not in build] == []
 

@@ -47,8 +47,12 @@ def causal_and_padded(q, k, padding):
 
 
 def repeat(x):
-    batch, heads, keys, width = x.shape
-    return x[:, :, None].expand(batch, heads, 2, keys, width).reshape(batch, 2 * heads, keys, width)
+    batch, heads, keys, head_size = x.shape
+    return (
+        x[:, :, None]
+        .expand(batch, heads, 2, keys, head_size)
+        .reshape(batch, 2 * heads, keys, head_size)
+    )
 
 
 def spelled(q, k, v, hide=lambda scores: scores, dim=-1):
@@ -264,11 +268,11 @@ def test_sdpa_gets_the_smaller_mask_where_it_stays(name, mask_shape, is_causal):
 
 
 @pytest.mark.parametrize(
-    ("keys", "width", "reason"),
+    ("keys", "head_size", "reason"),
     [(65, 64, None), (64, 64, "up to 64 keys"), (65, 80, "other than 64"), (65, 256, "up to 128")],
 )
-def test_training_stays_on_sdpa_where_that_is_faster(keys, width, reason):
+def test_training_stays_on_sdpa_where_that_is_faster(keys, head_size, reason):
     function, backend = compiled(lambda x: sdpa(x, x, x), Target.HOPPER)
-    function(*make_inputs([(1, 2, keys, width)], torch.bfloat16))
+    function(*make_inputs([(1, 2, keys, head_size)], torch.bfloat16))
     ((finding,),) = backend.graphs
     assert reason in finding.reason if reason else finding.reason is None

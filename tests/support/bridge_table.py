@@ -12,7 +12,7 @@ from tests.op_table import (
     grouped,
     layers,
     norms,
-    rope,
+    products,
 )
 from tests.support.differentiation import as_tuple
 from torch_kernels.ops._core._registration import ROWS
@@ -30,12 +30,12 @@ NATIVE_TWIN = {
 FAMILIES = {
     "layers": layers.OPS,
     "norms": norms.OPS,
-    "rope": rope.OPS,
     "attention": attention.OPS,
     "matrices": (*grouped.OPS, *fp8.OPS, *convolution.OPS, *batch_norm.OPS),
 }
-FUSED_OPS = tuple(op for family in FAMILIES.values() for op in family)
-BASIC_OPS = tuple(op for op in OPS if op not in FUSED_OPS)
+BASIC_OPS = products.OPS
+FUSED_OPS = tuple(op for op in OPS if op not in BASIC_OPS)
+FAMILIES["others"] = tuple(op for op in FUSED_OPS if not any(op in x for x in FAMILIES.values()))
 
 # Beside the typical samples: absent tensors, mixed dtypes, options, and no rows.
 _MORE_SAMPLES = {
@@ -49,9 +49,10 @@ _MORE_SAMPLES = {
     "add_layer_norm": ("broadcast_residual",),
     "add_rms_norm": ("wide_residual",),
     "rope": ("wide_tables", "packed_interleaved", "empty"),
+    "write_cache": ("ring", "one_start", "no_values"),
     "attention": ("wide_bias", "empty_keys"),
     "multi_head_attention": ("packed_bounds", "empty_keys"),
-    "flash_attention": ("unaligned_width", "negative_scale"),
+    "flash_attention": ("unaligned_head_size", "negative_scale"),
     "grouped_gemm": ("bad_offsets",),
     "scaled_gemm": ("per_tensor", "odd"),
     "quantize": ("per_tensor", "zero_row"),

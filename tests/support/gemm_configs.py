@@ -14,9 +14,9 @@ TILES = sorted({candidate.config.split()[0] for candidate in _tuning.candidates(
 
 PERSISTENT_SETTINGS = [
     "",
-    "cluster=2x1 band=2 prefetch=3 realign_b=1",
-    "cluster=1x2 band=3 splits=3 realign_a=1",
-    "cluster=2x2 splits=2 helped=2",
+    "cluster=2x1 swizzle=2 prefetch=3 realign_b=1",
+    "cluster=1x2 swizzle=3 splits=3 realign_a=1",
+    "cluster=2x2 splits=2 remainders=2",
 ]
 
 

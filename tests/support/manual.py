@@ -8,7 +8,9 @@ from pathlib import Path
 
 from tests.support.toolchain import ROOT, cublaslt_environment
 
-PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
+PAGES = [
+    str(path.relative_to(ROOT)) for x in ("*.md", "docs/*.md") for path in sorted(ROOT.glob(x))
+]
 
 
 def blocks(page, language):

@@ -82,6 +82,10 @@ SCENES = {
         ),
         Scene(_HEADS, "allclose(last, F.scaled_dot_product_attention(q, k, v), atol=1e-5)"),
         Scene(_TOKENS, "last.shape == q.shape"),
+        Scene(
+            "k_cache, k, filled = randn(2, 4, 16, 8), randn(2, 4, 1, 8), torch.tensor([3, 9])",
+            "torch.equal(k_cache[1, :, 9], k[1, :, 0])",
+        ),
     ],
     "docs/backends.md": [
         Scene(_HALVES, "allclose(last, a @ b, atol=0.05)", _GPU),

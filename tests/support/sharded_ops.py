@@ -247,6 +247,11 @@ LAYOUTS = {
         lambda t: ((t(3, 6, 5, 16), S(2)), (t(3, 1, 5, 16), S(2)), *[_whole(t, 5, 16)] * 2),
         [S(2)] * 2,
     ),
+    "write_cache by heads": Layout(
+        ops.write_cache,
+        lambda t: ((t(3, 6, 5, 16), S(1)), (t(3, 6, 2, 16), S(1)), (torch.tensor([0, 4, 2]), R)),
+        [S(1)],
+    ),
     "attention by heads": Layout(
         ops.attention, lambda t: (*_qkv(t, 3, 3, S(1)), _mask(t, 3, 1, 1, 7)), [S(1)]
     ),

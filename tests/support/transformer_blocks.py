@@ -14,7 +14,7 @@ from tests.op_table.rope import pytorch_rope
 from tests.support import masked_attention
 from tests.support.accuracy import assert_accurate
 
-WIDTH, HEAD_WIDTH, HIDDEN, WORDS, MAX_TOKENS = 64, 16, 104, 101, 256
+WIDTH, HEAD_SIZE, HIDDEN, WORDS, MAX_TOKENS = 64, 16, 104, 101, 256
 
 
 def _mixed(norm):
@@ -55,7 +55,7 @@ _UNFUSED = types.SimpleNamespace(
 
 
 def _heads(x):
-    return x.unflatten(-1, (-1, HEAD_WIDTH)).transpose(1, 2)
+    return x.unflatten(-1, (-1, HEAD_SIZE)).transpose(1, 2)
 
 
 def _merged(heads):
@@ -129,8 +129,8 @@ class Llama(_Block):
             words=t(WORDS, WIDTH),
             first_scale=1 + t(WIDTH, dtype=t.wide, scale=0.1),
             query=t.weight(WIDTH, WIDTH),
-            key=t.weight(HEAD_WIDTH, WIDTH),
-            value=t.weight(HEAD_WIDTH, WIDTH),
+            key=t.weight(HEAD_SIZE, WIDTH),
+            value=t.weight(HEAD_SIZE, WIDTH),
             output=t.weight(WIDTH, WIDTH),
             second_scale=1 + t(WIDTH, dtype=t.wide, scale=0.1),
             gate=t.weight(HIDDEN, WIDTH),
@@ -138,7 +138,7 @@ class Llama(_Block):
             down=t.weight(WIDTH, HIDDEN),
             head=t.weight(WORDS, WIDTH),
         )
-        frequencies = 1e4 ** -(torch.arange(0, HEAD_WIDTH, 2) / HEAD_WIDTH)
+        frequencies = 1e4 ** -(torch.arange(0, HEAD_SIZE, 2) / HEAD_SIZE)
         angles = torch.outer(torch.arange(MAX_TOKENS), frequencies).repeat(1, 2).to(device)
         self.register_buffer("cos", angles.cos())
         self.register_buffer("sin", angles.sin())

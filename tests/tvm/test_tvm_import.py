@@ -116,9 +116,8 @@ foreign_relu.register_fake(torch.empty_like)
         (nn.Dropout(), "dropout"),
         (nn.MaxPool2d(2, return_indices=True), "max_pool2d_with_indices"),
         (nn.BatchNorm2d(2), r"running_mean.*model\.eval\(\)"),
-        (Function(torch.relu_), "in place"),
     ],
-    ids=["unknown", "name_clash", "random", "indices", "training", "mutation"],
+    ids=["unknown", "name_clash", "random", "indices", "training"],
 )
 def test_what_tvm_cannot_import_is_named(model, message):
     with pytest.raises(NotImplementedError, match=message):

@@ -2,14 +2,14 @@
 
 import cuda.tile as ct
 
-_BAND = 8
+_SWIZZLE = 8
 
 
 def _locate(tile: int, tiles_m: int, tiles_n: int) -> tuple[int, int, int]:
     """A tile's batch, row and column. Bands of rows keep operands in L2."""
     batch, tile = tile // (tiles_m * tiles_n), tile % (tiles_m * tiles_n)
-    band_start, tile = tile // (_BAND * tiles_n) * _BAND, tile % (_BAND * tiles_n)
-    band_rows = min(_BAND, tiles_m - band_start)
+    band_start, tile = tile // (_SWIZZLE * tiles_n) * _SWIZZLE, tile % (_SWIZZLE * tiles_n)
+    band_rows = min(_SWIZZLE, tiles_m - band_start)
     return batch, band_start + tile % band_rows, tile // band_rows
 
 

@@ -10,7 +10,7 @@ from torch_kernels.ops._core._operands import ceil_div, tma_can_address
 from torch_kernels.triton._attention_kernels import (
     forward,
     key_value_gradients,
-    padded_width,
+    padded_head_size,
     query_gradient,
 )
 from torch_kernels.triton._attention_tiles import AttentionConfig
@@ -79,17 +79,17 @@ def _arguments(
     strides: list[int] = []
     for tensor, rows in [(q, config.block_q), (k, config.block_k), (v, config.block_k), *others]:
         if tensor is not None and has_tma and tma_can_address(tensor):
-            sources.append(Tiled(tensor, [1, 1, rows, padded_width(int(tensor.shape[3]))]))
+            sources.append(Tiled(tensor, [1, 1, rows, padded_head_size(int(tensor.shape[3]))]))
             strides += 0, 0, 0
         else:
             sources.append(tensor)
             strides += (0, 0, 0) if tensor is None else tensor.stride()[:3]
 
-    batches, heads, queries, width = q.shape
+    batches, heads, queries, head_size = q.shape
     sizes = batches, heads, heads // k.shape[1], queries, k.shape[2]
     return [*sources, *statistics, scale, *sizes, *strides], {
-        "QK_WIDTH": int(width),
-        "V_WIDTH": int(v.shape[3]),
+        "QK_HEAD_SIZE": int(head_size),
+        "V_HEAD_SIZE": int(v.shape[3]),
         "CAUSAL": causal,
         "BLOCK_Q": config.block_q,
         "BLOCK_K": config.block_k,

@@ -1,4 +1,4 @@
-"""Attention that never holds the scores, on tensors of shape (batch, heads, rows, width).
+"""Attention that never holds the scores, on tensors of shape (batch, heads, rows, head_size).
 
 The forward pass saves the logarithm of each row's sum of exponentials, in the units of the unscaled
 scores. The backward pass recomputes the weights twice, per query tile and per key tile, so that no
@@ -23,8 +23,8 @@ _ROWS_IN_L2 = tl.constexpr(32768)
 
 
 @triton.constexpr_function
-def padded_width(width: int) -> int:
-    return max(16, 1 << (width - 1).bit_length())
+def padded_head_size(head_size: int) -> int:
+    return max(16, 1 << (head_size - 1).bit_length())
 
 
 @triton.jit
@@ -47,26 +47,26 @@ def _locate(
 @triton.jit
 def _address(
     tensor: tl.tuple, batch: tl.tensor, head: tl.tensor, row: tl.tensor,
-    ROWS: tl.constexpr, WIDTH: tl.constexpr,
+    ROWS: tl.constexpr, HEAD_SIZE: tl.constexpr,
 ) -> tl.tuple:
     base, batch_stride, head_stride, row_stride, row_count = tensor
-    rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, padded_width(WIDTH))[None, :]
+    rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, padded_head_size(HEAD_SIZE))[None, :]
     base += batch.to(tl.int64) * batch_stride + head.to(tl.int64) * head_stride
     base += tl.cast(row, tl.int64) * row_stride
     offsets = rows.to(tl.int64) * row_stride + columns
-    return base + offsets, (rows < row_count - row) & (columns < WIDTH)
+    return base + offsets, (rows < row_count - row) & (columns < HEAD_SIZE)
 
 
 @triton.jit
 def _load(
     tensor: tl.tuple, batch: tl.tensor, head: tl.tensor, row: tl.tensor,
-    ROWS: tl.constexpr, WIDTH: tl.constexpr,
+    ROWS: tl.constexpr, HEAD_SIZE: tl.constexpr,
 ) -> tl.tensor:
     """A block of rows, with zeros past the tensor's edges."""
     if isinstance(tensor[0], tl.tensor_descriptor):
-        block = tensor[0].load([batch, head, row, 0]).reshape(ROWS, padded_width(WIDTH))
+        block = tensor[0].load([batch, head, row, 0]).reshape(ROWS, padded_head_size(HEAD_SIZE))
     else:
-        pointers, inside = _address(tensor, batch, head, row, ROWS, WIDTH)
+        pointers, inside = _address(tensor, batch, head, row, ROWS, HEAD_SIZE)
         block = tl.load(pointers, inside, 0)
     return block
 
@@ -74,13 +74,13 @@ def _load(
 @triton.jit
 def _store(
     tensor: tl.tuple, batch: tl.tensor, head: tl.tensor, row: tl.tensor, block: tl.tensor,
-    WIDTH: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
 ) -> None:
     target = tensor[0]
     if isinstance(target, tl.tensor_descriptor):
         target.store([batch, head, row, 0], block.to(target.dtype).reshape(target.block_shape))
     else:
-        pointers, inside = _address(tensor, batch, head, row, block.shape[0], WIDTH)
+        pointers, inside = _address(tensor, batch, head, row, block.shape[0], HEAD_SIZE)
         tl.store(pointers, block, inside)
 
 
@@ -116,7 +116,7 @@ def forward(
     k_batch: tl.tensor, k_head: tl.tensor, k_row: tl.tensor,
     v_batch: tl.tensor, v_head: tl.tensor, v_row: tl.tensor,
     out_batch: tl.tensor, out_head: tl.tensor, out_row: tl.tensor,
-    QK_WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, CAUSAL: tl.constexpr,
+    QK_HEAD_SIZE: tl.constexpr, V_HEAD_SIZE: tl.constexpr, CAUSAL: tl.constexpr,
     BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:
     """One tile of queries, with the softmax kept up to date as the keys stream past."""
@@ -129,24 +129,24 @@ def forward(
     scale = tl.cast(scale, tl.float32) * _LOG2_E  # Inductor passes scalars as float64.
     follow_previous_kernel(OVERLAP)
 
-    q_block = _load(q, batch, head, row, BLOCK_Q, QK_WIDTH)
+    q_block = _load(q, batch, head, row, BLOCK_Q, QK_HEAD_SIZE)
     highest = tl.full((BLOCK_Q,), -3e38, tl.float32)  # Finite, in case the first scores are -inf.
     total = tl.zeros((BLOCK_Q,), tl.float32)
-    result = tl.zeros((BLOCK_Q, padded_width(V_WIDTH)), tl.float32)
+    result = tl.zeros((BLOCK_Q, padded_head_size(V_HEAD_SIZE)), tl.float32)
     unmasked_end, end = _key_range(row, keys, BLOCK_Q, BLOCK_K, CAUSAL)
     for key in range(0, end, BLOCK_K):
-        scores = tl.dot(q_block, _load(k, batch, head // group, key, BLOCK_K, QK_WIDTH).T)
+        scores = tl.dot(q_block, _load(k, batch, head // group, key, BLOCK_K, QK_HEAD_SIZE).T)
         if key >= unmasked_end:
             scores = _mask(scores, float("-inf"), rows, key, keys, CAUSAL)
         new_highest = tl.maximum(highest, tl.max(scores, 1))
         weights = tl.exp2((scores - new_highest[:, None]) * scale)
         decay = tl.exp2((highest - new_highest) * scale)
         total = total * decay + tl.sum(weights, 1)
-        v_block = _load(v, batch, head // group, key, BLOCK_K, V_WIDTH)
+        v_block = _load(v, batch, head // group, key, BLOCK_K, V_HEAD_SIZE)
         result = tl.dot(weights.to(v_block.dtype), v_block, result * decay[:, None])
         highest = new_highest
 
-    _store(out, batch, head, row, result * (1 / total)[:, None], V_WIDTH)
+    _store(out, batch, head, row, result * (1 / total)[:, None], V_HEAD_SIZE)
     if log_sums is not None:
         log_sums += flat_head.to(tl.int64) * queries
         tl.store(log_sums + rows, highest + tl.log2(total) / scale, rows < queries)
@@ -163,7 +163,7 @@ def query_gradient(
     out_batch: tl.tensor, out_head: tl.tensor, out_row: tl.tensor,
     grad_batch: tl.tensor, grad_head: tl.tensor, grad_row: tl.tensor,
     dq_batch: tl.tensor, dq_head: tl.tensor, dq_row: tl.tensor,
-    QK_WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, CAUSAL: tl.constexpr,
+    QK_HEAD_SIZE: tl.constexpr, V_HEAD_SIZE: tl.constexpr, CAUSAL: tl.constexpr,
     BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:
     """For one tile of queries: `row_dots = sum(out * grad)`, and `dq` unless it is None."""
@@ -178,19 +178,19 @@ def query_gradient(
     scale = tl.cast(scale, tl.float32)
     follow_previous_kernel(OVERLAP)
 
-    grad_block = _load(grad, batch, head, row, BLOCK_Q, V_WIDTH)
-    out_block = _load(out, batch, head, row, BLOCK_Q, V_WIDTH)
+    grad_block = _load(grad, batch, head, row, BLOCK_Q, V_HEAD_SIZE)
+    out_block = _load(out, batch, head, row, BLOCK_Q, V_HEAD_SIZE)
     row_dot = tl.sum(out_block.to(tl.float32) * grad_block.to(tl.float32), 1)
     tl.store(row_dots + row_offsets, row_dot, rows < queries)
 
     if dq is not None:
-        q_block = _load(q, batch, head, row, BLOCK_Q, QK_WIDTH)
+        q_block = _load(q, batch, head, row, BLOCK_Q, QK_HEAD_SIZE)
         log_sum = tl.load(log_sums + row_offsets, rows < queries, 0)
-        result = tl.zeros((BLOCK_Q, padded_width(QK_WIDTH)), tl.float32)
+        result = tl.zeros((BLOCK_Q, padded_head_size(QK_HEAD_SIZE)), tl.float32)
         unmasked_end, end = _key_range(row, keys, BLOCK_Q, BLOCK_K, CAUSAL)
         for key in range(0, end, BLOCK_K):
-            k_block = _load(k, batch, head // group, key, BLOCK_K, QK_WIDTH)
-            v_block = _load(v, batch, head // group, key, BLOCK_K, V_WIDTH)
+            k_block = _load(k, batch, head // group, key, BLOCK_K, QK_HEAD_SIZE)
+            v_block = _load(v, batch, head // group, key, BLOCK_K, V_HEAD_SIZE)
             scores, grad_weights = tl.dot(q_block, k_block.T), tl.dot(grad_block, v_block.T)
             weights = tl.exp2((scores - log_sum[:, None]) * (scale * _LOG2_E))
             if key >= unmasked_end:
@@ -198,7 +198,7 @@ def query_gradient(
             grad_scores = weights * (grad_weights - row_dot[:, None])
             result = tl.dot(grad_scores.to(k_block.dtype), k_block, result)
         dq = dq, dq_batch, dq_head, dq_row, queries
-        _store(dq, batch, head, row, result * scale, QK_WIDTH)
+        _store(dq, batch, head, row, result * scale, QK_HEAD_SIZE)
 
 
 @triton.jit(do_not_specialize=["batches", "heads", "keys"])
@@ -212,7 +212,7 @@ def key_value_gradients(
     grad_batch: tl.tensor, grad_head: tl.tensor, grad_row: tl.tensor,
     dk_batch: tl.tensor, dk_head: tl.tensor, dk_row: tl.tensor,
     dv_batch: tl.tensor, dv_head: tl.tensor, dv_row: tl.tensor,
-    QK_WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, CAUSAL: tl.constexpr,
+    QK_HEAD_SIZE: tl.constexpr, V_HEAD_SIZE: tl.constexpr, CAUSAL: tl.constexpr,
     BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:
     """For one tile of keys, over every query head that shares it. Either output may be None.
@@ -228,10 +228,10 @@ def key_value_gradients(
     scale = tl.cast(scale, tl.float32)
     follow_previous_kernel(OVERLAP)
 
-    k_block = _load(k, batch, key_head, key, BLOCK_K, QK_WIDTH)
-    v_block = _load(v, batch, key_head, key, BLOCK_K, V_WIDTH)
-    k_result = tl.zeros((BLOCK_K, padded_width(QK_WIDTH)), tl.float32)
-    v_result = tl.zeros((BLOCK_K, padded_width(V_WIDTH)), tl.float32)
+    k_block = _load(k, batch, key_head, key, BLOCK_K, QK_HEAD_SIZE)
+    v_block = _load(v, batch, key_head, key, BLOCK_K, V_HEAD_SIZE)
+    k_result = tl.zeros((BLOCK_K, padded_head_size(QK_HEAD_SIZE)), tl.float32)
+    v_result = tl.zeros((BLOCK_K, padded_head_size(V_HEAD_SIZE)), tl.float32)
     # The edges need no mask: rows past the last query are zeros and add nothing, and the results
     # for keys past the last one are not stored.
     for member in range(group):
@@ -239,8 +239,8 @@ def key_value_gradients(
         first_offset = (batch.to(tl.int64) * heads + head) * queries
         for row in range(key // BLOCK_Q * BLOCK_Q if CAUSAL else 0, queries, BLOCK_Q):
             rows = row + tl.arange(0, BLOCK_Q)
-            q_block = _load(q, batch, head, row, BLOCK_Q, QK_WIDTH)
-            grad_block = _load(grad, batch, head, row, BLOCK_Q, V_WIDTH)
+            q_block = _load(q, batch, head, row, BLOCK_Q, QK_HEAD_SIZE)
+            grad_block = _load(grad, batch, head, row, BLOCK_Q, V_HEAD_SIZE)
             log_sum = tl.load(log_sums + first_offset + rows, rows < queries, 0)
             row_dot = tl.load(row_dots + first_offset + rows, rows < queries, 0)
             scores, grad_weights = tl.dot(k_block, q_block.T), tl.dot(v_block, grad_block.T)
@@ -255,7 +255,7 @@ def key_value_gradients(
 
     if dk is not None:
         dk = dk, dk_batch, dk_head, dk_row, keys
-        _store(dk, batch, key_head, key, k_result * scale, QK_WIDTH)
+        _store(dk, batch, key_head, key, k_result * scale, QK_HEAD_SIZE)
     if dv is not None:
         dv = dv, dv_batch, dv_head, dv_row, keys
-        _store(dv, batch, key_head, key, v_result, V_WIDTH)
+        _store(dv, batch, key_head, key, v_result, V_HEAD_SIZE)

@@ -22,7 +22,7 @@ def launch_gemm(product: Product, config: GemmConfig) -> None:
         "BLOCK_M": config.block_m,
         "BLOCK_N": config.block_n,
         "BLOCK_K": config.block_k,
-        "BAND": config.band,
+        "SWIZZLE": config.swizzle,
         "num_warps": config.warps,
         "num_stages": config.stages,
     }

@@ -16,13 +16,13 @@ from torch_kernels.triton._common_kernels import follow_previous_kernel
 @triton.jit
 def _locate(
     tile: tl.tensor, m: tl.tensor, n: tl.tensor,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BAND: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SWIZZLE: tl.constexpr,
 ) -> tl.tuple:
     """A tile's batch, first row and first column. Bands of rows keep operands in L2."""
     tiles_m, tiles_n = tl.cdiv(m, BLOCK_M), tl.cdiv(n, BLOCK_N)
     batch, tile = tile // (tiles_m * tiles_n), tile % (tiles_m * tiles_n)
-    band_start, tile = tile // (BAND * tiles_n) * BAND, tile % (BAND * tiles_n)
-    band_rows = tl.minimum(BAND, tiles_m - band_start)
+    band_start, tile = tile // (SWIZZLE * tiles_n) * SWIZZLE, tile % (SWIZZLE * tiles_n)
+    band_rows = tl.minimum(SWIZZLE, tiles_m - band_start)
     return batch, (band_start + tile % band_rows) * BLOCK_M, tile // band_rows * BLOCK_N
 
 
@@ -73,7 +73,7 @@ def persistent_gemm(
     c_batch_stride: tl.tensor, c_row_stride: tl.tensor, c_column_stride: tl.tensor,
     batches: tl.tensor, a_batches: tl.tensor, b_batches: tl.tensor,
     A_TRANSPOSED: tl.constexpr, B_TRANSPOSED: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BAND: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SWIZZLE: tl.constexpr,
     STORE_N: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:
     """Hopper: each program works through many tiles, and TMA pads their edges with zeros."""
@@ -85,7 +85,7 @@ def persistent_gemm(
     # own counter, or its position would have to be carried through every stage of the pipeline.
     finished = tl.program_id(0)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-        batch, row, column = _locate(tile, m, n, BLOCK_M, BLOCK_N, BAND)
+        batch, row, column = _locate(tile, m, n, BLOCK_M, BLOCK_N, SWIZZLE)
         a_batch, b_batch = tl.minimum(batch, a_batches - 1), tl.minimum(batch, b_batches - 1)
         product = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for step in range(tl.cdiv(k, BLOCK_K)):
@@ -93,7 +93,7 @@ def persistent_gemm(
             right = _load_block(b, b_batch, step * BLOCK_K, column, B_TRANSPOSED)
             product = tl.dot(left, right, product)
 
-        batch, row, column = _locate(finished, m, n, BLOCK_M, BLOCK_N, BAND)
+        batch, row, column = _locate(finished, m, n, BLOCK_M, BLOCK_N, SWIZZLE)
         finished += tl.num_programs(0)
         if STORE_N == BLOCK_N:
             _finish(product, epilogue, batch, row, column)
@@ -111,11 +111,11 @@ def plain_gemm(
     c_batch_stride: tl.tensor, c_row_stride: tl.tensor, c_column_stride: tl.tensor,
     a_batch_stride: tl.tensor, a_row_stride: tl.tensor, a_column_stride: tl.tensor,
     b_batch_stride: tl.tensor, b_row_stride: tl.tensor, b_column_stride: tl.tensor,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BAND: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SWIZZLE: tl.constexpr,
     EVEN_K: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:
     """Any GPU and any strides: one tile per program, read through pointers."""
-    batch, row, column = _locate(tl.program_id(0), m, n, BLOCK_M, BLOCK_N, BAND)
+    batch, row, column = _locate(tl.program_id(0), m, n, BLOCK_M, BLOCK_N, SWIZZLE)
     # Rows and columns past the edge wrap around, so that only the last step along K needs a mask.
     rows, columns = (row + tl.arange(0, BLOCK_M)) % m, (column + tl.arange(0, BLOCK_N)) % n
     depths = tl.arange(0, BLOCK_K)

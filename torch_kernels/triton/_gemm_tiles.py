@@ -18,7 +18,7 @@ class GemmConfig(NamedTuple):
     warps: int
     stages: int
     programs_per_sm: int = 0
-    band: int = 8
+    swizzle: int = 8
 
     def __str__(self) -> str:
         kind = f"persistent x{self.programs_per_sm}" if self.programs_per_sm else "plain"

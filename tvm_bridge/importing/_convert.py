@@ -7,7 +7,7 @@ import torch
 import tvm
 from torch import Tensor, fx
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import InputKind
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from tvm import relax
 
@@ -23,6 +23,7 @@ from tvm_bridge.importing._our_ops import (
     use_references,
 )
 from tvm_bridge.importing._translation import translate
+from tvm_bridge.importing._writes import calls_in_place, written_inputs
 from tvm_bridge.importing.decompositions import decompose, expand_our_composites
 from tvm_bridge.runtime._tensors import to_tvm
 
@@ -58,7 +59,8 @@ def convert_to_relax(
         The module, and copies of the weights by their names in the model. `main` takes the inputs
         and then the weights, and has our ops as their references. If our library serves any of
         them, `main_with_kernels` calls it instead, and `main_with_hopper_kernels` also for the ops
-        that need that GPU. `lower` picks one.
+        that need that GPU. `lower` picks one. The results start with the new values of the inputs
+        that the model changes.
 
     Raises:
         NotImplementedError: TVM cannot import an operator, which the message names.
@@ -105,7 +107,7 @@ def import_program(
     use_references(program.graph_module, kernels)
     with torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
         program = decompose(program)
-    _reject_mutation(program)
+    written = written_inputs(program)
     graph = program.graph
     for node in filter(is_proven, list(graph.nodes)):
         graph.erase_node(node)
@@ -118,8 +120,9 @@ def import_program(
     weights = _collect_weights(program, placeholders, params)
     if clashes := inputs.keys() & weights.keys():
         raise ValueError(f"an input and a weight are both named {clashes.pop()!r}")
-    attrs = {"num_input": len(inputs), INTERFACE: describe_interface(program)}
-    translate(graph, inputs | weights, attrs, builder, function)
+    positions = list(map(user_inputs.index, written))
+    attrs = {"num_input": len(inputs), INTERFACE: describe_interface(program, positions)}
+    translate(graph, inputs | weights, calls_in_place(written), attrs, builder, function)
 
 
 def _collect_weights(
@@ -141,15 +144,6 @@ def _collect_weights(
         if name not in params:
             params[name] = to_tvm(tensor.to("cpu", copy=True))
     return weights
-
-
-def _reject_mutation(program: ExportedProgram) -> None:
-    specs = program.graph_signature.output_specs
-    if changed := [str(spec.target) for spec in specs if spec.kind is not OutputKind.USER_OUTPUT]:
-        raise NotImplementedError(
-            f"the model changes {', '.join(changed[:3])} in place, which a compiled model cannot. "
-            "If it is in training mode, call model.eval() first."
-        )
 
 
 def _examples(model: torch.nn.Module, given: Any) -> Sequence[Tensor]:

@@ -13,14 +13,14 @@ from tvm import relax
 from torch_kernels._torch_compat import tree_leaves
 from tvm_bridge.runtime._signature import TENSOR, Input, Signature, Structure
 
-# An attribute of `main`, with the ranges of its sizes and the structure of its outputs as JSON.
+# An attribute of `main`, with all of its `Signature` but the inputs as JSON.
 INTERFACE = "torch_kernels.interface"
 
 # torch.export assumes that a dynamic size is at least this, in graphs that also hold for 1.
 _TRACED_MINIMUM = 2
 
 
-def describe_interface(program: ExportedProgram) -> str:
+def describe_interface(program: ExportedProgram, written: list[int]) -> str:
     ranges = {
         str(symbol): (
             int(bounds.lower) if bounds.lower > _TRACED_MINIMUM else 1,
@@ -29,8 +29,8 @@ def describe_interface(program: ExportedProgram) -> str:
         for symbol, bounds in program.range_constraints.items()
     }
     leaves: Any = program.graph.output_node().args[0]
-    outputs = _structure_of_value(program.call_spec.out_spec.unflatten(leaves))
-    return json.dumps({"ranges": ranges, "outputs": outputs})
+    outputs = _structure_of_value(program.call_spec.out_spec.unflatten(leaves[len(written) :]))
+    return json.dumps({"ranges": ranges, "outputs": outputs, "written": written})
 
 
 def signature_of(function: relax.Function) -> Signature:

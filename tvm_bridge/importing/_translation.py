@@ -4,7 +4,7 @@ Every result is given the shape and the dtype that were traced.
 """
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -33,20 +33,22 @@ _FIRST_RESULT_ONLY = (aten.max_pool2d_with_indices.default, aten.max_pool3d_with
 def translate(
     graph: fx.Graph,
     inputs: Mapping[str, Sequence[fx.Node]],
+    in_place: Collection[fx.Node],
     attrs: Mapping[str, Any],
     builder: relax.BlockBuilder,
     name: str,
 ) -> None:
     """Adds a function that returns the graph's output tensors: one alone, or several as a tuple.
 
-    `inputs` names each parameter, and lists the placeholders that stand for it.
+    `inputs` names each parameter, and lists the placeholders that stand for it. The calls
+    `in_place` overwrite the argument that they update.
     """
     calls = [node for node in graph.nodes if node.op == "call_function"]
     if missing := {str(node.target): node for node in reversed(calls) if not _is_supported(node)}:
         listed = ", ".join(map(describe, reversed(missing.values())))
         raise NotImplementedError(f"TVM cannot import {listed}")
     register_checks()
-    _Translator(builder).translate(graph, inputs, attrs, name)
+    _Translator(builder, in_place).translate(graph, inputs, attrs, name)
 
 
 def _is_supported(node: fx.Node) -> bool:
@@ -63,8 +65,9 @@ def _is_supported(node: fx.Node) -> bool:
 
 
 class _Translator:
-    def __init__(self, builder: relax.BlockBuilder) -> None:
+    def __init__(self, builder: relax.BlockBuilder, in_place: Collection[fx.Node]) -> None:
         self.emit = Emitter(builder)
+        self.in_place = in_place
         self.values: dict[fx.Node, Any] = {}
 
     def translate(
@@ -143,6 +146,10 @@ class _Translator:
         if (name := op_name(node)) == "linear_cross_entropy":
             self.check_targets(node)
         arguments = list(map(self.packed_argument, all_arguments(node)))
+        if node in self.in_place:
+            (position,) = ROWS[node.target].written
+            function, out = LIBRARY_PREFIX + name, arguments[position]
+            return self.emit(relax.call_pure_packed(function, *arguments, out, ty_args=types))
         return self.emit(relax.call_dps_packed(LIBRARY_PREFIX + name, arguments, types))
 
     def check_targets(self, node: fx.Node) -> None:

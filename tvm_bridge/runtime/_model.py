@@ -25,7 +25,8 @@ _last_streams: dict[int, Any] = {}
 class Model:
     """Takes torch tensors, NumPy arrays or TVM tensors, and returns new ones of the same kind.
 
-    Inputs are given by position or by name. `signature` describes them.
+    Inputs are given by position or by name. `signature` describes them. An input that the model
+    changes in PyTorch is changed here too.
     """
 
     def __init__(
@@ -70,17 +71,24 @@ class Model:
         device = tvm.device(self._device_type, 0)
         tensors = [tvm.runtime.tensor(np.asarray(each, order="C"), device) for each in arrays]
         _wait_for_torch(device)
-        return [output.numpy() for output in self._run(tensors, device)]
+        outputs = self._run(tensors, device)
+        for position in self.signature.written:
+            np.copyto(arrays[position], next(outputs).numpy())
+        return [output.numpy() for output in outputs]
 
     def _run_on_tvm(self, tensors: Sequence[Any]) -> list[Any]:
         device = self._common_device([(each.device.type, each.device.index) for each in tensors])
         _wait_for_torch(device)
-        outputs = [output.copyto(device) for output in self._run(tensors, device)]
+        results = self._run(tensors, device)
+        updates = [(tensors[position], next(results)) for position in self.signature.written]
+        outputs = [output.copyto(device) for output in results]
+        for old, new in [(old, new.copyto(device)) for old, new in updates if not new.same_as(old)]:
+            new.copyto(old)
         device.sync()
         return outputs
 
     def _run_on_torch(self, tensors: Sequence[Any]) -> list[Any]:
-        from tvm_bridge.runtime._tensors import on_current_stream, to_torch, to_tvm
+        from tvm_bridge.runtime._tensors import on_current_stream, to_torch, to_tvm, write_back
 
         device = self._common_device([(t.device.type, t.device.index or 0) for t in tensors])
         if self._machine.gpu is not None:
@@ -93,8 +101,12 @@ class Model:
                 else tvm.runtime.empty(tensor.shape, each.dtype, device)
                 for each, tensor in zip(self.signature.inputs, tensors, strict=True)
             ]
+            results = map(to_torch, self._run(inputs, device))
+            updates = [(tensors[position], next(results)) for position in self.signature.written]
             # An output may be an input or a weight, and TVM's pool knows nothing of streams.
-            return [to_torch(output).clone() for output in self._run(inputs, device)]
+            outputs = [output.clone() for output in results]
+            write_back(updates)
+            return outputs
 
     def _common_device(self, devices: Sequence[tuple[str, int]]) -> Any:
         wanted = self._device_type, devices[0][1]

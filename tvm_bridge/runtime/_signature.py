@@ -21,16 +21,19 @@ class Input:
 
 @dataclasses.dataclass(frozen=True)
 class Signature:
-    """`ranges` has the least and the greatest value, if any, of each dynamic size."""
+    """`ranges` has the least and the greatest value, if any, of each dynamic size.
+
+    `written` has the positions of the inputs that a call changes.
+    """
 
     inputs: Sequence[Input]
     ranges: Mapping[str, Sequence[int | None]]
     outputs: Structure
+    written: Sequence[int] = ()
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Signature":
-        inputs = [Input(**each) for each in fields["inputs"]]
-        return cls(inputs, fields["ranges"], fields["outputs"])
+        return cls(**{**fields, "inputs": [Input(**each) for each in fields["inputs"]]})
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """The arguments in the order of the inputs."""

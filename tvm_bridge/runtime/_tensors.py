@@ -1,7 +1,7 @@
 """Tensors that PyTorch and TVM share, and the stream on which both work."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -41,6 +41,19 @@ def to_torch(array: Any) -> Tensor:
     if not isinstance(array, tvm_ffi.Tensor):
         raise TypeError(f"to_torch: array is a {type(array).__name__}, but needs a TVM tensor")
     return torch.utils.dlpack.from_dlpack(array)
+
+
+def write_back(updates: Sequence[tuple[Tensor, Tensor]]) -> None:
+    """Gives inputs their new values, where the model has not written those in place."""
+    # Copies, since the new value of one may be the old value of another.
+    moved = [
+        (old, new.clone())
+        for old, new in updates
+        if new.data_ptr() != old.data_ptr() or not old.is_contiguous()
+    ]
+    torch.autograd.graph.increment_version([old for old, _ in updates])
+    for old, new in moved:
+        old.copy_(new)
 
 
 @contextlib.contextmanager

@@ -3,6 +3,8 @@
 //   name             runs our kernel on CUDA tensors, or else calls _name_reference
 //   _name_supported  checks the arguments and says whether our kernel serves them
 //   _name_reference  is implemented by the Python package
+//
+// A row with written parameters also has the three for `name_`, which works in place.
 #include <torch_kernels/c_api.h>
 
 #include <array>
@@ -45,9 +47,22 @@ void raise_on(TkStatus status) {
   if (status != TK_OK) raise(status, tk_last_error());
 }
 
-std::string companion_name(const TkOp& op, const char* suffix) {
-  return (op.name[0] == '_' ? "" : "_") + std::string(op.name) + suffix;
-}
+// A row as one PyTorch op, whose first `written` outputs go into its arguments.
+struct Form {
+  const TkOp& op;
+  int written = 0;
+
+  static Form in_place(const TkOp& op) {
+    int count = 0;
+    while (tk_private_written_by(&op, count) >= 0) ++count;
+    return {op, count};
+  }
+
+  std::string name() const { return op.name + std::string(written > 0 ? "_" : ""); }
+  std::string companion(const char* suffix) const {
+    return (op.name[0] == '_' ? "" : "_") + name() + suffix;
+  }
+};
 
 // Torch's allocator reuses memory in stream order, so it may be released once the work is queued.
 struct Scratch {
@@ -63,28 +78,32 @@ struct Scratch {
   }
 };
 
-void call_reference(const TkOp& op, BoxedArguments& arguments, Value* stack) {
-  const std::string name = std::string(kNamespace) + "::" + companion_name(op, "_reference");
+void call_reference(const Form& form, BoxedArguments& arguments, Value* stack) {
+  const std::string name = std::string(kNamespace) + "::" + form.companion("_reference");
   arguments.release();
   if (cpu().torch_call_dispatcher(name.c_str(), "", stack, torch_abi::kTargetVersion) != 0) {
     const Failure failure = std::exchange(reference_failure, {});
-    raise(failure.status, concat(op.name, ": ", failure.message));
+    raise(failure.status, concat(form.op.name, ": ", failure.message));
   }
 }
 
-void run(const TkOp& op, Value* stack) {
+void run(const Form& form, Value* stack) {
+  const TkOp& op = form.op;
   BoxedArguments arguments(op, stack);
   TkPlan plan;
   raise_on(tk_plan(&op, arguments.values(), &plan));
   if (plan.route != TK_ROUTE_KERNEL && references_registered) {
     raise_on(tk_log_fallback(&op, arguments.values(), &plan));
-    return call_reference(op, arguments, stack);
+    return call_reference(form, arguments, stack);
   }
 
   const DLDevice device = arguments.device();
   OwnedTensor outputs[TK_MAX_OUTPUTS];
   DLTensor descriptors[TK_MAX_OUTPUTS];
-  for (int i = 0; i < op.output_count; ++i) {
+  for (int i = 0; i < form.written; ++i) {
+    descriptors[i] = arguments.writable(tk_private_written_by(&op, i));
+  }
+  for (int i = form.written; i < op.output_count; ++i) {
     outputs[i] = allocate(plan.outputs[i], device, descriptors[i]);
     if (!outputs[i]) {
       raise(TK_OUT_OF_MEMORY, concat(op.name, ": ", kOutOfMemory,
@@ -96,12 +115,13 @@ void run(const TkOp& op, Value* stack) {
   check(torch_abi::cuda().aoti_torch_get_current_cuda_stream(device.device_id, &context.stream),
         "finding the current stream");
   raise_on(tk_private_run_asserting(&op, arguments.values(), descriptors, &context));
-  for (int i = 0; i < op.output_count; ++i) {
-    stack[i] = reinterpret_cast<Value>(outputs[i].release());
+  for (int i = form.written; i < op.output_count; ++i) {
+    stack[i - form.written] = reinterpret_cast<Value>(outputs[i].release());
   }
 }
 
-void report_support(const TkOp& op, Value* stack) {
+void report_support(const Form& form, Value* stack) {
+  const TkOp& op = form.op;
   const BoxedArguments arguments(op, stack);
   TkPlan plan;
   raise_on(tk_plan(&op, arguments.values(), &plan));
@@ -113,27 +133,31 @@ void report_support(const TkOp& op, Value* stack) {
 // least as many as the table has.
 constexpr int kMaxRows = TK_MAX_ROWS;
 
-template <void (*kFunction)(const TkOp&, Value*), int kRow>
+template <auto kFunction, bool kInPlace, int kRow>
 void boxed(Value* stack, uint64_t, uint64_t) {
-  static const TkOp& op = whole_op_at(kRow);
-  kFunction(op, stack);
+  static const Form form = kInPlace ? Form::in_place(whole_op_at(kRow)) : Form{whole_op_at(kRow)};
+  kFunction(form, stack);
 }
 
-template <void (*kFunction)(const TkOp&, Value*), int... kRows>
-constexpr std::array<torch_abi::BoxedKernel, kMaxRows> kernel_per_row(
-    std::integer_sequence<int, kRows...>) {
-  return {boxed<kFunction, kRows>...};
-}
+template <auto kFunction, bool kInPlace>
+constexpr auto kKernelPerRow = []<int... kRows>(std::integer_sequence<int, kRows...>) {
+  return std::array<torch_abi::BoxedKernel, kMaxRows>{boxed<kFunction, kInPlace, kRows>...};
+}(std::make_integer_sequence<int, kMaxRows>{});
 
-std::string parameter_list(const TkOp& op) {
+std::string parameter_list(const Form& form) {
+  const TkOp& op = form.op;
   std::ostringstream text;
   text.imbue(std::locale::classic());
   text << std::showpoint << '(';
-  for (int i = 0; i < op.parameter_count; ++i) {
+  for (int i = 0, written = 0; i < op.parameter_count; ++i) {
     constexpr const char* kTypeByKind[] = {"Tensor", "Tensor?",     "float", "int",
                                            "bool",   "ScalarType?", "float?"};
     const TkParameter& parameter = op.parameters[i];
-    text << (i > 0 ? ", " : "") << kTypeByKind[parameter.kind] << ' ' << parameter.name;
+    text << (i > 0 ? ", " : "") << kTypeByKind[parameter.kind];
+    if (written < form.written && tk_private_written_by(&op, written) == i) {
+      text << '(' << static_cast<char>('a' + written++) << "!)";
+    }
+    text << ' ' << parameter.name;
     if (!parameter.has_default) continue;
     text << '=';
     if (parameter.kind == TK_FLOAT) {
@@ -150,10 +174,11 @@ std::string parameter_list(const TkOp& op) {
   return text.str();
 }
 
-std::string result_list(const TkOp& op) {
-  std::string results = "Tensor";
-  for (int i = 1; i < op.output_count; ++i) results += ", Tensor";
-  return op.output_count == 1 ? results : "(" + results + ")";
+std::string result_list(const Form& form) {
+  const int count = form.op.output_count - form.written;
+  std::string results;
+  for (int i = 0; i < count; ++i) results += i == 0 ? "Tensor" : ", Tensor";
+  return count == 1 ? results : "(" + results + ")";
 }
 
 // The library objects are never deleted: that would remove the ops.
@@ -175,19 +200,23 @@ void implement(const std::string& name, const char* key, torch_abi::BoxedKernel 
         name.c_str());
 }
 
+void register_form(const Form& form, torch_abi::BoxedKernel run, torch_abi::BoxedKernel report) {
+  const std::string signature = parameter_list(form) + " -> " + result_list(form);
+  const std::string supported = form.companion("_supported");
+  define(form.name() + signature);
+  define(form.companion("_reference") + signature);
+  define(supported + parameter_list({form.op}) + " -> bool");
+  implement(supported, "CompositeExplicitAutograd", report);
+  if (tk_cuda_version() != 0) implement(form.name(), "CUDA", run);
+}
+
 void register_ops() {
-  constexpr auto kRows = std::make_integer_sequence<int, kMaxRows>{};
-  constexpr auto kRun = kernel_per_row<run>(kRows);
-  constexpr auto kReportSupport = kernel_per_row<report_support>(kRows);
   for (int row = 0; row < tk_op_count(); ++row) {
-    const TkOp& op = whole_op_at(row);
-    const std::string parameters = parameter_list(op);
-    const std::string supported = companion_name(op, "_supported");
-    define(op.name + parameters + " -> " + result_list(op));
-    define(companion_name(op, "_reference") + parameters + " -> " + result_list(op));
-    define(supported + parameters + " -> bool");
-    implement(supported, "CompositeExplicitAutograd", kReportSupport.at(row));
-    if (tk_cuda_version() != 0) implement(op.name, "CUDA", kRun.at(row));
+    const torch_abi::BoxedKernel report = kKernelPerRow<report_support, false>.at(row);
+    register_form({whole_op_at(row)}, kKernelPerRow<run, false>[row], report);
+    if (const Form form = Form::in_place(whole_op_at(row)); form.written > 0) {
+      register_form(form, kKernelPerRow<run, true>[row], report);
+    }
   }
   define("_use_references() -> ()");
   implement("_use_references", "CompositeExplicitAutograd",

@@ -142,6 +142,12 @@ BoxedArguments::BoxedArguments(const TkOp& op, Value* stack) {
   }
 }
 
+const DLTensor& BoxedArguments::writable(int index) {
+  check(cpu().aoti_torch_get_data_ptr(tensors_[index].get(), &descriptors_[index].data),
+        "reading a tensor's address");
+  return descriptors_[index];
+}
+
 void BoxedArguments::release() {
   for (auto& tensor : tensors_) static_cast<void>(tensor.release());
   for (auto& optional : optionals_) static_cast<void>(optional.release());

@@ -28,6 +28,9 @@ class BoxedArguments {
   const TkValue* values() const { return values_; }
   DLDevice device() const { return descriptors_[0].device; }
 
+  // A tensor argument as an output. Call it first: it may move a copy-on-write tensor's data.
+  const DLTensor& writable(int index);
+
   // Leaves the stack's values to a call that consumes them.
   void release();
 

@@ -1,6 +1,7 @@
 // Registers each row of the op table as the global packed function `torch_kernels.<name>`, which
 // takes the op's parameters and then its outputs. The last parameters may be left to their
-// defaults, so a saved library outlives those that are appended.
+// defaults, so a saved library outlives those that are appended. An op that updates an argument
+// returns its first output, so that Relax can order what reads it after the write.
 //
 // tvm-ffi's own functions are left to the process, which has loaded them before this library.
 #include <tvm/ffi/extra/c_env_api.h>
@@ -73,9 +74,15 @@ void run(const TkOp& op, const TVMFFIAny* args) {
   raise_on(tk_run(&op, values, outputs, &context));
 }
 
-int safe_call(void* op, const TVMFFIAny* args, int32_t count, TVMFFIAny*) noexcept {
+int safe_call(void* whole_op, const TVMFFIAny* args, int32_t count, TVMFFIAny* result) noexcept {
   try {
-    run(op_for(*static_cast<const TkOp*>(op), count), args);
+    const TkOp& op = op_for(*static_cast<const TkOp*>(whole_op), count);
+    run(op, args);
+    const TVMFFIAny& out = args[op.parameter_count];
+    if (out.type_index == kTVMFFITensor && tk_private_written_by(&op, 0) >= 0) {
+      TVMFFIObjectIncRef(out.v_obj);
+      *result = out;
+    }
     return 0;
   } catch (const Error& error) {
     TVMFFIErrorSetRaisedFromCStr(error.kind, error.what());

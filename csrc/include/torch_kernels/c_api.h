@@ -177,7 +177,8 @@ TK_API const TkOp* tk_op_with_parameters(const TkOp* op, int32_t count);
  * accepts tensors of any device. */
 TK_API TkStatus tk_plan(const TkOp* op, const TkValue* arguments, TkPlan* plan);
 
-/* Runs the op into `outputs`, which have the shapes and dtypes that tk_plan gave. */
+/* Runs the op into `outputs`, which have the shapes and dtypes that tk_plan gave. An op that
+ * updates an argument, as write_cache does, works in place when that is also its output. */
 TK_API TkStatus tk_run(const TkOp* op, const TkValue* arguments, const DLTensor* outputs,
                        const TkContext* context);
 

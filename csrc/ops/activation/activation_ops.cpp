@@ -7,8 +7,6 @@
 namespace tk {
 namespace {
 
-Support always(const Arguments&, const TkOutput*, const Device&) { return {kPortable}; }
-
 namespace gelu {
 
 enum { kX, kApproximate };

@@ -15,6 +15,9 @@ TK_API bool tk_private_serves_a_gpu(const TkOp* op);
 TK_API TkStatus tk_private_run_asserting(const TkOp* op, const TkValue* arguments,
                                          const DLTensor* outputs, const TkContext* context);
 
+// The position of the parameter whose new value an output is, or -1. Such outputs come first.
+TK_API int tk_private_written_by(const TkOp* op, int output);
+
 TK_API bool tk_private_has_host_kernel(const TkOp* op);
 
 // tk_run for contiguous tensors in host memory. It returns when the outputs are written.

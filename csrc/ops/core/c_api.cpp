@@ -52,6 +52,22 @@ Tensor view_output(const DLTensor& given, const TkOutput& wanted, const Argument
   return out;
 }
 
+// A kernel's threads would read what others have already overwritten.
+void require_safe_write(const Op& op, const Arguments& arguments, int written, const Tensor& out) {
+  const Tensor& old = arguments.tensor(written);
+  bool is_in_place = out.data == old.data;
+  for (int back = 0; back < out.rank(); ++back) {
+    is_in_place &= out.stride_from_end(back) == old.stride_from_end(back);
+  }
+  for (int i = 0; i < op.parameter_count; ++i) {
+    const Tensor* input = arguments.optional_tensor(i);
+    if (op.parameters[i].is_written && i != written) continue;  // these may be interleaved
+    if (input != nullptr && !(i == written && is_in_place) && input->overlaps(out)) {
+      reject(input->name, " overlaps the memory that the new ", old.name, " is written to");
+    }
+  }
+}
+
 // A call whose arguments and outputs fit the op and each other.
 struct CheckedCall {
   CheckedCall(const TkOp* handle, const TkValue* values, const DLTensor* given)
@@ -63,6 +79,9 @@ struct CheckedCall {
     }
     for (int i = 0; i < op.output_count; ++i) {
       outputs[i] = view_output(given[i], wanted[i], arguments);
+      if (const int written = op.written_by(i); written >= 0) {
+        require_safe_write(op, arguments, written, outputs[i]);
+      }
     }
   }
 

@@ -4,6 +4,13 @@
 
 namespace tk {
 
+int Signature::written_by(int output) const {
+  for (int i = 0; i < parameter_count; ++i) {
+    if (parameters[i].is_written && output-- == 0) return i;
+  }
+  return -1;
+}
+
 Support Op::support(const Arguments& arguments, const TkOutput* outputs,
                     const Device& device) const {
   const Support best = supports(arguments, outputs, device);

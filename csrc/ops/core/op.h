@@ -17,10 +17,15 @@ namespace tk {
 struct Parameter : TkParameter {
   Holds holds = Holds::kReals;
   bool is_appended = false;
+  bool is_written = false;
 
-  constexpr Parameter holding(Holds dtypes) const { return {*this, dtypes, is_appended}; }
+  constexpr Parameter holding(Holds dtypes) const {
+    return {*this, dtypes, is_appended, is_written};
+  }
   // For one that came after the op's first release. It needs a default, and goes at the end.
-  constexpr Parameter appended() const { return {*this, holds, true}; }
+  constexpr Parameter appended() const { return {*this, holds, true, is_written}; }
+  // The op's first outputs are the new values of these, in order, and may be given their memory.
+  constexpr Parameter written() const { return {*this, holds, is_appended, true}; }
 };
 
 struct Signature {
@@ -28,6 +33,9 @@ struct Signature {
   const Parameter* parameters;
   int parameter_count;
   int output_count;
+
+  // The position of the parameter whose new value an output is, or -1.
+  int written_by(int output) const;
 };
 
 // A call's values by parameter position. Its tensors are valid and on one device.
@@ -84,6 +92,9 @@ struct Op : Signature {
 
   Support support(const Arguments& arguments, const TkOutput* outputs, const Device& device) const;
 };
+
+// The `supports` of a row whose kernel serves every call on every GPU.
+inline Support always(const Arguments&, const TkOutput*, const Device&) { return {kPortable}; }
 
 constexpr Parameter required(const char* name, TkKind kind) { return {{name, kind, 0, {}}}; }
 

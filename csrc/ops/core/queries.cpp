@@ -49,4 +49,6 @@ bool tk_private_serves_a_gpu(const TkOp* op) {
          tk::kNoBackend;
 }
 
+int tk_private_written_by(const TkOp* op, int output) { return tk::row_of(op).written_by(output); }
+
 bool tk_private_has_host_kernel(const TkOp* op) { return tk::row_of(op).run_on_host != nullptr; }

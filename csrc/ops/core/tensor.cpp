@@ -124,6 +124,18 @@ bool Shape::operator==(const Shape& other) const {
   return std::equal(sizes, sizes + rank, other.sizes, other.sizes + other.rank);
 }
 
+bool Tensor::overlaps(const Tensor& other) const {
+  const auto last = [](const Tensor& tensor) {
+    int64_t offset = 0;
+    for (int dim = 0; dim < tensor.rank(); ++dim) {
+      offset += tensor.strides[dim] * (tensor.shape[dim] - 1);
+    }
+    return tensor.data + offset * size_of(tensor.dtype);
+  };
+  return !shape.is_empty() && !other.shape.is_empty() && data <= last(other) &&
+         other.data <= last(*this);
+}
+
 DType from_dlpack(DLDataType dtype, const char* name, Holds holds) {
   for (const DTypeInfo& known : kDTypes) {
     if (known.dlpack.code == dtype.code && known.dlpack.bits == dtype.bits && dtype.lanes == 1 &&

@@ -32,6 +32,8 @@ struct Tensor {
   int64_t strides[TK_MAX_RANK];
 
   int rank() const { return shape.rank; }
+  // Whether the ranges of addresses that they span meet.
+  bool overlaps(const Tensor& other) const;
   // Counts as Shape::from_end does; a dimension that is missing or has size 1 has stride 0.
   int64_t stride_from_end(int back) const {
     return shape.from_end(back) == 1 ? 0 : strides[rank() - 1 - back];

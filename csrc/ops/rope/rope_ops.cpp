@@ -48,8 +48,8 @@ void infer(const Arguments& arguments, TkOutput* outputs) {
     reject(q.name, " has ", features, " features, but can have at most 2^30");
   }
   if (rotated % 2 != 0 || rotated > features) {
-    reject("cos has width ", rotated, ", but needs an even one of at most ", features,
-           ", the width of ", q.name);
+    reject("cos has ", rotated, " features, but needs an even number of at most ", features,
+           ", the head size of ", q.name);
   }
   require_same_dtype(sin, cos);
   if (!(sin.shape == cos.shape)) {
@@ -67,8 +67,6 @@ void infer(const Arguments& arguments, TkOutput* outputs) {
   outputs[0] = elementwise_output({&q});
   outputs[1] = k != nullptr ? elementwise_output({k}) : absent_output(q.dtype);
 }
-
-Support always(const Arguments&, const TkOutput*, const Device&) { return {kPortable}; }
 
 RopeProblem::Rows rows_of(const Tensor& out, const Tensor* x, const Arguments& arguments) {
   RopeProblem::Rows rows{};

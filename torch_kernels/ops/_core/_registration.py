@@ -18,7 +18,7 @@ from torch_kernels.ops._core._batching import map_reference
 from torch_kernels.ops._core._compile_cache import extend_cache_key
 from torch_kernels.ops._core._inductor import declare_opaque
 from torch_kernels.ops._core._row import DEVICE_TYPES, NativeRow, Row
-from torch_kernels.ops._core._sharding import has_dtensor, register_sharding
+from torch_kernels.ops._core._sharding import has_dtensor, register_for_dtensors, run_sharded
 
 Cast = Callable[[Tensor | None], Tensor | None]
 
@@ -55,7 +55,7 @@ def register(
     ROWS[row.op] = row
     torch.library.register_fake(row.op, _fake_kernel(row, fake or row.run_reference), lib=_library)
     torch.library.register_vmap(row.op, vmap, lib=_library)
-    register_sharding(row, _library)
+    register_for_dtensors(row.op, lambda *args: run_sharded(row, args), _library)
     if autocast is not None:
         for device_type in DEVICE_TYPES:
             _register_autocast(row, autocast, device_type)

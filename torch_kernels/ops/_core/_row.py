@@ -43,6 +43,8 @@ class Row(abc.ABC):
         self.reference = reference
         self.fallback = fallback or reference
         self.op = _find(name)
+        # The positions of the arguments whose new values are its first outputs.
+        self.written: list[int] = []
         # `op.redispatch`, less one Python frame.
         self.redispatch: Callable[..., Any] = self.op._handle.redispatch_boxed
 

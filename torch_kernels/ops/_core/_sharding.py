@@ -39,14 +39,14 @@ def run_sharded(row: Row, args: Sequence[Any]) -> Any:
     return run_on_shards(row.op, make_rule, args)
 
 
-def register_sharding(row: Row, library: torch.library.Library) -> None:
+def register_for_dtensors(op: Any, run: Callable[..., Any], library: torch.library.Library) -> None:
     """Covers `inference_mode`, which skips the kernel on the Autograd key."""
 
     def dispatch(cls: type, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return run_sharded(row, args)
+        return run(*args)
 
     for subclass in _DTENSOR:
-        torch.library.register_torch_dispatch(row.op, subclass, dispatch, lib=library)
+        torch.library.register_torch_dispatch(op, subclass, dispatch, lib=library)
 
 
 _MakeRule = Callable[..., Rule]

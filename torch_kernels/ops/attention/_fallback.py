@@ -19,8 +19,8 @@ from torch_kernels.ops.attention._meaning import (
     with_clean_padding,
 )
 
-_FUSED_WIDTH_STEP = 8
-_FLASH_WIDTH_ON_ANY_GPU = 128
+_FUSED_HEAD_SIZE_STEP = 8
+_FLASH_HEAD_SIZE_ON_ANY_GPU = 128
 _FEW_SCORES = 2**18
 
 
@@ -99,24 +99,29 @@ def _compact(mask: Tensor) -> Tensor:
 def _sdpa(call: Call) -> Tensor:
     """For a call with a mask, or a causal bound of either alignment, or neither."""
     q, k, v = call[:3]
-    v_width, scores = v.shape[3], math.prod((*q.shape[:3], k.shape[2]))
+    v_head_size, scores = v.shape[3], math.prod((*q.shape[:3], k.shape[2]))
     if isinstance(scores, torch.SymInt) or scores > _FEW_SCORES or call.lower_right:
-        # SDPA silently holds all the scores where no fused kernel takes the heads or the widths.
-        width = max(q.shape[3], v_width)
-        width += -width % _FUSED_WIDTH_STEP
+        # SDPA silently holds all the scores where no fused kernel takes these heads.
+        head_size = max(q.shape[3], v_head_size)
+        head_size += -head_size % _FUSED_HEAD_SIZE_STEP
         q, k, v = (
-            x if x.shape[3] == width else F.pad(x, (0, width - x.shape[3])) for x in (q, k, v)
+            x if x.shape[3] == head_size else F.pad(x, (0, head_size - x.shape[3]))
+            for x in (q, k, v)
         )
-        if q.is_cuda and not _flash_takes_groups(call, width):
+        if q.is_cuda and not _flash_takes_groups(call, head_size):
             k, v = repeat_heads(k, q.shape[1]), repeat_heads(v, q.shape[1])
     q, k, v = map(_readable, (q, k, v))
     call = call._replace(q=q, k=k, v=v, enable_gqa=bool(k.shape[1] != q.shape[1]))
     out = _lower_right(call) if call.lower_right else _call_sdpa(call)
-    return out if out.shape[3] == v_width else out[..., :v_width]
+    return out if out.shape[3] == v_head_size else out[..., :v_head_size]
 
 
-def _flash_takes_groups(call: Call, width: int) -> bool:
-    if call.q.element_size() != 2 or call.attn_mask is not None or width > _FLASH_WIDTH_ON_ANY_GPU:
+def _flash_takes_groups(call: Call, head_size: int) -> bool:
+    if (
+        call.q.element_size() != 2
+        or call.attn_mask is not None
+        or head_size > _FLASH_HEAD_SIZE_ON_ANY_GPU
+    ):
         return False
     is_square = statically_known_true(call.q.shape[2] == call.k.shape[2])
     return not call.is_causal or call.lower_right or is_square

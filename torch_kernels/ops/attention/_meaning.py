@@ -104,13 +104,13 @@ def check_attention(op_name: str, call: Call) -> None:
             reject(f"{name} is {reach}, but needs to be at least 0, or -1 for no limit")
 
 
-def empty_heads(like: Tensor, width: int) -> Tensor:
+def empty_heads(like: Tensor, head_size: int) -> Tensor:
     """A dense tensor with the heads inside the rows if `like` has them there, as SDPA gives."""
     batches, heads, rows, _ = like.shape
     if _has_heads_inside(like):
-        strides = rows * heads * width, width, heads * width, 1
-        return like.new_empty_strided((batches, heads, rows, width), strides)
-    return like.new_empty((batches, heads, rows, width))
+        strides = rows * heads * head_size, head_size, heads * head_size, 1
+        return like.new_empty_strided((batches, heads, rows, head_size), strides)
+    return like.new_empty((batches, heads, rows, head_size))
 
 
 def laid_out(values: Tensor, like: Tensor) -> Tensor:

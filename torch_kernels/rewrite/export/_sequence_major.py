@@ -48,12 +48,12 @@ _JOINED_LINEARS = {count: getattr(ours, f"multi_linear_{count}").default for cou
 
 
 class _Heads(NamedTuple):
-    """A `(batch, heads, seq, width)` tensor, as some columns of `source` with a row per token."""
+    """A `(batch, heads, seq, head_size)` tensor, as columns of `source` with a row per token."""
 
     source: fx.Node
     start: int
     number: int
-    width: int
+    head_size: int
 
 
 def drop_head_transposes(graph: fx.Graph, weights: Collection[fx.Node]) -> None:
@@ -170,8 +170,8 @@ def _heads_of_all(reader: fx.Node, tensors: Sequence[Any]) -> list[_Heads] | Non
 def _heads_of(operand: fx.Node) -> _Heads | None:
     if rank(operand) != 4 or has_free_unbacked_symbols(value(operand)):
         return None
-    batch, count, seq, width = shape(operand)
-    if not isinstance(count, int) or not isinstance(width, int) or count * width == 0:
+    batch, count, seq, head_size = shape(operand)
+    if not isinstance(count, int) or not isinstance(head_size, int) or count * head_size == 0:
         return None
     chain = [operand]
     while (parent := _parent(chain[0])) is not None:
@@ -183,11 +183,11 @@ def _heads_of(operand: fx.Node) -> _Heads | None:
         if len(sizes) < 3 or not isinstance(columns, int) or not equal(sizes[:2], (batch, seq)):
             continue
         view = _replay(chain[first:])
-        if view is None or not _has_strides(view, (seq * columns, width, columns, 1)):
+        if view is None or not _has_strides(view, (seq * columns, head_size, columns, 1)):
             continue
         start = view.storage_offset()
-        if isinstance(start, int) and start + count * width <= columns:
-            return _Heads(source, start, count, width)
+        if isinstance(start, int) and start + count * head_size <= columns:
+            return _Heads(source, start, count, head_size)
     return None
 
 
@@ -262,8 +262,8 @@ def _emitter(anchor: fx.Node) -> _Emit:
 
 
 def _rows(emit: _Emit, heads: _Heads) -> fx.Node:
-    """As `(batch, seq, heads * width)`."""
-    rows, end = heads.source, heads.start + heads.number * heads.width
+    """As `(batch, seq, heads * head_size)`."""
+    rows, end = heads.source, heads.start + heads.number * heads.head_size
     if rank(rows) > 3:
         rows = emit(aten.flatten.using_ints, rows, 2)
     if shape(rows)[2] == end - heads.start:

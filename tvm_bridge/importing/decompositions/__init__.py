@@ -4,6 +4,7 @@ import warnings
 from typing import Any
 
 import torch
+from torch import fx
 from torch.export import ExportedProgram
 
 from torch_kernels._torch_compat import DispatchKey, get_decompositions
@@ -46,11 +47,12 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
 
 
 def expand_our_composites(program: ExportedProgram) -> ExportedProgram:
-    """Replaces those of our ops that only call others with these calls."""
-    targets: list[Any] = [node.target for node in program.graph.nodes]
+    """Replaces those of our ops that only call others, or work in place, with plain rows."""
+    graphs = [x.graph for x in program.graph_module.modules() if isinstance(x, fx.GraphModule)]
+    targets: list[Any] = [node.target for graph in graphs for node in graph.nodes]
     ours = [target for target in targets if getattr(target, "namespace", None) == "Kernels"]
     composites = {op for op in ours if op.has_kernel_for_dispatch_key(_COMPOSITE)}
-    if not composites:
+    if not composites and not any(op._schema.is_mutable for op in ours):
         return program
     defaults = torch.export.default_decompositions()
     return _run_decompositions(program, {op: defaults[op] for op in composites})

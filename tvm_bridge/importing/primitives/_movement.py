@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import tvm_ffi
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from tvm import relax, tirx
@@ -37,7 +38,9 @@ def _unsqueeze(emit: Emitter, out: Tensor, x: Any, dim: int) -> Any:
 
 
 def _expand(emit: Emitter, out: Tensor, x: Any, *_: Any) -> Any:
-    return emit(relax.op.broadcast_to(x, emit.sizes(out.shape)))
+    shape = emit.sizes(out.shape)
+    is_same = tvm_ffi.structural_equal(relax.ShapeExpr(shape), x.ty.shape)
+    return x if is_same else emit(relax.op.broadcast_to(x, shape))
 
 
 def _permute(emit: Emitter, out: Tensor, x: Any, dims: Sequence[int]) -> Any:

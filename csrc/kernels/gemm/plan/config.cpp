@@ -15,9 +15,9 @@ struct Field {
 };
 
 constexpr Field kFields[] = {
-    {"band", &Config::band, 1, 1024},        {"splits", &Config::splits, 1, 64},
-    {"helped", &Config::helped, 0, 64},      {"prefetch", &Config::prefetch, 0, 256},
-    {"realign_a", &Config::realign_a, 0, 1}, {"realign_b", &Config::realign_b, 0, 1}};
+    {"swizzle", &Config::swizzle, 1, 1024},     {"splits", &Config::splits, 1, 64},
+    {"remainders", &Config::remainders, 0, 64}, {"prefetch", &Config::prefetch, 0, 256},
+    {"realign_a", &Config::realign_a, 0, 1},    {"realign_b", &Config::realign_b, 0, 1}};
 
 std::string tile_name(const Tile& tile) {
   constexpr const char* kKindNames[] = {"cooperative", "pingpong", "skinny"};
@@ -77,8 +77,9 @@ Config parse_config(std::string_view text) {
   config.tile_index = find_tile(word);
   while (words >> word) set_field(config, word);
   if (config.tile().kind == Kind::kSkinny &&
-      (config.cluster_size() > 1 || config.helped > 0 || config.splits > kMaxClusterSize)) {
-    reject("a skinny tile needs cluster=1x1, helped=0 and at most ", kMaxClusterSize, " splits");
+      (config.cluster_size() > 1 || config.remainders > 0 || config.splits > kMaxClusterSize)) {
+    reject("a skinny tile needs cluster=1x1, remainders=0 and at most ", kMaxClusterSize,
+           " splits");
   }
   return config;
 }

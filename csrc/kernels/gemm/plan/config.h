@@ -13,10 +13,10 @@ struct Config {
   // Blocks of a cluster share their operands by multicast.
   int cluster_m = 1, cluster_n = 1;
   // Tiles are visited in bands of this many cluster rows, to keep their operands in L2.
-  int band = 1;
+  int swizzle = 1;
   // How K is divided: see TileSchedule. For kSkinny, `splits` is the cluster size.
   int splits = 1;
-  int helped = 0;
+  int remainders = 0;  // that each helper takes
   // How many K blocks are fetched into L2 while the previous kernel finishes.
   int prefetch = 0;
   // Whether an operand is first copied to rows that start on cache lines, which TMA reads faster.
@@ -26,7 +26,7 @@ struct Config {
   int cluster_size() const { return cluster_m * cluster_n; }
 };
 
-// The tile is its kind, size and stage count. For example "pingpong_128x192_5 cluster=2x1 band=8
+// The tile is its kind, size and stage count. For example "pingpong_128x192_5 cluster=2x1 swizzle=8
 // splits=2".
 std::string to_string(const Config& config);
 

@@ -14,7 +14,7 @@ namespace {
 
 // The worker that finishes a tile adds the other pieces one after another.
 constexpr int kMaxSplits = 32;
-constexpr int kMaxHelped = 12;
+constexpr int kMaxRemainders = 12;
 constexpr int64_t kMaxSkinnyRows = 512;
 
 // A band of this many rows of `a` stays in L2 while `b` streams past, up to a K of about 8192.
@@ -66,7 +66,7 @@ template <class Function>
 void for_each_skinny(const Workload& workload, const Device& device, Config config,
                      Function&& function) {
   const Extents& extents = workload.extents;
-  config.band = ceil_div(std::min<int64_t>(extents.m, kBandRows), config.tile().m);
+  config.swizzle = ceil_div(std::min<int64_t>(extents.m, kBandRows), config.tile().m);
   config.prefetch = 6;
   const int max_splits = std::clamp<int64_t>(ceil_div(extents.k, kBlockK), 1, kMaxClusterSize);
   for (; config.splits <= max_splits && device.max_clusters[config.splits] > 0; ++config.splits) {
@@ -80,7 +80,7 @@ void for_each_persistent(const Workload& workload, const Device& device, Config 
   const int available = device.max_clusters[config.cluster_size()];
   if (available == 0) return;
   const int band_rows = workload.row_groups > 0 ? kTallestGroupBand : kBandRows;
-  config.band = band_rows / (config.tile().m * config.cluster_m);
+  config.swizzle = band_rows / (config.tile().m * config.cluster_m);
   // With a small tile, a prefetch delays the first loads by more than it gains.
   config.prefetch = config.tile().n >= 192 ? 2 : 0;
   function(config);
@@ -88,11 +88,11 @@ void for_each_persistent(const Workload& workload, const Device& device, Config 
 
   for (int splits = 1; splits <= kMaxSplits; splits += 1 + splits / 8) {
     config.splits = splits;
-    config.helped = 0;
+    config.remainders = 0;
     if (TileSchedule(workload.extents, config, available).splits.value() < splits) return;
     if (splits > 1) function(config);
     // The fewest remainders per helper that fit make the equal pieces shortest.
-    for (config.helped = 2; config.helped * splits <= kMaxHelped; ++config.helped) {
+    for (config.remainders = 2; config.remainders * splits <= kMaxRemainders; ++config.remainders) {
       if (TileSchedule(workload.extents, config, available).helpers > 0) {
         function(config);
         break;
@@ -152,7 +152,7 @@ constexpr int64_t kLongTile = 1 << 24;
 Plan complete(Config config, const Workload& workload, const Device& device) {
   if (!can_split_k(form_of(workload.fusion), config.tile().n)) {
     config.splits = 1;
-    config.helped = 0;
+    config.remainders = 0;
   }
   Plan plan{config, in_whole_tiles(workload, config).extents, {}, false, {}};
   if (config.tile().kind != Kind::kSkinny) {

@@ -47,7 +47,7 @@ class TileOrder {
       : rows_(ceil_div(extents.m, config.tile().m * config.cluster_m)),
         columns_(ceil_div(extents.n, config.tile().n * config.cluster_n)),
         count_(extents.batch * rows_ * columns_),
-        band_(std::min(config.band, rows_)),
+        band_(std::min(config.swizzle, rows_)),
         last_band_((rows_ - 1) % band_.value() + 1),
         per_band_(band_.value() * columns_),
         per_batch_(rows_ * columns_) {}
@@ -91,8 +91,8 @@ struct TileSchedule {
     if (last_round > 0 && k_blocks > 0) {
       splits = Divisor(std::min({config.splits, available / last_round, k_blocks}));
     }
-    helpers = config.helped > 0 ? ceil_div(last_round, config.helped) : 0;
-    remainder_blocks = k_blocks / (splits.value() * config.helped + 1);
+    helpers = config.remainders > 0 ? ceil_div(last_round, config.remainders) : 0;
+    remainder_blocks = k_blocks / (splits.value() * config.remainders + 1);
     if (helpers == 0 || remainder_blocks == 0 ||
         last_round * splits.value() + helpers > available) {
       helpers = remainder_blocks = 0;

@@ -11,7 +11,7 @@ namespace tk::gemm {
 struct GroupParams {
   Groups groups;
   int rows;  // that the groups divide
-  int band;
+  int swizzle;
 };
 
 // In shared memory. After the given groups comes one more, of the rows that they leave.

@@ -18,7 +18,7 @@ struct GroupScheduler : DenseScheduler {
     launch.describe_schedule(params);
     params.groups = launch.gemm.groups;
     params.rows = launch.gemm.fusion == Fusion::kGroupedDepth ? launch.first.k : launch.first.m;
-    params.band = launch.config().band;
+    params.swizzle = launch.config().swizzle;
   }
 
   template <class Block>
@@ -72,7 +72,7 @@ struct RowGroupScheduler : GroupScheduler {
     const unsigned columns = block.params.schedule.order.columns();
     const int group = table.group_of(tile / columns, block.params.groups.count);
     const unsigned rows = max(table.first_tiles[group + 1] - table.first_tiles[group], 1);
-    const unsigned band = ceil_div(rows, ceil_div(rows, block.params.band));
+    const unsigned band = ceil_div(rows, ceil_div(rows, block.params.swizzle));
     const unsigned in_group = tile - tiles_before(block, group);
     const unsigned band_index = in_group / (band * columns), in_band = in_group % (band * columns);
     const unsigned first_row = band_index * band, height = min(band, rows - first_row);

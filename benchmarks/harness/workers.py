@@ -1,4 +1,4 @@
-"""Processes that share the cases of `family.py`. One has the GPU while the others compile."""
+"""Processes that share the cases. One has the GPU while the others compile."""
 
 import functools
 import gc
@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from benchmarks.harness.family_race import load_kernels, measure_case
+from benchmarks.harness.case import Case
+from benchmarks.harness.race import load_kernels, measure_case
 from benchmarks.ops import family
-from benchmarks.ops.family import FamilyCase
 from torch_kernels.benchmark import BenchmarkEntry
 
 if TYPE_CHECKING:
-    from benchmarks.models.gpu_lock import GpuLock
+    from benchmarks.harness.gpu_lock import GpuLock
 
 # Each keeps a CUDA context.
 _MAX_PROCESSES = 16
@@ -33,7 +33,7 @@ def _set_up(folder: str) -> "GpuLock":
     from torch._dynamo import config as dynamo_config
     from torch._inductor import config
 
-    from benchmarks.models.gpu_lock import GpuLock
+    from benchmarks.harness.gpu_lock import GpuLock
 
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
     config.compile_threads = 1
@@ -56,7 +56,7 @@ def _set_up(folder: str) -> "GpuLock":
     return lock
 
 
-def _measure(folder: str, group: str, case: FamilyCase) -> list[BenchmarkEntry]:
+def _measure(folder: str, group: str, case: Case) -> list[BenchmarkEntry]:
     with _set_up(folder).hold(alone=True):
         try:
             return measure_case(group, case)
@@ -69,20 +69,20 @@ def _new_process() -> ProcessPoolExecutor:
 
 
 def race_in_workers(
-    groups: Mapping[str, Sequence[FamilyCase]],
-) -> Iterator[tuple[str, FamilyCase, Outcome]]:
+    groups: Mapping[str, Sequence[Case]],
+) -> Iterator[tuple[str, Case, Outcome]]:
     """Each case with its group, as soon as it has ended."""
     jobs = [(group, case) for group, cases in groups.items() for case in cases]
     if not jobs:
         return
     # The longest compilations start first, and the other cases keep the GPU busy meanwhile.
-    jobs.sort(key=lambda job: not (job[1].compiler and job[1].trained))
+    jobs.sort(key=lambda job: not (job[1].compiled and job[1].trained))
     count = min(len(jobs), os.cpu_count() or 1, _MAX_PROCESSES)
     idle: queue.SimpleQueue[ProcessPoolExecutor] = queue.SimpleQueue()
     for _ in range(count):
         idle.put(_new_process())
 
-    def run(folder: str, group: str, case: FamilyCase) -> list[BenchmarkEntry]:
+    def run(folder: str, group: str, case: Case) -> list[BenchmarkEntry]:
         process = idle.get()
         try:
             return process.submit(_measure, folder, group, case).result()
