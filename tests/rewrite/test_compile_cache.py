@@ -38,9 +38,8 @@ def key():
 @pytest.mark.slow
 @pytest.mark.parametrize("compiler", ["inductor", backend])
 def test_another_build_or_arch_meets_no_old_entry(compiler, monkeypatch):
-    monkeypatch.setattr(
-        "torch_kernels.rewrite.patterns.references._KERNELS", {}
-    )  # The op stays whole.
+    # The op stays whole.
+    monkeypatch.setattr("torch_kernels.rewrite.patterns.references.ROWS", {})
     own = {"unsafe_marked_cacheable_functions": {"mine": "1"}}
     with fresh_cache(), torch._inductor.config.patch(own):
         assert [is_cached(compiler), is_cached(compiler)] == [False, True]
