@@ -63,8 +63,8 @@ def test_our_kernel_runs(case, device, on_hopper):
         assert launched == "", "PyTorch's own product is the fallback"
     elif all(tensor.numel() for tensor in tensors(args)):
         assert launched.startswith(case.op.kernel)
-    else:  # There may be nothing to launch, but the call must not be left to the reference.
-        assert ROWS[case.ours].check(*args)
+    else:  # There may be nothing to launch. The core takes such a call; Triton and cuTile do not.
+        assert ROWS[case.ours].check(*args) == (case.op.backend is None)
 
 
 @pytest.mark.gpu
