@@ -1,5 +1,6 @@
 """Markers, and fixtures that every test file shares."""
 
+import gc
 import importlib
 import logging
 
@@ -17,7 +18,7 @@ MARKERS = {
     "cutile": "needs cuTile on the GPU; implies gpu",
     "ort_cuda": "needs ONNX Runtime's CUDA provider; implies gpu",
     "large": "has a tensor of more than 2^31 elements",
-    "slow": "runs Inductor, a subprocess or a whole model",
+    "slow": "runs Inductor, a subprocess, a whole model or many compilations",
 }
 
 
@@ -27,6 +28,12 @@ def pytest_configure(config):
     # pytest gives a handler to a logger that does not propagate. With one on this logger, every
     # compilation would print its graphs at each stage.
     logging.getLogger("torch.__trace").propagate = True
+    # The collector would otherwise take a tenth of the time, mostly to walk through modules.
+    gc.set_threshold(100_000, 20, 50)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def _needs_cutile(item):

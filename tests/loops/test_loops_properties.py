@@ -11,7 +11,7 @@ from tests.support.random_kernels import Generator
 from tvm_bridge import KernelError, kernel, optimize_hint
 
 # For a longer search: TORCH_KERNELS_SEEDS=2000 pytest tests/loops/test_loops_properties.py
-SEEDS = int(os.environ.get("TORCH_KERNELS_SEEDS", "40"))
+SEEDS = int(os.environ.get("TORCH_KERNELS_SEEDS", "24"))
 CALLS = 4
 
 

@@ -29,13 +29,13 @@ void for_each_workload(Function&& function) {
   }
 }
 
-std::string choice(const Workload& workload) { return to_string(plan(workload, kH100).config); }
+std::string choice(const Workload& workload) { return to_string(plan_for(workload, kH100).config); }
 
 void every_size_serves_every_problem() {
   for_each_workload([](Workload workload) {
-    EXPECT(matches(plan(workload, kH100).config.tile(), workload.block));
+    EXPECT(matches(plan_for(workload, kH100).config.tile(), workload.block));
     workload.may_use_scratch = workload.a_k_major = false;
-    EXPECT(matches(plan(workload, kH100).config.tile(), workload.block));
+    EXPECT(matches(plan_for(workload, kH100).config.tile(), workload.block));
   });
 }
 
@@ -55,7 +55,7 @@ void the_best_match_is_chosen() {
 
 void later_plans_are_unaffected() {
   for_each_workload([](const Workload& workload) {
-    plan(workload, kH100);
+    plan_for(workload, kH100);
     const Workload unrestricted{workload.extents};
     EXPECT(choice(unrestricted) == to_string(rank_candidates(unrestricted, kH100).front().config));
   });

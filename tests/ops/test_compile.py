@@ -76,6 +76,7 @@ def test_opcheck(case, device):
     assert set(results.values()) == {"SUCCESS"}
 
 
+@pytest.mark.slow
 @every_gradient_case
 def test_compiled_values_and_gradients(case):
     compiled = torch.compile(Call(case.ours), backend="aot_eager", fullgraph=True)

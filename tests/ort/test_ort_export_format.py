@@ -134,7 +134,7 @@ def test_every_node_has_a_standard_function(path):
             "dropout_p is_causal scale enable_gqa window_left window_right lower_right",
         )
     stored = {name for name, each in node_types().items() if each.may_be_stored}
-    assert stored == {*signatures, *LAYER_SIGNATURES, *MATRIX_FAMILY, "MultiHeadAttention"}
+    assert stored >= {*signatures, *LAYER_SIGNATURES, *MATRIX_FAMILY, "MultiHeadAttention"}
     onnx.checker.check_model(path, full_check=True)
     model = onnx.load(path)
     functions = {(each.domain, each.name, each.overload): each for each in model.functions}

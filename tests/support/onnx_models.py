@@ -25,6 +25,7 @@ ELEMENT_TYPES = {
     torch.bfloat16: onnx.TensorProto.BFLOAT16,
     torch.float32: onnx.TensorProto.FLOAT,
     torch.float64: onnx.TensorProto.DOUBLE,
+    torch.int8: onnx.TensorProto.INT8,
     torch.uint8: onnx.TensorProto.UINT8,
     torch.int32: onnx.TensorProto.INT32,
     torch.int64: onnx.TensorProto.INT64,

@@ -123,7 +123,8 @@ def _is_refused(name, sample):
 
 def sampled_cases(name, dtype):
     torch.manual_seed(0)
-    samples = enumerate(OPINFOS[name].sample_inputs("cpu", dtype, set_seed=False))
+    # Not `sample_inputs`, which takes a second to inspect the stack.
+    samples = enumerate(OPINFOS[name].sample_inputs_func(OPINFOS[name], "cpu", dtype, False))
     return [_case(name, f"sample {i}", x) for i, x in samples if not _is_refused(name, x)]
 
 

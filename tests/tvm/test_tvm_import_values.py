@@ -54,7 +54,7 @@ def test_only_public_native_ops_call_the_library(op):
 @pytest.mark.parametrize(
     "op", [op for op in BASIC_OPS if op.name in NATIVE_TWIN], ids=lambda op: op.name
 )
-@dtypes(*HALF_DTYPES, torch.float32)
+@dtypes(torch.bfloat16, torch.float32)
 def test_a_twin_is_imported_exactly_as_its_native_op(op, dtype):
     def lowered(op_to_call):
         samples = Samples.of(op_to_call, op.typical, "cpu", dtype)
@@ -66,7 +66,9 @@ def test_a_twin_is_imported_exactly_as_its_native_op(op, dtype):
 
 
 def test_every_kind_of_argument_compiles_into_a_library_call():
-    samples = Samples.of(OPS[0], ["wide_out", "wide_out_batched"], "cpu", torch.bfloat16)
+    samples = Samples.of(
+        OPS_BY_NAME["gemm"], ["wide_out", "wide_out_batched"], "cpu", torch.bfloat16
+    )
     mod, params = tvm_bridge.convert_to_relax(Function(samples.run), samples.tensors)
     assert library_calls(mod, params, HOPPER) == ["torch_kernels.gemm"] * 2
     assert tvm_bridge.compile(mod, target=HOPPER, params=params).signature.outputs

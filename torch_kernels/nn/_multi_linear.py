@@ -45,7 +45,7 @@ class MultiLinear(torch.nn.Module):
         """Each layer's output, in order."""
         # `children()` would list a layer that is used twice only once.
         layers: list[Any] = list(self._modules.values())
-        found = [each for layer in layers if (each := parameters_of(layer)) is not None]
+        found = [each for each in map(parameters_of, layers) if each is not None]
         if len(found) < len(layers):
             return [layer(input) for layer in layers]
         return multi_linear(input, [weight for weight, _ in found], [bias for _, bias in found])
