@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import tvm
 from torch.export import Dim
 
 import tvm_bridge
@@ -29,6 +30,34 @@ def test_the_library_writes_into_the_inputs():
     script = lower(mod, params, HOPPER)["main"].script()
     assert script.count('call_pure_packed("torch_kernels.write_cache"') == 2
     assert tvm_bridge.compile(mod, target=HOPPER, params=params).signature.written == [3, 4]
+
+
+def test_later_kernels_read_what_the_library_wrote():
+    """On the CPU, with a stand-in that has the library's calling convention."""
+
+    def stand_in(cache, values, starts, out):
+        assert out.same_as(cache)
+        write_cache_(*map(tvm_bridge.to_torch, (cache, values, starts)))
+        return out
+
+    model, (_, values, _, cache, _, starts) = Function(write_and_double), step_inputs("cpu")
+    mod, _ = tvm_bridge.convert_to_relax(
+        model, (cache, values, starts), dynamic_shapes=((LENGTH, None, None),)
+    )
+    mod["main"] = mod["main_with_kernels"].with_attr("global_symbol", "main")
+    compiled, name = tvm_bridge.compile(mod, target="llvm"), "torch_kernels.write_cache"
+    tvm_bridge.load_library()
+    native, eager = tvm.get_global_func(name), cache.clone()
+    tvm.register_global_func(name, stand_in, override=True)
+    try:
+        assert torch.equal(compiled(cache, values, starts), model(eager, values, starts))
+    finally:
+        tvm.register_global_func(name, native, override=True)
+    assert torch.equal(cache, eager)
+
+
+def write_and_double(cache, values, starts):
+    return 2 * write_cache_(cache, values, starts)
 
 
 def write_and_read_the_old(cache, values, starts):
