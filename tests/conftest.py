@@ -61,6 +61,7 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_unconfigure(config):
+    gc.unfreeze()
     reporter = config.pluginmanager.get_plugin("terminalreporter")
     reports = reporter.stats.get("skipped", []) if reporter else []
     if names := [each.nodeid for each in reports if CANNOT_DOWNLOAD in each.longreprtext]:

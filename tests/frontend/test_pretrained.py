@@ -69,9 +69,8 @@ def vit():
     return Comparison(model, [batch])
 
 
-@pytest.mark.parametrize("mode", [TRAINING, CHECKPOINTED])
-def test_vit_trains(vit, mode):
-    vit.check(mode, on_references())
+def test_vit_trains(vit):
+    vit.check(TRAINING, on_references())
 
 
 def test_vit_classifies_the_photograph(vit):

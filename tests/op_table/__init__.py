@@ -66,6 +66,14 @@ typical_cases = _parametrize([Case(op, name) for op in OPS for name in op.typica
 every_gradient_case = _parametrize(
     [Case(op, name) for op in DIFFERENTIABLE_OPS for name in op.samples]
 )
+# On the CPU an op whose kernels are in Python runs the reference of its native twin.
+distinct_cpu_gradient_cases = _parametrize(
+    [
+        Case(op, name)
+        for op in DIFFERENTIABLE_OPS
+        for name in (op.typical if op.backend else op.samples)
+    ]
+)
 typical_gradient_cases = _parametrize(
     [Case(op, name) for op in DIFFERENTIABLE_OPS for name in op.typical]
 )

@@ -12,7 +12,7 @@ import torch_kernels
 from tests.op_table import (
     GELU,
     Maker,
-    every_gradient_case,
+    distinct_cpu_gradient_cases,
     pytorch_gelu,
     pytorch_linear,
     typical_cases,
@@ -77,7 +77,7 @@ def test_opcheck(case, device):
 
 
 @pytest.mark.slow
-@every_gradient_case
+@distinct_cpu_gradient_cases
 def test_compiled_values_and_gradients(case):
     compiled = torch.compile(Call(case.ours), backend="aot_eager", fullgraph=True)
     assert_trains_alike(compiled, case.pytorch, *case.args("cpu", torch.bfloat16))

@@ -2,6 +2,7 @@
 
 namespace tk::attention {
 
+template void launch_backward_tiles<DType::kBFloat16>(const Queue&, int, const BackwardParams&);
 template void launch_backward_tiles<DType::kFloat16>(const Queue&, int, const BackwardParams&);
 
 }  // namespace tk::attention

@@ -5,5 +5,7 @@ namespace tk::gemm {
 
 template void launch_persistent<DType::kBFloat16, Kind::kCooperative, PlainForm>(
     const Queue&, int, const PlainForm::Params&);
+template void launch_persistent<DType::kFloat16, Kind::kCooperative, PlainForm>(
+    const Queue&, int, const PlainForm::Params&);
 
 }  // namespace tk::gemm

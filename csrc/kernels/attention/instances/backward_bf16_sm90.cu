@@ -1,7 +1,0 @@
-#include "kernels/attention/backward.cuh"
-
-namespace tk::attention {
-
-template void launch_backward_tiles<DType::kBFloat16>(const Queue&, int, const BackwardParams&);
-
-}  // namespace tk::attention
