@@ -41,7 +41,9 @@ def why_no_gpu_kernels() -> str | None:
     library = ctypes.CDLL(library_path())
     library.tk_private_serves_a_gpu.restype = ctypes.c_bool
     library.tk_cuda_unavailable_reason.restype = ctypes.c_char_p
-    if library.tk_private_serves_a_gpu():
+    library.tk_find_op.restype = ctypes.c_void_p
+    # An op that every supported GPU has a kernel for.
+    if library.tk_private_serves_a_gpu(ctypes.c_void_p(library.tk_find_op(b"gelu"))):
         return None
     reason: bytes | None = library.tk_cuda_unavailable_reason()
     return reason.decode() if reason else "the kernels need an sm_80 or newer GPU"

@@ -143,12 +143,15 @@ import ctypes, sys
 core = ctypes.CDLL(sys.argv[1])
 core.tk_private_serves_a_gpu.restype, core.tk_find_op.restype = ctypes.c_bool, ctypes.c_void_p
 ops = (ctypes.c_void_p(core.tk_find_op(name)) for name in (b"gelu", b"conv2d"))
-print(*map(core.tk_private_serves_a_gpu, ops))
+served = list(map(core.tk_private_serves_a_gpu, ops))
+print(*served, ";", flush=True)
+from ort_bridge._library import why_no_gpu_kernels
+assert (why_no_gpu_kernels() is None) == served[0]
 """
     driver = c_api.core.tk_cuda_version() + driver_lead
     environment = {"LD_LIBRARY_PATH": str(fake_driver), "ARCHS": archs, "DRIVER": str(driver)}
     printed = run(sys.executable, "-c", program, _native.core_library_path(), env=environment)
-    assert printed.split() == expected.split()
+    assert printed.partition(";")[0].split() == expected.split()
 
 
 @pytest.mark.gpu
