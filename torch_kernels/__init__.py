@@ -20,6 +20,8 @@ __all__ = [
     "conv2d",
     "core_library_path",
     "cutile",
+    "decode_attention_",
+    "decode_linear",
     "explain",
     "flash_attention",
     "gated_mlp",
@@ -38,6 +40,7 @@ __all__ = [
     "quantize",
     "rms_norm",
     "rope",
+    "sample",
     "scaled_gemm",
     "triton",
     "write_cache",
@@ -50,7 +53,8 @@ if TYPE_CHECKING or importlib.util.find_spec("torch") is not None:
     from torch_kernels.frontend.optimize._optimize import optimize
     from torch_kernels.ops.activation import gelu
     from torch_kernels.ops.attention.function import attention
-    from torch_kernels.ops.cache import write_cache, write_cache_
+    from torch_kernels.ops.cache.attend import decode_attention_
+    from torch_kernels.ops.cache.write import write_cache, write_cache_
     from torch_kernels.ops.fp8.quantize import quantize
     from torch_kernels.ops.fp8.scaled_gemm import scaled_gemm
     from torch_kernels.ops.gemm.gated_mlp import gated_mlp
@@ -58,10 +62,12 @@ if TYPE_CHECKING or importlib.util.find_spec("torch") is not None:
     from torch_kernels.ops.gemm.matmul import gemm
     from torch_kernels.ops.gemm.mlp import mlp
     from torch_kernels.ops.gemm.multi_linear import multi_linear
+    from torch_kernels.ops.gemv import decode_linear
     from torch_kernels.ops.loss.function import linear_cross_entropy
     from torch_kernels.ops.moe.grouped_gemm import grouped_gemm
     from torch_kernels.ops.norm.functions import add_layer_norm, add_rms_norm, layer_norm, rms_norm
     from torch_kernels.ops.rope import rope
+    from torch_kernels.ops.sampling import sample
     from torch_kernels.ops.vision.batch_norm import batch_norm
     from torch_kernels.ops.vision.conv import conv2d
     from torch_kernels.triton import flash_attention

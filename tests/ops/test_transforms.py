@@ -73,6 +73,8 @@ def test_vmap_values_and_gradients_in_half_precision(case, device):
 
 @typical_cases
 def test_vmap_makes_one_call(case):
+    if case.op.mapped_in_one_call == ():
+        pytest.skip("vmap maps its reference")
     dims = mapped_dims(case.args("cpu", torch.float32), 0)[-1]
     if case.op.mapped_in_one_call is not None:
         dims = tuple(d if i in case.op.mapped_in_one_call else None for i, d in enumerate(dims))

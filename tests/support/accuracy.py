@@ -16,7 +16,7 @@ def assert_accurate(ours, pytorch, exact, what="the result"):
 
     Both have the same shape, dtype, NaNs and infinities. Against `exact`, computed in float64,
     our largest error is at most twice PyTorch's, plus one unit in the last place of the largest
-    output. FP8 results are equal. Each argument is a tensor, or a sequence of optional tensors.
+    output. FP8 and integer results are equal. Each argument is a tensor, or a sequence of them.
     """
     if not isinstance(pytorch, torch.Tensor):
         for index, triple in enumerate(zip(ours, pytorch, exact, strict=True)):
@@ -27,6 +27,9 @@ def assert_accurate(ours, pytorch, exact, what="the result"):
         return
 
     assert ours is not None, f"{what} is missing"
+    if not pytorch.is_floating_point():
+        torch.testing.assert_close(ours, pytorch, rtol=0, atol=0)
+        return
     assert exact.dtype == torch.float64, "the oracle must run in float64"
     assert ours.shape == pytorch.shape == exact.shape, f"{what}: {ours.shape} != {pytorch.shape}"
     assert ours.dtype == pytorch.dtype, f"{what}: {ours.dtype} != {pytorch.dtype}"

@@ -63,11 +63,11 @@ def t5_encoder(config, mode):
     return layers + _pre_norms("rms_norm", n, 2, mode)
 
 
-def t5_decoder(config, mode, *, is_cached=False):
-    """With the head. Once cached, cross-attention's keys and values are not projected again."""
+def t5_decoder(config, mode):
+    """With the head."""
     n = config.num_decoder_layers
     # All blocks project the encoder's output, and one op takes four layers of a graph.
-    cross = 0 if is_cached else n if mode == CHECKPOINTED else n // 2
+    cross = n if mode == CHECKPOINTED else n // 2
     attention = n + n * (mode == INFERENCE)
     layers = Counter(multi_linear=n + cross, attention=attention, linear=3 * n + 1, mlp=n)
     # Inductor fuses the last norm with the scaling before the head.

@@ -32,7 +32,8 @@ def write_cache_(cache: Tensor, values: Tensor, starts: Tensor) -> Tensor:
     return cache
 
 
-def _rows(cache: Tensor, values: Tensor, starts: Tensor) -> Tensor:
+def rows_from(starts: Tensor, cache: Tensor, values: Tensor) -> Tensor:
+    """The index by which `scatter` writes `values` into the ring."""
     steps = torch.arange(values.shape[2], device=cache.device)
     # As a tensor, because ONNX's exporter takes no remainder by a dynamic size.
     positions = (starts.long().view(-1, 1) + steps) % steps.new_full((), cache.shape[2])
@@ -40,12 +41,12 @@ def _rows(cache: Tensor, values: Tensor, starts: Tensor) -> Tensor:
 
 
 def _reference(cache: Tensor, values: Tensor, starts: Tensor) -> Tensor:
-    return cache.contiguous().scatter(2, _rows(cache, values, starts), values)
+    return cache.contiguous().scatter(2, rows_from(starts, cache, values), values)
 
 
 def _write(cache: Tensor, values: Tensor, starts: Tensor) -> None:
     # `values` may be a part of the cache.
-    cache.scatter_(2, _rows(cache, values, starts), values.clone())
+    cache.scatter_(2, rows_from(starts, cache, values), values.clone())
 
 
 def _fake(cache: Tensor, values: Tensor, starts: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""The ops on a cache of keys and values."""
