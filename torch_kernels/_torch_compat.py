@@ -5,7 +5,7 @@ from typing import Any
 
 from torch._C import DispatchKey, DispatchKeySet
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNormBase
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -16,6 +16,7 @@ __all__ = [
     "DispatchKey",
     "DispatchKeySet",
     "FakeTensor",
+    "FakeTensorMode",
     "FunctionalTensor",
     "FunctionalTensorMode",
     "HigherOrderOperator",
@@ -70,6 +71,7 @@ _PLACES = {
     "GlobalStateSource": "torch._dynamo.source.GlobalStateSource",
     "get_metrics_context": "torch._dynamo.utils.get_metrics_context",
     "foreach_copy_": "torch._foreach_copy_",
+    "grouped_mm": "torch._grouped_mm",
     "CompileContext": "torch._guards.CompileContext",
     "compile_fx": "torch._inductor.compile_fx.compile_fx",
     "compile_fx_inner": "torch._inductor.compile_fx.compile_fx_inner",

@@ -59,7 +59,7 @@ def test_lora_with_checkpointing():
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_generate(cache):
-    """Over a static cache, `generate` compiles the steps itself, with CUDA graphs."""
+    """On transformers' loop, which over a static cache compiles the steps with CUDA graphs."""
     options = {"mode": "reduce-overhead", "dynamic": True}
     model, stock, exact, backend = on_gpu(tiny("llama", **SIZES).eval(), **options)
     counters.clear()
@@ -70,6 +70,7 @@ def test_generate(cache):
             input_ids=prompt,
             attention_mask=torch.ones_like(prompt),
             cache_implementation=cache,
+            compile_config=transformers.CompileConfig(),
             min_new_tokens=6,
             max_new_tokens=6,
             output_logits=True,

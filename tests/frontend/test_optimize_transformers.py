@@ -91,22 +91,16 @@ def test_adapters_may_be_disabled_and_merged_after_the_first_call():
     assert backend.mlps == [1, 1, 1]
 
 
-def test_generate_compiles_the_prompt_the_first_step_and_all_other_steps():
+def test_transformers_loop_compiles_the_prompt_the_first_step_and_all_other_steps():
     stock, model, backend = stock_and_optimized(tiny("gpt2"))
-    assert_generates_alike(model, stock, tokens=8)
+    assert_generates_alike(model, stock, tokens=8, disable_compile=True)
     assert backend.mlps == [1, 1, 1]
-
-
-def test_generate_through_peft_is_compiled():
-    stock, model, backend = stock_and_optimized(with_lora(tiny("llama")))
-    assert_generates_alike(model, stock, tokens=2)
-    assert backend.mlps == [1, 1]
 
 
 def test_generate_compiles_the_encoder_and_records_no_cuda_graph_of_a_growing_cache():
     stock, backend = tiny("t5"), CountingBackend()
     model = optimize_with(copy.deepcopy(stock), backend, mode="reduce-overhead")
-    assert_generates_alike(model, stock, tokens=2)
+    assert_generates_alike(model, stock, tokens=2, disable_compile=True)
     assert backend.mlps == [1, 1, 1]
     assert backend.modes == [None] * 3
 

@@ -128,6 +128,10 @@ SCENES = {
         ),
         Scene(_WRAPPERS + _MLP, "out.placements == (Partial(),)", on_ranks=True),
     ],
+    "docs/generation.md": [
+        Scene("", "text.shape[1] > 3", _SLOW),
+        Scene("", "torch.equal(keys[:, :, :1], k) and tokens.shape == finished.shape == (2,)"),
+    ],
     "docs/explain.md": [Scene(_LLAMA, "'gated_mlp' in printed()", _SLOW)],
     "docs/fp8.md": [
         Scene(

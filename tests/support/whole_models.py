@@ -11,6 +11,7 @@ from tests.support import pattern_counts
 from tests.support.accuracy import assert_accurate
 from tests.support.downloads import require_download
 from tests.support.pattern_counts import CHECKPOINTED, INFERENCE
+from torch_kernels import explain
 from torch_kernels.frontend.optimize._optimize import optimize_with
 from torch_kernels.rewrite._backend import Backend
 from torch_kernels.rewrite._target import Target
@@ -132,17 +133,13 @@ class Comparison:
 
 
 def _assert_generation_counts(model, backend):
-    graphs = pattern_counts.replaced(backend)
-    first = [pattern_counts.of_forward(model, INFERENCE)]
-    later = first[0]
+    *encoder, step = pattern_counts.replaced(backend)
+    layers = model.config.num_hidden_layers
     if model.config.is_encoder_decoder:
-        halves = pattern_counts.t5_encoder, pattern_counts.t5_decoder
-        first = [half(model.config, INFERENCE) for half in halves]
-        later = pattern_counts.t5_decoder(model.config, INFERENCE, is_cached=True)
-    # The first cached step has static shapes, and one more graph serves all the others.
-    assert graphs == [*first, later, later], (
-        f"replaced {graphs}, but expected {first} and then {later}"
-    )
+        assert encoder == [pattern_counts.t5_encoder(model.config, INFERENCE)]
+        layers *= 2
+    assert step["decode_attention"] == layers
+    assert list(explain(model).generations) == ["our loop"]
 
 
 def check_generation(model, batches, backend):

@@ -1,7 +1,7 @@
 """The pass: every pattern in turn, over a graph and its subgraphs."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from torch import fx
 from torch.fx import Node
@@ -129,8 +129,13 @@ def _rewrite(graph: Graph, done: set[fx.GraphModule]) -> Iterator[Finding]:
     for node in nodes:
         if node in left:
             yield left[node]
-        elif node in graph.added and getattr(node.target, "namespace", None) == "Kernels":
-            yield _replaced(node)
+        elif node in graph.added:
+            yield from findings_of([node])
+
+
+def findings_of(nodes: Iterable[Node]) -> Iterator[Finding]:
+    """Those of the nodes that call our ops."""
+    return (_replaced(n) for n in nodes if getattr(n.target, "namespace", None) == "Kernels")
 
 
 def _subgraph(graph: Graph, call: Node, body: fx.GraphModule) -> Graph:

@@ -22,15 +22,17 @@ class Target(enum.Enum):
     ANY_DTYPE = enum.auto()
     # ONNX Runtime and TVM.
     EXPORT = enum.auto()
+    # The generation loop, which runs a graph as it is, and an op's reference where it must.
+    DECODE = enum.auto()
 
     @property
     def has_inductor(self) -> bool:
         """Whether what we leave gets fused with its neighbours."""
-        return self is not Target.EXPORT
+        return self not in (Target.EXPORT, Target.DECODE)
 
     @property
     def may_train(self) -> bool:
-        return self is not Target.EXPORT
+        return self not in (Target.EXPORT, Target.DECODE)
 
     @property
     def minds_sizes(self) -> bool:
@@ -40,7 +42,7 @@ class Target(enum.Enum):
         """Why none of our kernels takes the op's usual call with such operands."""
         if self is Target.DEVICE and (reason := _support.why_no_gpu(device)):
             return reason
-        if self is Target.ANY_DTYPE and dtype in FLOATS:
+        if self in (Target.ANY_DTYPE, Target.DECODE) and dtype in FLOATS:
             return None
         # Outside PyTorch, cuBLASLt with our epilogue is a gain too.
         if self is Target.EXPORT and op_name == "linear" and dtype == torch.float32:

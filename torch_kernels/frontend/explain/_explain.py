@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -64,8 +65,10 @@ def explain(model: Any, /, *args: Any, **kwargs: Any) -> Report | History:
     precision = _take_precision(getattr(model, "forward", model), modules, kwargs)
     if is_method:
         name += f".{model.__name__}"
-        if model == getattr(owner, "forward", None):
-            model = functools.partial(_forward, owner)
+        # `optimize` replaces these two, so each variant must look them up.
+        for method in ("forward", "generate"):
+            if model == getattr(owner, method, None):
+                model = functools.partial(_call_method, owner, method)
     return _compare(name, owner, modules, model, (args, kwargs), precision)
 
 
@@ -82,10 +85,12 @@ def _compare(
     from torch_kernels.rewrite._backend import Backend
 
     gpus, settings = _gpus(modules, inputs), _earlier_settings(modules)
+    runners: list[Runner] = []
 
     def optimized(backend: "Backend") -> "Variant":
         with with_entries(entries_of(modules)):
             optimize_with(owner, backend, False, **settings)
+            runners.extend(_runners(modules))
             return functools.partial(_calling, function, entries_of(modules), "default")
 
     def numbers(variant: "Variant") -> dict[str, Tensor]:
@@ -112,7 +117,8 @@ def _compare(
             findings += (Finding("linear_cross_entropy", "", "fused_loss", None),)
         difference = largest_difference(expected, actual)
         del actual
-        report = Report(name, findings, len(backend.graphs), difference)
+        paths = _generations(runners)
+        report = Report(name, findings, len(backend.graphs), difference, generations=paths)
         if not gpus:
             return report
         time_ms, peak_bytes = measure(stock, ours, inputs, gpus)
@@ -122,7 +128,8 @@ def _compare(
             drawing_alike = optimized(Backend(target, "eager", precision))
             difference = largest_difference(expected, numbers(drawing_alike))
     gpu = torch.cuda.get_device_name(gpus[0])
-    return Report(name, report.findings, report.graphs, difference, gpu, time_ms, peak_bytes)
+    measured = difference, gpu, time_ms, peak_bytes
+    return Report(name, report.findings, report.graphs, *measured, generations=paths)
 
 
 def _history(name: str, runners: list["Runner"]) -> History:
@@ -130,16 +137,22 @@ def _history(name: str, runners: list["Runner"]) -> History:
     calls: dict[str, Calls] = {}
     graphs = 0
     for module, tally in itertools.chain(*(each.tallies.items() for each in compilations)):
-        compiled, eager = calls.get(module, (0, 0))
-        calls[module] = Calls(compiled + tally.compiled_calls, eager + tally.eager_calls)
         graphs += tally.graphs
+        if not module.endswith(".generate"):  # Those calls are counted by their path.
+            compiled, eager = calls.get(module, (0, 0))
+            calls[module] = Calls(compiled + tally.compiled_calls, eager + tally.eager_calls)
     latest = tuple(itertools.chain(*(each.latest_graphs for each in compilations)))
     findings = tuple(itertools.chain(*(graph.findings for graph in latest)))
-    return History(name, findings, graphs, calls, latest)
+    return History(name, findings, graphs, calls, latest, generations=_generations(runners))
 
 
-def _forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return model.forward(*args, **kwargs)
+def _generations(runners: list["Runner"]) -> dict[str, int]:
+    compilations = {id(each.compilation): each.compilation for each in runners}.values()
+    return dict(sum((each.generations for each in compilations), Counter()))
+
+
+def _call_method(model: nn.Module, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(model, name)(*args, **kwargs)
 
 
 def _needs_inputs(model: Any) -> bool:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch_kernels.rewrite._finding import Finding
@@ -53,6 +53,8 @@ class _Findings:
     model: str
     findings: tuple[Finding, ...]
     graphs: int
+    # The calls of `generate`: "our loop", or "transformers' loop: " and why.
+    generations: dict[str, int] = field(default_factory=dict, kw_only=True)
 
     @property
     def replaced(self) -> Counter[str]:
@@ -66,7 +68,9 @@ class _Findings:
 
     def _text(self, title: str, before: Sequence[list[str]], after: list[str]) -> str:
         title += f", in {self.graphs} graph{'' if self.graphs == 1 else 's'}"
-        sections = [[title], *before, self._replaced_table(), self._left_table(), after]
+        paths = [("generate", count, path) for path, count in self.generations.items()]
+        loops = _table("Called", "On", paths) if paths else []
+        sections = [[title], loops, *before, self._replaced_table(), self._left_table(), after]
         return "\n\n".join("\n".join(map(as_text, lines)) for lines in sections if lines)
 
     def _replaced_table(self) -> list[str]:
@@ -117,7 +121,7 @@ class History(_Findings):
         return sum(each.eager for each in self.calls.values())
 
     def __repr__(self) -> str:
-        if not self.calls:
+        if not self.calls and not self.generations:
             return as_text(f"{self.model} has had no call since it was optimised.")
         calls = [
             (module, compiled + eager, f"{compiled} compiled, {eager} eager")
@@ -125,8 +129,8 @@ class History(_Findings):
         ]
         counts = Counter((each.module, each.cause) for each in self.compilations)
         causes = [(module, count, cause) for (module, cause), count in counts.items()]
-        tables = [_table("Called", "How", calls), _table("Compiled", "Cause", causes)]
-        return self._text(f"{self.model} so far", tables if causes else tables[:1], [])
+        tables = ("Called", "How", calls), ("Compiled", "Cause", causes)
+        return self._text(f"{self.model} so far", [_table(*each) for each in tables if each[2]], [])
 
 
 @dataclass(frozen=True, repr=False)

@@ -28,6 +28,7 @@ ATTRIBUTES = (
     "forward",
     "_compiled_call_impl",
     "__jit_ignored_attributes__",
+    "generate",
     "get_compiled_call",
     "gradient_checkpointing",
     *COPIERS,
@@ -118,6 +119,7 @@ def unwrap(model: nn.Module) -> nn.Module:
 def _install(root: nn.Module, runner: "Runner") -> None:
     """Sets the instance attributes by which every way into the model is compiled."""
     from torch_kernels.frontend.optimize._forward import OptimizedForward, get_compiled_call
+    from torch_kernels.frontend.optimize._generate import OptimizedGenerate
     from torch_kernels.frontend.optimize._layers import has_forward, optimize_layers
     from torch_kernels.frontend.optimize._runner import Runner
 
@@ -129,6 +131,9 @@ def _install(root: nn.Module, runner: "Runner") -> None:
         own = runners.setdefault(generator, Runner(compilation, options))
         steps = functools.partial(get_compiled_call, runner=own)
         set_method("get_compiled_call", BoundFunction(steps, generator))
+        # Otherwise the model came with a loop of its own.
+        if isinstance(vars(generator).get("generate"), OptimizedGenerate | None):
+            set_method("generate", OptimizedGenerate(generator, compilation))
         if generator.config.is_encoder_decoder:
             encoders.append(generator.get_encoder())
     for encoder in encoders:

@@ -13,6 +13,7 @@ from torch import fx, nn
 from torch_kernels._torch_compat import CompileContext, get_metrics_context, inductor_config
 from torch_kernels.frontend.explain._report import CompiledGraph
 from torch_kernels.rewrite._backend import Backend
+from torch_kernels.rewrite._finding import Finding
 
 _GRAPHS_KEPT = 256
 _CAUSE_LENGTH = 200
@@ -43,6 +44,16 @@ class Compilation:
     @functools.cached_property
     def latest_graphs(self) -> deque[CompiledGraph]:
         return deque(maxlen=_GRAPHS_KEPT)
+
+    @functools.cached_property
+    def generations(self) -> Counter[str]:
+        """The calls of `generate`, by the path that they took."""
+        return Counter()
+
+    def record(self, name: str, cause: str, findings: Sequence[Finding]) -> None:
+        self.tallies[name].graphs += 1
+        self.latest_graphs.append(CompiledGraph(name, cause, tuple(findings)))
+        del self.backend.graphs[:-_GRAPHS_KEPT]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Compilation, (self.backend, self.must_report, self.clones_outputs)
@@ -96,10 +107,7 @@ class RecordingBackend:
         self._cause = "a graph break"
         self.compile_ids.add(CompileContext.current_compile_id())
         self._compilation.has_left_garbage = True
-        tally.graphs += 1
-        findings = tuple(backend.graphs[-1])
-        self._compilation.latest_graphs.append(CompiledGraph(self._name, cause, findings))
-        del backend.graphs[:-_GRAPHS_KEPT]
+        self._compilation.record(self._name, cause, backend.graphs[-1])
 
         def run(*args: Any) -> Any:
             tally.graph_runs += 1

@@ -1,0 +1,1 @@
+"""The generation loop, over a traced decoder. It knows no model library."""
