@@ -1,13 +1,18 @@
-"""Fails if ptxas made a Hopper kernel slow. Run it in the checkout, after a CUDA build."""
+"""Fails if ptxas made a kernel slow or illegal. Run it in the checkout, after a CUDA build."""
 
 import re
+import subprocess
 import sys
 from pathlib import Path
+
+from triton import knobs
 
 _FUNCTION = re.compile(r"Function properties for (\S+)")
 _SPILLS = re.compile(r"(\d+) bytes spill stores, (\d+) bytes spill loads")
 # Serialised wgmma and an ignored setmaxnreg each cost much of a kernel's speed, yet are only notes.
 _SLOWDOWN = re.compile(r"Potential Performance Loss|setmaxnreg.*ignored", re.IGNORECASE)
+# A descriptor is an aligned pair of registers. ptxas can get that wrong for a cache hint.
+_ODD_DESCRIPTOR = re.compile(r"LDGSTS.*desc\[UR\d*[13579]\]")
 
 
 def problems_in(report: str, *, spills_allowed: bool) -> list[str]:
@@ -24,6 +29,13 @@ def problems_in(report: str, *, spills_allowed: bool) -> list[str]:
     return problems
 
 
+def illegal_copies_in(library: Path) -> list[str]:
+    command = [knobs.nvidia.cuobjdump.path, "--dump-sass", library]
+    path = {"PATH": str(Path(command[0]).parent)}
+    code = subprocess.run(command, capture_output=True, text=True, env=path, check=True).stdout
+    return [f"{library}: {copy}" for copy in _ODD_DESCRIPTOR.findall(code)]
+
+
 def main() -> int:
     problems = []
     functions = 0
@@ -35,6 +47,8 @@ def main() -> int:
             functions += len(_FUNCTION.findall(report))
             found = problems_in(report, spills_allowed=not source.stem.endswith("_sm90"))
             problems += [f"{source}: {problem}" for problem in found]
+    for library in Path("build/native").glob("cuda-*/csrc/kernels/gemv/gemv.cu.o"):
+        problems += illegal_copies_in(library)
     if functions == 0:
         problems.append("the ptxas reports name no function")
     print("\n".join(problems) or f"ptxas: {functions} functions, no Hopper spill and no slowdown")

@@ -21,7 +21,7 @@ DLPACK_MODULE = f"dlpack{sysconfig.get_config_var('EXT_SUFFIX')}"
 
 _HOST_FLAGS = ("-fPIC", "-fvisibility=hidden", "-fvisibility-inlines-hidden")
 # psabi objects to vectors as parameters, though only inlined functions have them.
-_WARNINGS = ("-Wall", "-Wextra", "-Wno-psabi")
+_WARNINGS = ("-Wall", "-Wextra", "-Wno-psabi", "-Wno-missing-field-initializers")
 _HOPPER_CODE = ("-gencode=arch=compute_90a,code=sm_90a",)
 _PORTABLE_CODE = (
     "-gencode=arch=compute_80,code=sm_80",

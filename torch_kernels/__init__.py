@@ -22,6 +22,7 @@ __all__ = [
     "cutile",
     "decode_attention_",
     "decode_linear",
+    "dequantize",
     "explain",
     "flash_attention",
     "gated_mlp",
@@ -38,6 +39,7 @@ __all__ = [
     "nn",
     "optimize",
     "quantize",
+    "quantized_linear",
     "rms_norm",
     "rope",
     "sample",
@@ -62,7 +64,9 @@ if TYPE_CHECKING or importlib.util.find_spec("torch") is not None:
     from torch_kernels.ops.gemm.matmul import gemm
     from torch_kernels.ops.gemm.mlp import mlp
     from torch_kernels.ops.gemm.multi_linear import multi_linear
-    from torch_kernels.ops.gemv import decode_linear
+    from torch_kernels.ops.gemv.decode import decode_linear
+    from torch_kernels.ops.gemv.dequantize import dequantize
+    from torch_kernels.ops.gemv.quantized import quantized_linear
     from torch_kernels.ops.loss.function import linear_cross_entropy
     from torch_kernels.ops.moe.grouped_gemm import grouped_gemm
     from torch_kernels.ops.norm.functions import add_layer_norm, add_rms_norm, layer_norm, rms_norm

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.op_table import GELU_TANH, HALF_DTYPES, SILU, Maker, dtypes
+from tests.op_table import GELU_TANH, HALF_DTYPES, SILU, GpuMaker, Maker, dtypes
 from tests.op_table.decoding import (
     LAYER,
     RMS,
@@ -15,20 +15,9 @@ from tests.op_table.decoding import (
     sample_args,
 )
 from tests.support import c_api
-from tests.support.accuracy import assert_accurate, to_float64
+from tests.support.c_api import assert_right
 
 ours = torch.ops.Kernels
-
-
-class GpuMaker(Maker):
-    """These tensors are too large to draw on the CPU."""
-
-    def __call__(self, *shape, dtype=None, scale=1.0):
-        return (torch.randn(shape, device=self.device) * scale).to(dtype or self.dtype)
-
-
-def assert_right(name, pytorch, args):
-    assert_accurate(c_api.run(name, *args), pytorch(*args), pytorch(*map(to_float64, args)))
 
 
 @pytest.mark.gpu

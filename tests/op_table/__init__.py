@@ -21,6 +21,7 @@ from tests.op_table.base import (
     NONE,
     RELU,
     SILU,
+    GpuMaker,
     Maker,
     Op,
 )

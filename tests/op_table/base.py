@@ -44,6 +44,13 @@ class Maker:
         return self(*tensor.shape, dtype=tensor.dtype)
 
 
+class GpuMaker(Maker):
+    """These tensors are too large to draw on the CPU."""
+
+    def __call__(self, *shape, dtype=None, scale=1.0):
+        return (torch.randn(shape, device=self.device) * scale).to(dtype or self.dtype)
+
+
 class Op(NamedTuple):
     name: str
     pytorch: Callable

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.op_table.base import ACTIVATIONS, GELU, NONE, SILU, Op
+from tests.op_table.quantized import pytorch_dequantize, stored
 
 RMS, LAYER = 1, 2
 
@@ -15,8 +16,13 @@ def _rms_norm(x, weight, eps, offset):
 
 
 def pytorch_decode_linear(
-    x, w0, w1, w2, b0, b1, b2, residual, gain, shift, norm, eps, offset, activation, gated, _
+    x, w0, w1, w2, b0, b1, b2, residual, gain, shift, norm, eps, offset, activation, gated, _, *rest
 ):
+    if rest:
+        w0, w1, w2 = (
+            None if w is None else pytorch_dequantize(w, rest[i], rest[3 + i], rest[6], x.dtype)
+            for i, w in enumerate((w0, w1, w2))
+        )
     if norm == RMS:
         x = _rms_norm(x, gain, eps, offset)
     if norm == LAYER:
@@ -48,6 +54,15 @@ def linear_args(t, x, widths, *, bias=False, residual=False, norm=0, offset=0.0,
     )
 
 
+def with_stored_weights(t, args, form, group_size=128):
+    x, *weights = args[:4]
+    parts = [
+        [None] * 3 if w is None else stored(t, form, *w.shape, group_size)[:3] for w in weights
+    ]
+    values, scales, zero_points = zip(*parts, strict=True)
+    return x, *values, *args[4:], *scales, *zero_points, group_size
+
+
 def _with_transposed_weight(t):
     x, weight, *others = linear_args(t, t(2, 16), [24])
     return x, weight.T.contiguous().T, *others
@@ -62,6 +77,9 @@ LINEAR_SAMPLES = {
         t, t(19, 40), [33], bias=True, residual=True, norm=LAYER, activation=GELU
     ),
     "strided": lambda t: linear_args(t, t(2, 25, 3).mT[..., 1:], [16], residual=True),
+    "int4": lambda t: with_stored_weights(
+        t, linear_args(t, t(2, 96), [20, 20], norm=RMS, activation=SILU, gated=True), "int4", 32
+    ),
     "transposed": _with_transposed_weight,
     "many_rows": lambda t: linear_args(t, t(65, 16), [8]),
     "empty": lambda t: linear_args(t, t(0, 16), [8], norm=RMS),

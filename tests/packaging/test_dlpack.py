@@ -168,6 +168,7 @@ class TestValues:
 
 
 PUBLIC_OPS = [op for op in NATIVE_OPS if not op.name.startswith("_")]
+HALF_ONLY = "decode_linear", "decode_attention", "quantized_linear", "dequantize"
 HOPPER_ONLY = ("grouped_gemm", "scaled_gemm", "conv2d")  # They have no route through cuBLASLt.
 
 
@@ -182,7 +183,8 @@ def test_the_module_has_exactly_the_public_ops():
 def test_every_op(op, dtype):
     for sample in op.typical or op.samples:
         args = Case(op, sample).args("cuda", dtype)
-        if op.name in HOPPER_ONLY and c_api.plan(op.name, *args).route == c_api.Route.NONE:
+        may_refuse = op.name in HOPPER_ONLY or (op.name in HALF_ONLY and dtype == torch.float32)
+        if may_refuse and c_api.plan(op.name, *args).route == c_api.Route.NONE:
             with pytest.raises(NotImplementedError, match=op.name):
                 getattr(dlpack, op.name)(*args)
         else:

@@ -30,8 +30,8 @@ def test_work_is_queued_on_the_current_stream(case):
 
 @pytest.mark.gpu
 @typical_gradient_cases
-def test_forward_and_backward_replay_in_a_cuda_graph(case, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)  # For conv2d's gradients.
+@torch.backends.cudnn.flags(enabled=True, deterministic=True)  # For conv2d's gradients.
+def test_forward_and_backward_replay_in_a_cuda_graph(case):
     args, new_args = (case.args("cuda", torch.bfloat16, seed) for seed in (0, 1))
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())

@@ -51,6 +51,8 @@ _MORE_SAMPLES = {
     "rope": ("wide_tables", "packed_interleaved", "empty"),
     "write_cache": ("ring", "one_start", "no_values"),
     "decode_linear": ("gate", "everything"),
+    "quantized_linear": ("int8", "fp8_blocks", "experts"),
+    "dequantize": ("ragged",),
     "decode_attention": ("ring", "cross"),
     "sample": ("greedy", "ties"),
     "attention": ("wide_bias", "empty_keys"),
@@ -74,7 +76,9 @@ def is_in_library(op):
 
 
 def has_route(op, dtype, on_hopper):
-    """Whether the library serves any of its samples. cuBLASLt stands in for none of these three."""
+    """Whether the library serves any of its samples. cuBLASLt stands in for none of these."""
+    if op.name in ("decode_linear", "decode_attention", "quantized_linear", "dequantize"):
+        return dtype != torch.float32
     if op.name == "scaled_gemm":
         return on_hopper
     return op.name not in ("grouped_gemm", "conv2d") or (on_hopper and dtype != torch.float32)

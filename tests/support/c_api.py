@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 import torch_kernels
+from tests.support.accuracy import assert_accurate, to_float64
 
 MAX_RANK = 16
 MAX_OUTPUTS = 4
@@ -116,6 +117,7 @@ _DTYPES = {
     torch.float64: (2, 64, 1),
     torch.int32: (0, 32, 1),
     torch.int64: (0, 64, 1),
+    torch.int8: (0, 8, 1),
     torch.uint8: (1, 8, 1),
     torch.bool: (6, 8, 1),
     torch.float8_e4m3fn: (10, 8, 1),
@@ -294,3 +296,7 @@ def run(name, *args, output_offset=0, with_allocator=True):
 def run_into(out, name, *args):
     """tk_run into `out`, which may be one of the arguments."""
     _run_with_scratch(name, args, [out], out.device)
+
+
+def assert_right(name, pytorch, args):
+    assert_accurate(run(name, *args), pytorch(*args), pytorch(*map(to_float64, args)))

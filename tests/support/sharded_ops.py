@@ -64,6 +64,8 @@ def _gradients(outputs, args, grads, **options):
 
 
 def _any_placement(tensor, mesh, draw):
+    if tensor.dtype == torch.float8_e4m3fn:  # gloo cannot send it.
+        return [R] * mesh.ndim
     choices = [R, *[P] * (tensor.dtype == torch.float64), *map(S, range(tensor.dim()))]
     return [draw.choice(choices) for _ in range(mesh.ndim)]
 

@@ -136,7 +136,9 @@ def call_packed(case, args, outputs):
 def test_a_packed_function_gives_the_bits_of_the_op(case):
     args = case.args("cuda", torch.bfloat16)
     expected = as_tuple(case.ours(*args))
-    outputs = [torch.full_like(out, torch.nan) for out in expected]
+    outputs = [
+        torch.full_like(out, torch.nan if out.is_floating_point() else 1) for out in expected
+    ]
     if case.sample not in case.op.unserved:
         call_packed(case, args, outputs)
         assert all(map(torch.equal, outputs, expected))

@@ -1,6 +1,7 @@
 """Turns a rewritten graph into that of a step, in which each sequence has one new token."""
 
 import operator
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,11 +11,13 @@ from torch.fx import Node
 
 from torch_kernels import _gpu
 from torch_kernels.ops._core._support import Operand, for_call
-from torch_kernels.ops.gemv import LAYER_NORM, RMS_NORM, padded
+from torch_kernels.ops.activation import NONE
+from torch_kernels.ops.gemv.decode import LAYER_NORM, MAX_LAYERS, RMS_NORM, padded
 from torch_kernels.rewrite.graph._effects import storages, written_by
 from torch_kernels.rewrite.graph._nodes import (
     arguments,
     aten,
+    both_orders,
     calls,
     dtype,
     equal,
@@ -22,11 +25,14 @@ from torch_kernels.rewrite.graph._nodes import (
     ours,
     rank,
     shape,
+    sole_user,
     source,
     value,
 )
 
 _NORMS = {ours.rms_norm: RMS_NORM, ours.layer_norm: LAYER_NORM}
+_STORED = "weight", "scale", "zero_point", "bias"
+_LOADED_EARLY = re.compile(r"(weight|scale|zero_point)\d|norm_weight|norm_bias")
 _DEFAULTS = {each.name: each.default_value for each in ours.decode_linear.default._schema.arguments}
 
 
@@ -58,8 +64,61 @@ class Fusion:
         for node in list(self._graph.nodes):
             with self._graph.inserting_before(node):
                 if (fused := self._product_for(node)) is not None:
-                    fused.meta = dict(node.meta)
-                    node.replace_all_uses_with(fused)
+                    _replace(node, fused)
+
+    def quantized_products(self) -> None:
+        """The pass joins none of these, so gates and layers with one input are found here."""
+        layers = {node: found for node in self._graph.nodes if (found := _quantized_layer(node))}
+        for node in list(self._graph.nodes):
+            for gate, up in both_orders(node, aten.mul):
+                pair = [
+                    layers.get(each) for each in (gate, up) if each in layers and sole_user(each)
+                ]
+                if gate is not up and len(pair) == 2 and self._may_join(*pair, is_gate=True):
+                    with self._graph.inserting_before(node):
+                        parts = [layers.pop(gate), layers.pop(up)]
+                        _replace(node, self._quantized_product(gate, parts, gated=True))
+                    break
+        while layers:
+            first, layer = next(iter(layers.items()))
+            others = (x for x in layers if x is not first and self._may_join(layer, layers[x]))
+            nodes = [first, *others][:MAX_LAYERS]
+            with self._graph.inserting_before(first):
+                parts = [layers.pop(node) for node in nodes]
+                joined = self._quantized_product(first, parts)
+                if len(nodes) == 1:
+                    _replace(first, joined)
+                    continue
+                pieces = self._split(joined, [part["weight"] for part in parts])
+                pieces.meta["val"] = [*map(value, nodes)]
+                for index, node in enumerate(nodes):
+                    _replace(node, self._graph.call_function(operator.getitem, (pieces, index)))
+
+    def _may_join(self, first: Any, second: Any, *, is_gate: bool = False) -> bool:
+        if first is None or second is None or first["x"] is not second["x"]:
+            return False
+        weights = first["weight"], second["weight"]
+        stored = (layer[name] for layer in (first, second) for name in _STORED)
+        return (
+            (first["residual"], second["residual"], second["activation"]) == (None, None, NONE)
+            and (shape(weights[0]) == shape(weights[1]) if is_gate else first["activation"] == NONE)
+            and (dtype(weights[0]), first["group_size"])
+            == (dtype(weights[1]), second["group_size"])
+            and all(each is None or each.op == "placeholder" for each in stored)
+            and not self._is_written(first["x"])
+        )
+
+    def _quantized_product(self, node: Node, layers: Sequence[Any], **options: Any) -> Node:
+        now = arguments(node)  # Its inputs may have been replaced.
+        options |= {name: now[name] for name in ("activation", "group_size")}
+        for i, layer in enumerate(layers):
+            options |= {f"{name}{i}": layer[name] for name in ("scale", "zero_point")}
+        weights, biases = ([layer[name] for layer in layers] for name in ("weight", "bias"))
+        return self._product(now["x"], weights, biases, now["residual"], **options)
+
+    def _split(self, joined: Node, weights: Sequence[Node]) -> Node:
+        sizes = [shape(each)[0] for each in weights]
+        return self._graph.call_function(aten.split_with_sizes.default, (joined, sizes, -1))
 
     def _uncopied(self, node: Any) -> Node:
         original = _before_copies(node)
@@ -124,8 +183,7 @@ class Fusion:
             options = {"activation": given["activation"], "gated": calls(node, ours.gated_mlp)}
             hidden = self._product(x, weights[:-1], biases[:-1], **options)
             return self._product(hidden, weights[-1:], biases[-1:], residual)
-        joined, sizes = self._product(x, weights, biases), [shape(each)[0] for each in weights]
-        return self._graph.call_function(aten.split_with_sizes.default, (joined, sizes, -1))
+        return self._split(self._product(x, weights, biases), weights)
 
     def _product(
         self,
@@ -139,7 +197,7 @@ class Fusion:
         given = {"x": x, "residual": residual, **options, **norm}
         for i, (weight, bias) in enumerate(zip(padded(weights), padded(biases), strict=True)):
             given |= {f"weight{i}": weight, f"bias{i}": bias}
-        early = *weights, given.get("norm_weight"), given.get("norm_bias")
+        early = [x for name, x in given.items() if _LOADED_EARLY.fullmatch(name)]
         given["constant_weights"] = all(each is None or self._is_stored(each) for each in early)
         return self._graph.call_function(
             ours.decode_linear.default, (*(_DEFAULTS | given).values(),)
@@ -162,6 +220,24 @@ class Fusion:
 
     def _is_written(self, *nodes: Node) -> bool:
         return bool(self._written and storages(*nodes) & self._written)
+
+
+def _replace(node: Node, new: Node) -> None:
+    new.meta = dict(node.meta)
+    node.replace_all_uses_with(new)
+
+
+def _quantized_layer(node: Node) -> dict[str, Any] | None:
+    """The arguments of a call of `quantized_linear` that `decode_linear` could take."""
+    if not calls(node, ours.quantized_linear):
+        return None
+    given = arguments(node)
+    is_plain = given["offsets"] is None and dtype(node) == dtype(given["x"])
+    residual = given["residual"]
+    fits = residual is None or (
+        _has_result_shape(residual, node) and dtype(residual) == dtype(node)
+    )
+    return given if is_plain and fits else None
 
 
 def _before_copies(node: Any) -> Node:

@@ -18,6 +18,7 @@ from torch_kernels.rewrite.graph._nodes import aten, calls, dtype, is_tensor, ou
 
 # Past these, `linear` is faster, although the norms then run apart.
 _MOST_FUSED_ROWS_ON_HOPPER, _MOST_FUSED_ROWS = 8, 16
+_MOST_QUANTIZED_ROWS = 64
 
 # Takes a cache, the weights and the `Inputs`, and returns the last logits.
 Function = Callable[..., Tensor]
@@ -29,7 +30,7 @@ class Program:
         self._module = trace.module
         self._left = [each for each in rewrite(trace.module, Target.DECODE) if each.reason]
         _require_served(trace.module.graph, sites, device)
-        self._steps: dict[bool, fx.GraphModule] = {}
+        self._steps: dict[tuple[bool, bool], fx.GraphModule] = {}
 
     @functools.cached_property
     def prompt(self) -> Function:
@@ -61,8 +62,8 @@ class Program:
         return is_known and not is_waiting and not calls(node, aten._grouped_mm)
 
     def _step(self, batch: int) -> fx.GraphModule:
-        is_fused = self._fuses_products(batch)
-        if is_fused not in self._steps:
+        key = is_fused, joins_quantized = self._fuses_products(batch), batch <= _MOST_QUANTIZED_ROWS
+        if key not in self._steps:
             graph, cache = self._copy()
             fusion = Fusion(graph, _inputs_of(graph)[0])
             for node in graph.find_nodes(op="call_function", target=attend):
@@ -72,8 +73,10 @@ class Program:
                 _replace_by_method(node, "attend_step", (cache, site), given)
             if is_fused:
                 fusion.products()
-            self._steps[is_fused] = self._finished(graph)
-        return self._steps[is_fused]
+            if joins_quantized:
+                fusion.quantized_products()
+            self._steps[key] = self._finished(graph)
+        return self._steps[key]
 
     def _fuses_products(self, batch: int) -> bool:
         if self.device.type != "cuda":

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_kernels.ops._core._batching import map_reference
 from torch_kernels.ops._core._registration import register
 from torch_kernels.ops._core._row import NativeRow
-from torch_kernels.ops.gemv import widened
+from torch_kernels.ops.gemv.decode import widened
 
 NO_TOKEN = -1
 

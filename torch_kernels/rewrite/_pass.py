@@ -54,10 +54,12 @@ _PATTERNS: list[tuple[str | None, Callable[[Graph, Node], None]]] = [
     (None, grouped.activation),
     ("scaled_gemm", fp8.scaled_product),
     ("scaled_gemm", fp8.quantised_layer),
+    ("scaled_gemm", fp8.stored_layer),
     ("linear", linear.product),
     (None, linear.outer_product),
     (None, linear.bias),
     (None, linear.activation),
+    (None, linear.quantized_activation),
     (None, linear.scaled_update),
     (None, layers.gated_mlp),
     (None, layers.mlp),
@@ -67,6 +69,7 @@ _PATTERNS: list[tuple[str | None, Callable[[Graph, Node], None]]] = [
     (None, linear.residual),
     (None, norm.add_norm),
     (None, layers.multi_linear),
+    (None, linear.dequantized),
     ("gelu", activation.gelu),
     (None, lookups.unchecked_ranges),
 ]
@@ -79,7 +82,7 @@ _WRAPPERS = (
     "wrap_with_set_grad_enabled",
     "invoke_subgraph",
 )
-_WITH_BIAS = ("linear", "conv2d", "grouped_gemm", "scaled_gemm")
+_WITH_BIAS = ("linear", "quantized_linear", "conv2d", "grouped_gemm", "scaled_gemm")
 _ACTIVATIONS = {code: name for name, code in _CODES.items()}
 
 

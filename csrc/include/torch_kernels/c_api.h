@@ -22,7 +22,7 @@ extern "C" {
 #define TK_ABI_VERSION 1
 
 #define TK_MAX_RANK 16
-#define TK_MAX_ARGUMENTS 24 /* a public op has at most 16 */
+#define TK_MAX_ARGUMENTS 24
 #define TK_MAX_OUTPUTS 4
 
 typedef enum {

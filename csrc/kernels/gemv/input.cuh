@@ -1,7 +1,7 @@
 // The rows of x, copied and normalised for the products that read them many times.
 #pragma once
 
-#include "kernels/common/mma.cuh"
+#include "kernels/gemv/copies.cuh"
 #include "kernels/gemv/gemv.h"
 
 namespace tk::gemv {
@@ -9,23 +9,18 @@ namespace tk::gemv {
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarpThreads;
 
-TK_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
-
-TK_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-template <int kLeft>
-TK_DEVICE void wait_for_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kLeft) : "memory");
+// A lane multiplies kPieces adjacent vectors of x with one of the weight. Against bank conflicts,
+// vector i of a row lies here. cp.async is several times slower if it parts a sector's two vectors.
+template <int kPieces>
+TK_DEVICE unsigned place_of(unsigned row, unsigned i) {
+  return i ^ (kPieces == 4 ? i / 8 % 2 + row % 2 * 2 : row % kPieces);
 }
 
-// Starts to copy the vectors `first`, `first + step` and so on into shared memory.
-TK_DEVICE void copy_vectors(void* target, const void* source, int first, int step, int end) {
+// For a whole block. Starts to copy them into shared memory.
+TK_DEVICE void copy_vectors(void* target, const void* source, int count) {
 #pragma unroll 1
-  for (int i = first; i < end; i += step) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(target) +
-                                                                   i * kVectorBytes),
-                 "l"(static_cast<const uint4*>(source) + i)
-                 : "memory");
+  for (int i = threadIdx.x; i < count; i += kThreads) {
+    copy_vector(shared_address(target) + i * kVectorBytes, static_cast<const uint4*>(source) + i);
   }
 }
 
@@ -57,7 +52,7 @@ struct Team {
 };
 
 // A team without a row has no vectors. `source` may be `target`.
-template <class T>
+template <int kPieces, class T>
 TK_DEVICE void normalise(const Gemv& p, const Team& team, int vectors, const Packed<T>* source,
                          Packed<T>* target, const Packed<T>* weight, const Packed<T>* bias) {
   constexpr int kWidth = kPerVector<T>;
@@ -65,7 +60,7 @@ TK_DEVICE void normalise(const Gemv& p, const Team& team, int vectors, const Pac
     float sums[2] = {};
 #pragma unroll 1
     for (int i = team.member; i < vectors; i += team.threads) {
-      const Packed<T> x = source[i];
+      const Packed<T> x = source[place_of<kPieces>(team.index, i)];
 #pragma unroll
       for (int j = 0; j < kWidth; ++j) sums[j % 2] += function(x[j]);
     }
@@ -77,14 +72,15 @@ TK_DEVICE void normalise(const Gemv& p, const Team& team, int vectors, const Pac
   const float offset = p.norm_weight ? p.weight_offset : 1;
 #pragma unroll 1
   for (int i = team.member; i < vectors; i += team.threads) {
-    const Packed<T> x = source[i], shift = p.norm_bias ? bias[i] : Packed<T>{};
+    const Packed<T> x = source[place_of<kPieces>(team.index, i)],
+                    shift = p.norm_bias ? bias[i] : Packed<T>{};
     const Packed<T> gain = p.norm_weight ? weight[i] : Packed<T>{};
     float values[kWidth];
 #pragma unroll
     for (int j = 0; j < kWidth; ++j) {
       values[j] = (x[j] - mean) * scale * (gain[j] + offset) + shift[j];
     }
-    target[i] = Packed<T>::from(values);
+    target[place_of<kPieces>(team.index, i)] = Packed<T>::from(values);
   }
 }
 

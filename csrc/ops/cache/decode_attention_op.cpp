@@ -172,8 +172,8 @@ const char* launch(const Call& call) {
                        [&](Sequence& sequence) { attend(sequence, call.arguments, call.outputs); });
 }
 
-constexpr Op kRows[] = {
-    {signature("decode_attention", kParameters, 3), kPortable, infer, supports, launch}};
+constexpr Op kRows[] = {{signature("decode_attention", kParameters, 3), kPortable | kOnlyHalves,
+                         infer, supports, launch}};
 
 const Registration kRegistration(kRows);
 

@@ -12,8 +12,10 @@ Support best_of(unsigned backends, DType dtype, const Device& device) {
                                : "the kernels need a Hopper GPU";
   }
   if (backends & kPortable) {
-    if (dtype != DType::kFloat64) return {kPortable};
-    reason = "the kernels do not compute in float64";
+    const bool is_too_wide = backends & kOnlyHalves && dtype == DType::kFloat32;
+    if (dtype != DType::kFloat64 && !is_too_wide) return {kPortable};
+    reason = is_too_wide ? "the kernels need float16 or bfloat16"
+                         : "the kernels do not compute in float64";
   }
   return {backends & kCublasLt ? kCublasLt : kNoBackend, reason};
 }

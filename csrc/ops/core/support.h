@@ -16,6 +16,9 @@ enum Backend : unsigned {
   kHopper = 4,    // our tensor-core kernels
 };
 
+// Beside kPortable in a row's list: those kernels do not take float32.
+constexpr unsigned kOnlyHalves = 8;
+
 struct Support {
   Backend backend;
   const char* reason = nullptr;  // why none of our own kernels serves the call

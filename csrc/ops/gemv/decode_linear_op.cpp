@@ -1,8 +1,8 @@
 // The row `decode_linear`.
 #include "kernels/common/error.h"
-#include "kernels/gemv/gemv.h"
 #include "ops/core/matrices.h"
 #include "ops/core/vectors.h"
+#include "ops/gemv/stored_weight.h"
 
 namespace tk {
 namespace {
@@ -20,24 +20,42 @@ enum {
   kActivation,
   kGated,
   kConstantWeights,
+  kScales,
+  kZeroPoints = kScales + kMaxGemvLayers,
+  kGroup = kZeroPoints + kMaxGemvLayers,
 };
 
-constexpr Parameter kParameters[] = {required("x", TK_TENSOR),
-                                     required("weight0", TK_TENSOR),
-                                     optional("weight1", TK_OPTIONAL_TENSOR),
-                                     optional("weight2", TK_OPTIONAL_TENSOR),
-                                     optional("bias0", TK_OPTIONAL_TENSOR),
-                                     optional("bias1", TK_OPTIONAL_TENSOR),
-                                     optional("bias2", TK_OPTIONAL_TENSOR),
-                                     optional("residual", TK_OPTIONAL_TENSOR),
-                                     optional("norm_weight", TK_OPTIONAL_TENSOR),
-                                     optional("norm_bias", TK_OPTIONAL_TENSOR),
-                                     optional("norm", TK_INT),
-                                     optional_real("eps", 1e-5),
-                                     optional_real("weight_offset", 0),
-                                     optional("activation", TK_INT),
-                                     optional("gated", TK_BOOL),
-                                     optional("constant_weights", TK_BOOL)};
+constexpr int kMostRows = 64;
+
+constexpr Parameter kParameters[] = {
+    required("x", TK_TENSOR),
+    required("weight0", TK_TENSOR).holding(Holds::kAnything),
+    optional("weight1", TK_OPTIONAL_TENSOR).holding(Holds::kAnything),
+    optional("weight2", TK_OPTIONAL_TENSOR).holding(Holds::kAnything),
+    optional("bias0", TK_OPTIONAL_TENSOR),
+    optional("bias1", TK_OPTIONAL_TENSOR),
+    optional("bias2", TK_OPTIONAL_TENSOR),
+    optional("residual", TK_OPTIONAL_TENSOR),
+    optional("norm_weight", TK_OPTIONAL_TENSOR),
+    optional("norm_bias", TK_OPTIONAL_TENSOR),
+    optional("norm", TK_INT),
+    optional_real("eps", 1e-5),
+    optional_real("weight_offset", 0),
+    optional("activation", TK_INT),
+    optional("gated", TK_BOOL),
+    optional("constant_weights", TK_BOOL),
+    optional("scale0", TK_OPTIONAL_TENSOR),
+    optional("scale1", TK_OPTIONAL_TENSOR),
+    optional("scale2", TK_OPTIONAL_TENSOR),
+    optional("zero_point0", TK_OPTIONAL_TENSOR).holding(Holds::kBytes),
+    optional("zero_point1", TK_OPTIONAL_TENSOR).holding(Holds::kBytes),
+    optional("zero_point2", TK_OPTIONAL_TENSOR).holding(Holds::kBytes),
+    kGroupSize};
+
+StoredWeight weight_at(const Arguments& arguments, int layer) {
+  return {arguments.tensor(kWeights + layer), arguments.optional_tensor(kScales + layer),
+          arguments.optional_tensor(kZeroPoints + layer), arguments.integer(kGroup)};
+}
 
 void check_norm(const Arguments& arguments) {
   const Tensor& x = arguments.tensor(kX);
@@ -60,11 +78,15 @@ void infer(const Arguments& arguments, TkOutput* outputs) {
   int layers = 0;
   for (int i = 0; i < kMaxGemvLayers; ++i) {
     const Tensor* weight = arguments.optional_tensor(kWeights + i);
-    const Tensor* bias = arguments.optional_tensor(kBiases + i);
-    if (weight == nullptr && bias != nullptr) reject(bias->name, " is given without its weight");
+    for (const int first : {kBiases, kScales, kZeroPoints}) {
+      const Tensor* other = arguments.optional_tensor(first + i);
+      if (other && !weight) reject(other->name, " is given without its weight");
+    }
     if (weight == nullptr) continue;
     if (layers++ != i) reject(weight->name, " is given without the weight before it");
-    columns += layer_shape(x, *weight, bias).from_end(0);
+    const Tensor* bias = arguments.optional_tensor(kBiases + i);
+    columns += weight_at(arguments, i).check_layer(x, bias).from_end(0);
+    require_same_dtype(*weight, arguments.tensor(kWeights));
   }
   if (arguments.integer(kGated)) {
     if (layers != 2 || columns != 2 * arguments.tensor(kWeights).shape[0]) {
@@ -86,78 +108,47 @@ void infer(const Arguments& arguments, TkOutput* outputs) {
 
 Support supports(const Arguments& arguments, const TkOutput* outputs, const Device&) {
   const Tensor& x = arguments.tensor(kX);
-  const int64_t k = x.shape.from_end(0);
-  if (!is_half(x.dtype)) return {kNoBackend, "the kernel needs float16 or bfloat16"};
-  if (row_count(x.shape) > kMaxGemvRows) return {kNoBackend, "the kernel takes at most 64 rows"};
-  if (std::max(k, shape_of(outputs[0]).from_end(0)) > INT32_MAX / 2) return kExtentRefusal;
-  bool has_vectors = k > 0 && k % 8 == 0;
-  for (int i = 0; i < kMaxGemvLayers; ++i) {
-    const Tensor* weight = arguments.optional_tensor(kWeights + i);
-    if (weight == nullptr) break;
-    if (uint64_t(weight->stride_from_end(1)) > INT32_MAX) return kExtentRefusal;
-    has_vectors &= has_vector_rows(*weight);
+  for (int i = 0; i < kMaxGemvLayers && arguments.optional_tensor(kWeights + i); ++i) {
+    if (const Support own = weight_at(arguments, i).support(x.dtype); own.reason) return own;
   }
-  if (!has_vectors) return {kNoBackend, "the kernel needs weights with rows of 16-byte vectors"};
-  return {kPortable};
+  if (row_count(x.shape) > kMostRows) return {kNoBackend, "the kernel takes at most 64 rows"};
+  return shape_of(outputs[0]).from_end(0) > INT32_MAX / 2 ? kExtentRefusal : Support{kPortable};
 }
 
 Gemv problem_of(Sequence& sequence, const Arguments& arguments, const Tensor& out) {
+  Gemv p = gemv_of(sequence, weight_at(arguments, 0), arguments.tensor(kX),
+                   arguments.optional_tensor(kResidual), out);
+  p.norm = static_cast<GemvNorm>(arguments.integer(kNorm));
+  p.eps = arguments.real(kEps);
+  p.weight_offset = arguments.real(kWeightOffset);
+  p.activation = arguments.activation(kActivation);
+  p.is_gated = arguments.integer(kGated);
+  p.has_constant_weights = arguments.integer(kConstantWeights);
   const auto vector_at = [&](int index) -> const void* {
     const Tensor* vector = arguments.optional_tensor(index);
-    return vector && !vector->shape.is_empty() ? with_vector_rows(sequence, *vector).data : nullptr;
+    if (vector == nullptr) return nullptr;
+    // A copy is written by the previous kernel.
+    p.has_constant_weights &= has_vector_rows(*vector);
+    return with_vector_rows(sequence, *vector).data;
   };
-  const Tensor& given = arguments.tensor(kX);
-  const Matrix x = sequence.input_rows(with_vector_rows(sequence, given));
-  const Tensor* residual = arguments.optional_tensor(kResidual);
-  const Matrix added =
-      residual ? sequence.input_rows(with_adjacent_columns(sequence, *residual)) : Matrix{};
-  Gemv p{.dtype = out.dtype,
-         .m = static_cast<int>(row_count(out.shape)),
-         .n = static_cast<int>(out.shape.from_end(0)),
-         .k = static_cast<int>(given.shape.from_end(0)),
-         .x = x.data,
-         .residual = added.data,
-         .norm_weight = vector_at(kNormWeight),
-         .norm_bias = vector_at(kNormBias),
-         .out = out.data,
-         .x_stride = x.row_stride,
-         .residual_stride = added.row_stride,
-         .out_stride = output_rows(out).row_stride,
-         .norm = static_cast<GemvNorm>(arguments.integer(kNorm)),
-         .eps = static_cast<float>(arguments.real(kEps)),
-         .weight_offset = static_cast<float>(arguments.real(kWeightOffset)),
-         .activation = arguments.activation(kActivation),
-         .is_gated = arguments.integer(kGated) != 0,
-         .has_constant_weights = arguments.integer(kConstantWeights) != 0};
-  for (const int index : {kNormWeight, kNormBias}) {
-    // Its copy is written by the previous kernel.
-    const Tensor* vector = arguments.optional_tensor(index);
-    if (vector && !has_vector_rows(*vector)) p.has_constant_weights = false;
-  }
-  for (int i = 0, column = 0; i < kMaxGemvLayers; ++i) {
-    const Tensor* weight = arguments.optional_tensor(kWeights + i);
-    if (weight == nullptr) break;
-    const uint32_t row_bytes = weight->stride_from_end(1) * size_of(weight->dtype);
-    const int columns = weight->shape[0];
-    p.layers[i] = {weight->data, vector_at(kBiases + i), row_bytes, column, columns};
-    if (!p.is_gated) column += columns;
+  p.norm_weight = vector_at(kNormWeight);
+  p.norm_bias = vector_at(kNormBias);
+  for (int i = 0, column = 0; i < kMaxGemvLayers && arguments.optional_tensor(kWeights + i); ++i) {
+    const Tensor* bias = arguments.optional_tensor(kBiases + i);
+    p.layers[i] = weight_at(arguments, i).as_layer(sequence, bias, column);
+    if (!p.is_gated) column += p.layers[i].columns;
   }
   return p;
 }
 
 const char* launch(const Call& call) {
   return Sequence::run(call, [&](Sequence& sequence) {
-    if constexpr (kWithCuda) {
-      const Gemv problem = problem_of(sequence, call.arguments, call.outputs[0]);
-      void* scratch = sequence.reserve(gemv_scratch_bytes(sequence.device(), problem));
-      sequence.launch(
-          [&](const Queue& queue) { sequence.report(launch_gemv(queue, problem, scratch)); });
-    }
+    run_gemv(sequence, problem_of(sequence, call.arguments, call.outputs[0]));
   });
 }
 
 constexpr Op kRows[] = {
-    {signature("decode_linear", kParameters, 1), kPortable, infer, supports, launch}};
+    {signature("decode_linear", kParameters, 1), kPortable | kOnlyHalves, infer, supports, launch}};
 
 const Registration kRegistration(kRows);
 

@@ -1,11 +1,8 @@
 // The rows `grouped_gemm`; `_grouped_gemm_forward`, which also returns the activation's input; and
 // `_grouped_gemm_weight_backward`, the gradient of `b`.
-#include <algorithm>
-#include <utility>
-
 #include "kernels/common/error.h"
 #include "ops/core/matrices.h"
-#include "ops/core/sequence.h"
+#include "ops/moe/grouped_product.h"
 
 namespace tk {
 namespace {
@@ -20,32 +17,6 @@ void require_rank(const Tensor& tensor, int rank, const char* form) {
   if (tensor.rank() != rank) {
     reject(tensor.name, " has shape ", tensor.shape, ", but needs the shape ", form);
   }
-}
-
-Support grouped_support(const Tensor& a, int64_t groups, int64_t n, const Device& device) {
-  if (groups == 0 || groups > kMaxGroups) {
-    return {kNoBackend, "the kernel takes 1 to 1024 groups"};
-  }
-  // Each group may end in a partial tile.
-  const int64_t rows = std::max(a.shape[0], groups * a.shape[1]) + 256 * (groups + 1);
-  return matrix_support(a.dtype, rows, std::max(n, a.shape[1]), device);
-}
-
-FusedGemm grouped(Fusion fusion, GemmProblem& problem, const Tensor& offsets) {
-  problem.batch[0] = offsets.shape[0];
-  FusedGemm gemm{fusion, &problem};
-  gemm.groups = {offsets.data, offsets.dtype, offsets.strides[0],
-                 static_cast<int>(offsets.shape[0])};
-  return gemm;
-}
-
-// A `(groups, rows, columns)` tensor.
-Matrix per_group(const Tensor& tensor) {
-  return {tensor.data,
-          tensor.dtype,
-          tensor.stride_from_end(1),
-          tensor.stride_from_end(0),
-          {tensor.stride_from_end(2)}};
 }
 
 void infer(const Arguments& arguments, TkOutput* outputs) {
@@ -85,19 +56,13 @@ Support supports(const Arguments& arguments, const TkOutput*, const Device& devi
 
 template <bool kSavesPreactivation>
 const char* launch(const Call& call) {
-  const Tensor &a = call.arguments.tensor(kA), &b = call.arguments.tensor(kB);
-  GemmProblem problem =
-      product_of(*view_rows(a), transposed(per_group(b)), output_rows(call.outputs[0]), a.shape[0],
-                 b.shape[2], a.shape[1]);
-  Epilogue& epilogue = problem.epilogue;
-  epilogue.activation = call.arguments.activation(kActivation);
-  if (kSavesPreactivation) epilogue.preactivation = output_rows(call.outputs[1]);
-  if (const Tensor* bias = call.arguments.optional_tensor(kBias)) {
-    epilogue.bias = *view_rows(*bias);
-    std::swap(epilogue.bias.row_stride, epilogue.bias.batch_strides[0]);
-  }
-  const FusedGemm gemm = grouped(Fusion::kGroupedRows, problem, call.arguments.tensor(kOffsets));
-  return Sequence::run(call, [&](Sequence& sequence) { sequence.multiply(gemm); });
+  const Arguments& arguments = call.arguments;
+  const GroupedProduct product{arguments.tensor(kA), arguments.tensor(kB),
+                               arguments.tensor(kOffsets), arguments.optional_tensor(kBias),
+                               arguments.activation(kActivation)};
+  return Sequence::run(call, [&](Sequence& sequence) {
+    product.run(sequence, call.outputs[0], kSavesPreactivation ? &call.outputs[1] : nullptr);
+  });
 }
 
 namespace weight_backward {

@@ -11,7 +11,7 @@ from torch_kernels.ops._core._in_place import register_in_place
 from torch_kernels.ops._core._registration import register
 from torch_kernels.ops._core._row import NativeRow
 from torch_kernels.ops.cache.write import rows_from
-from torch_kernels.ops.gemv import normalised, widened
+from torch_kernels.ops.gemv.decode import normalised, widened
 
 
 def decode_attention_(
@@ -110,8 +110,9 @@ def _attend(
     if bias is not None:
         scores = scores + bias.expand(*q.shape[:3], capacity).reshape(*by_key_head, capacity)
     scores = torch.where(is_seen, scores, -torch.inf)
-    is_blind = scores.amax(-1, keepdim=True) == -torch.inf
-    weights = torch.where(is_blind, 0, torch.where(is_blind, 0, scores).softmax(-1))
+    # A test of their maximum misses such rows in ONNX Runtime's CUDA provider.
+    has_keys = (scores != -torch.inf).any(-1, keepdim=True)
+    weights = torch.where(has_keys, torch.where(has_keys, scores, 0).softmax(-1), 0)
     out = weights @ torch.where(is_seen.mT, widened(values), 0)
     return keys, values, out.reshape(q.shape).to(q.dtype)
 

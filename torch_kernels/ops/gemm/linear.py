@@ -49,7 +49,7 @@ def linear(
         activation: `"gelu"`, `"gelu_tanh"`, `"relu"`, `"silu"` or None.
         residual: Broadcast to the output, whose dtype is the promotion of x's and this one's.
     """
-    out: Tensor = _linear.op(x, weight, bias, residual, activation_code("linear", activation))
+    out: Tensor = linear_row.op(x, weight, bias, residual, activation_code("linear", activation))
     return out
 
 
@@ -111,11 +111,11 @@ def _forward(
     ctx.problem = x.dtype, x.stride(), weight.stride(), _is_per_column(bias, weight), activation
     if activation == NONE or not any(needs[1:4]):
         ctx.save_for_backward(x if needs[2] else None, weight if needs[1] else None)
-        return _linear.redispatch(keyset, x, weight, bias, residual, activation)
+        return linear_row.redispatch(keyset, x, weight, bias, residual, activation)
 
     if activation == RELU and residual is None:
         # ReLU's output tells its derivative as well as its input does.
-        out = preactivation = _linear.redispatch(keyset, x, weight, bias, None, RELU)
+        out = preactivation = linear_row.redispatch(keyset, x, weight, bias, None, RELU)
     else:
         out, preactivation = _linear_forward.redispatch(
             keyset, x, weight, bias, residual, activation
@@ -205,8 +205,8 @@ def _register_layer(row: Row, epilogue: Any, derivative: Derivative | None = Non
     register(row, derivative=derivative, autocast=_autocast, vmap=vmap)
 
 
-_linear = NativeRow("linear", _reference)
-_register_layer(_linear, _epilogue, Derivative(_forward, _backward, _backward_has_own_kernel))
+linear_row = NativeRow("linear", _reference)
+_register_layer(linear_row, _epilogue, Derivative(_forward, _backward, _backward_has_own_kernel))
 
 _linear_forward = NativeRow("_linear_forward", _forward_reference)
 _register_layer(_linear_forward, _with_epilogue)

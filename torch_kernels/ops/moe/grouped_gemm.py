@@ -71,7 +71,7 @@ def grouped_gemm(
         raise TypeError(
             f"grouped_gemm: offsets is {offsets!r}, but needs to be a tensor of each group's end"
         )
-    out: Tensor = _grouped_gemm.op(a, b, offsets, bias, code)
+    out: Tensor = grouped_row.op(a, b, offsets, bias, code)
     return out
 
 
@@ -168,11 +168,11 @@ def _forward(
     ctx.problem = is_transposed(b.stride()[1:]), activation
     if activation == NONE:
         ctx.save_for_backward(a if needs_b else None, b if needs_a else None, offsets, None, None)
-        return _grouped_gemm.redispatch(keyset, a, b, offsets, bias)
+        return grouped_row.redispatch(keyset, a, b, offsets, bias)
 
     if activation == RELU:
         # ReLU's output tells its derivative as well as its input does.
-        out = preactivation = _grouped_gemm.redispatch(keyset, a, b, offsets, bias, RELU)
+        out = preactivation = grouped_row.redispatch(keyset, a, b, offsets, bias, RELU)
     else:
         out, preactivation = _grouped_forward.redispatch(keyset, a, b, offsets, bias, activation)
     ctx.save_for_backward(a, b, offsets, bias, preactivation)
@@ -186,10 +186,10 @@ def _backward(ctx: Any, needs: Sequence[bool], grad: Tensor) -> Gradients:
     if activation != NONE:
         if torch.is_grad_enabled():
             args = a, b, offsets, bias, activation
-            return differentiate_reference(_grouped_gemm.reference, args, needs, grad)
+            return differentiate_reference(grouped_row.reference, args, needs, grad)
         grad = activation_backward.op(grad, preactivation, activation)
 
-    grad_a = _grouped_gemm.op(grad, b.mT, offsets) if needs_a else None
+    grad_a = grouped_row.op(grad, b.mT, offsets) if needs_a else None
     grad_b = _weight_backward.op(a, grad, offsets, transposed) if needs_b else None
     grad_bias = None
     if needs_bias:
@@ -226,13 +226,13 @@ def _vmap(
 
 _PRODUCTS = _groups.tiled_product, _groups.looped_product
 
-_grouped_gemm = _make_row("grouped_gemm", _activated, *_PRODUCTS)
+grouped_row = _make_row("grouped_gemm", _activated, *_PRODUCTS)
 register(
-    _grouped_gemm,
+    grouped_row,
     # Under PyTorch's autograd the reference would save two copies of b.
     derivative=Derivative(_forward, _backward, always),
     autocast=_autocast,
-    vmap=functools.partial(_vmap, _grouped_gemm),
+    vmap=functools.partial(_vmap, grouped_row),
     fake=functools.partial(_activated, _fake_product),
 )
 

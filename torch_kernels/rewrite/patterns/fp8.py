@@ -1,5 +1,7 @@
 """Products in FP8: those that a model has, and its linear layers if the user asks for it."""
 
+import math
+
 import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -24,6 +26,7 @@ from torch_kernels.rewrite.patterns.linear import Layer, check_unquantised, laye
 
 _OUTPUT_DTYPES = (*HALVES, torch.float32)
 _SMALLEST_VOCABULARY = 20_000
+_MOST_ROWS_BOUND_BY_MEMORY = 64
 _PLAIN_RECIPES = ([0], [1])  # ScalingType.TensorWise and RowWise
 
 
@@ -73,12 +76,30 @@ def quantised_layer(graph: Graph, node: Node) -> None:
     if _is_head(node):
         # Logits are small differences of large sums. In FP8 they double GPT-2's perplexity.
         raise Declined("a language model's head is too sensitive for FP8")
-    out = _quantised_product(graph, layer, dtype(node))
-    if layer.activation != NONE:
-        out = graph.call(activate, out, layer.activation)
-    if layer.residual is not None:
-        out = graph.call(aten.add.Tensor, out, layer.residual)
-    graph.replace({result: out})
+    columns, scales = (graph.call(aten.t.default, x) for x in _quantised(graph, layer.weight))
+    graph.replace({result: _quantised_product(graph, layer, columns, scales, dtype(node))})
+
+
+def stored_layer(graph: Graph, node: Node) -> None:
+    """The same for a weight that is stored in FP8."""
+    if graph.precision != "fp8" or not calls(node, ours.quantized_linear):
+        return
+    given = arguments(node)
+    layer, scale = Layer(*(given[name] for name in Layer._fields)), given["scale"]
+    if graph.mode.has_grad:
+        raise Declined("FP8 is for inference: call the model under torch.no_grad()")
+    _require_kernel(graph, node, is_asked=True)
+    if dtype(layer.weight) != torch.float8_e4m3fn or shape(scale)[:-1] != (1,):
+        raise Declined("its weight is not one FP8 matrix, with a scale for each output or for all")
+    if shape(scale)[1] not in (1, shape(layer.weight)[0]) or _is_head(node):
+        raise Declined("it has a scale for each block, or is a language model's head")
+    if statically_known_true(math.prod(shape(node)[:-1]) <= _MOST_ROWS_BOUND_BY_MEMORY):
+        raise Declined("with so few rows its time is that of reading the weight")
+    columns = (
+        graph.call(aten.t.default, layer.weight),
+        graph.call(aten.to.dtype, scale, torch.float),
+    )
+    graph.replace({node: _quantised_product(graph, layer, *columns, dtype(node))})
 
 
 def _is_head(node: Node) -> bool:
@@ -88,19 +109,26 @@ def _is_head(node: Node) -> bool:
     later, stack = set(node.users), list(node.users)
     while stack:
         user = stack.pop()
-        if calls(user, aten.linear, aten.matmul, aten.mm, aten.addmm, ours.linear):
+        if calls(
+            user, aten.linear, aten.matmul, aten.mm, aten.addmm, ours.linear, ours.quantized_linear
+        ):
             return False
         stack += (each for each in user.users if each not in later)
         later.update(user.users)
     return True
 
 
-def _quantised_product(graph: Graph, layer: Layer, out_dtype: torch.dtype) -> Node:
+def _quantised_product(
+    graph: Graph, layer: Layer, columns: Node, column_scales: Node, out_dtype: torch.dtype
+) -> Node:
     rows, row_scales = _quantised(graph, layer.x)
-    columns = [graph.call(aten.t.default, each) for each in _quantised(graph, layer.weight)]
-    args = rows, columns[0], row_scales, columns[1], layer.bias, out_dtype
+    args = rows, columns, row_scales, column_scales, layer.bias, out_dtype
     out = graph.call(ours.scaled_gemm.default, *args)
-    return graph.call(aten.squeeze.dim, out, 0) if rank(layer.x) == 1 else out
+    if rank(layer.x) == 1:
+        out = graph.call(aten.squeeze.dim, out, 0)
+    if layer.activation != NONE:
+        out = graph.call(activate, out, layer.activation)
+    return out if layer.residual is None else graph.call(aten.add.Tensor, out, layer.residual)
 
 
 def _quantised(graph: Graph, node: Node) -> list[Node]:

@@ -2,11 +2,12 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch.fx import Node
 
 from torch_kernels.ops.activation import NONE
 from torch_kernels.rewrite._finding import Declined
-from torch_kernels.rewrite._target import FLOATS
+from torch_kernels.rewrite._target import FLOATS, Target
 from torch_kernels.rewrite.graph._graph import Graph
 from torch_kernels.rewrite.graph._nodes import (
     RESHAPES,
@@ -127,6 +128,26 @@ def activation(graph: Graph, node: Node) -> None:
         graph.replace({node: graph.call(ours.linear.default, *layer._replace(activation=code))})
 
 
+def dequantized(graph: Graph, node: Node) -> None:
+    """Outside PyTorch, float32 has no kernel for stored weights, but cuBLASLt for plain ones."""
+    if graph.target is not Target.EXPORT or not calls(node, ours.quantized_linear):
+        return
+    x, *stored, bias, residual, offsets, code = operands(node)
+    if dtype(x) == torch.float32 and offsets is None:
+        weight = graph.call(ours.dequantize.default, *stored, torch.float32)
+        graph.replace({node: graph.call(ours.linear.default, x, weight, bias, residual, code)})
+
+
+def quantized_activation(graph: Graph, node: Node) -> None:
+    code = activation_of(node)
+    if code is None or not calls(source(node), ours.quantized_linear) or needs_gradient(node):
+        return
+    given = arguments(source(node))
+    if sole_user(source(node)) and given["activation"] == NONE and given["residual"] is None:
+        fused = graph.call(ours.quantized_linear.default, *(given | {"activation": code}).values())
+        graph.replace({node: fused})
+
+
 def scaled_update(graph: Graph, node: Node) -> None:
     """`base + scale * layer(x)`, as in LoRA. Neither pass then scales a tensor of that width."""
     for base, update in both_orders(node, aten.add):
@@ -155,8 +176,10 @@ def product_and_residual(total: Node) -> tuple[Node, Node] | None:
     pairs = [pair for pair in both_orders(total, aten.add) if all(map(is_tensor, pair))]
     # The later product first: the other one may share its input with more layers.
     for left, addend in sorted(pairs, reverse=True):
-        is_free = calls(left, ours.linear, ours.mlp, ours.gated_mlp) and sole_user(left)
-        if is_free and arguments(left)["residual"] is None and _is_addend(addend, left):
+        kinds = ours.linear, ours.mlp, ours.gated_mlp, ours.quantized_linear
+        if not calls(left, *kinds) or not sole_user(left) or not _is_addend(addend, left):
+            continue
+        if arguments(left)["residual"] is None and arguments(left).get("offsets") is None:
             return left, addend
     return None
 

@@ -2,16 +2,17 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from torch_kernels.ops._core._batching import map_reference
-from torch_kernels.ops._core._registration import register
+from torch_kernels.ops._core._registration import Cast, register
 from torch_kernels.ops._core._row import NativeRow
 from torch_kernels.ops.activation import Activation, activate, activation_code
+from torch_kernels.ops.gemv.dequantize import GROUP_SIZE, cast_scale, dequantize_row
 
 Operand = TypeVar("Operand")
 
@@ -34,8 +35,11 @@ def decode_linear(
     activation: Activation | None = None,
     gated: bool = False,
     constant_weights: bool = False,
+    scales: Sequence[Tensor] = (),
+    zero_points: Sequence[Tensor | None] = (),
+    group_size: int = GROUP_SIZE,
 ) -> Tensor:
-    """`activation(norm(x) @ weight.T + bias) + residual`, in one kernel for up to 64 rows.
+    """`activation(norm(x) @ weight.T + bias) + residual`, for up to 64 rows.
 
     Args:
         x: (..., in).
@@ -49,14 +53,18 @@ def decode_linear(
         weight_offset: 1 for Gemma's norm.
         activation: As in `linear`.
         gated: There are two layers, and the second multiplies the activation of the first.
-        constant_weights: A promise that no kernel just before on the stream writes `weights`,
-            `norm_weight` or `norm_bias`. Hopper then loads them while that kernel still runs.
+        constant_weights: A promise that no kernel just before on the stream writes the weights,
+            their scales or the norm's. Hopper then loads them while that kernel still runs.
+        scales: One for each weight, if those are quantised as for `dequantize`, all to one dtype.
+        zero_points: None at all, or one or None for each weight.
+        group_size: Of the scales.
     """
-    if not 1 <= len(weights) <= MAX_LAYERS or len(biases) not in (0, len(weights)):
-        raise ValueError(
-            f"decode_linear: there are {len(weights)} weights and {len(biases)} biases, but it "
-            f"needs 1 to {MAX_LAYERS} weights, and as many biases or none"
-        )
+    for name, given in (("biases", biases), ("scales", scales), ("zero_points", zero_points)):
+        if not 1 <= len(weights) <= MAX_LAYERS or len(given) not in (0, len(weights)):
+            raise ValueError(
+                f"decode_linear: there are {len(weights)} weights and {len(given)} {name}, but it "
+                f"needs 1 to {MAX_LAYERS} weights, and as many {name} or none"
+            )
     if norm not in _NORMS:
         raise ValueError(f"decode_linear: norm is {norm!r}, but must be 'rms', 'layer' or None")
     out: Tensor = _row.op(
@@ -72,6 +80,9 @@ def decode_linear(
         activation_code("decode_linear", activation),
         gated,
         constant_weights,
+        *padded(scales),
+        *padded(zero_points),
+        group_size,
     )
     return out
 
@@ -108,13 +119,28 @@ def _reference(
     activation: int = 0,
     gated: bool = False,
     constant_weights: bool = False,
+    scale0: Tensor | None = None,
+    scale1: Tensor | None = None,
+    scale2: Tensor | None = None,
+    zero_point0: Tensor | None = None,
+    zero_point1: Tensor | None = None,
+    zero_point2: Tensor | None = None,
+    group_size: int = GROUP_SIZE,
 ) -> Tensor:
     if norm != NO_NORM:
         centred = widened(x) - widened(x).mean(-1, keepdim=True) if norm == LAYER_NORM else x
         scaled = normalised(centred, norm_weight, eps, weight_offset)
         x = (scaled if norm_bias is None else scaled + norm_bias).to(x.dtype)
-    layers = zip((weight0, weight1, weight2), (bias0, bias1, bias2), strict=True)
-    results = [F.linear(x, weight, bias) for weight, bias in layers if weight is not None]
+    results = []
+    for weight, bias, scale, zero_point in (
+        (weight0, bias0, scale0, zero_point0),
+        (weight1, bias1, scale1, zero_point1),
+        (weight2, bias2, scale2, zero_point2),
+    ):
+        if weight is not None:
+            stored = weight, scale, zero_point, group_size, x.dtype
+            plain = weight if scale is None else dequantize_row.reference(*stored)
+            results.append(F.linear(x, plain, bias))
     if gated:
         out = activate(results[0], activation) * results[1]
     else:
@@ -122,9 +148,14 @@ def _reference(
     return (out if residual is None else out + residual).contiguous()
 
 
+def _autocast(cast: Cast, *args: Any) -> tuple[Any, ...]:
+    def lowered(name: str, arg: Any) -> Any:
+        if name.startswith("scale"):
+            return cast_scale(cast, args[1], arg)
+        return cast(arg) if isinstance(arg, Tensor) and arg.element_size() > 1 else arg
+
+    return tuple(map(lowered, (each.name for each in _row.op._schema.arguments), args))
+
+
 _row = NativeRow("decode_linear", _reference)
-register(
-    _row,
-    vmap=functools.partial(map_reference, _row),
-    autocast=lambda cast, *args: tuple(cast(x) if isinstance(x, Tensor) else x for x in args),
-)
+register(_row, vmap=functools.partial(map_reference, _row), autocast=_autocast)

@@ -1,0 +1,1 @@
+"""Products whose time is that of reading the weights."""
