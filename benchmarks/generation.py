@@ -69,11 +69,12 @@ class _Streamer:
         del self.last
 
 
-def make_model(name: str) -> Any:
+def make_model(name: str, **changes: Any) -> Any:
     import transformers
 
     family, sizes = MODELS[name]
-    config = transformers.AutoConfig.for_model(family, pad_token_id=0, eos_token_id=1, **sizes)
+    settings = {"pad_token_id": 0, "eos_token_id": 1} | sizes | changes
+    config = transformers.AutoConfig.for_model(family, **settings)
     torch.manual_seed(0)
     with torch.device("cuda"):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
@@ -152,11 +153,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         workers = {
             home: stack.enter_context(_worker(home[1])) for home in dict.fromkeys(homes.values())
         }
-        starts = {
-            home: worker.submit(_start, *home, stack.enter_context(tempfile.TemporaryDirectory()))
-            for home, worker in workers.items()
-        }
-        first_calls = {home: start.result() for home, start in starts.items()}
+        first_calls = {}
+        # Apart, because the peers' compilers take every core.
+        for variants in (OURS, SM_80), (PEER,):
+            starts = {
+                home: worker.submit(
+                    _start, *home, stack.enter_context(tempfile.TemporaryDirectory())
+                )
+                for home, worker in workers.items()
+                if home[1] in variants
+            }
+            first_calls |= {home: start.result() for home, start in starts.items()}
         times: dict[tuple[Work, str], list[float]] = {key: [] for key in homes}
         for _ in range(_ROUNDS):
             for key, home in homes.items():

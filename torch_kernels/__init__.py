@@ -34,11 +34,13 @@ __all__ = [
     "library_path",
     "linear",
     "linear_cross_entropy",
+    "load_quantized",
     "mlp",
     "multi_linear",
     "nn",
     "optimize",
     "quantize",
+    "quantize_weights",
     "quantized_linear",
     "rms_norm",
     "rope",
@@ -53,6 +55,8 @@ if TYPE_CHECKING or importlib.util.find_spec("torch") is not None:
     from torch_kernels import cutile, nn, triton
     from torch_kernels.frontend.explain._explain import explain
     from torch_kernels.frontend.optimize._optimize import optimize
+    from torch_kernels.frontend.transformers._loading import load_quantized
+    from torch_kernels.frontend.weights._quantize import quantize_weights
     from torch_kernels.ops.activation import gelu
     from torch_kernels.ops.attention.function import attention
     from torch_kernels.ops.cache.attend import decode_attention_

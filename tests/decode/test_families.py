@@ -8,14 +8,17 @@ import torch
 import torch_kernels
 from tests.support import c_api
 from tests.support.accuracy import assert_accurate
-from tests.support.decoders import FAMILIES, WINDOW, make_decoder, optimized, paths, prompts
-
-WITH_LOGITS = {"do_sample": False, "return_dict_in_generate": True, "output_logits": True}
-
-
-def assert_same_logits(ours, stock):
-    assert torch.equal(ours.sequences, stock.sequences)
-    torch.testing.assert_close(ours.logits, stock.logits, rtol=1e-4, atol=1e-4)
+from tests.support.decoders import (
+    FAMILIES,
+    WINDOW,
+    WITH_LOGITS,
+    Forced,
+    assert_same_logits,
+    make_decoder,
+    optimized,
+    paths,
+    prompts,
+)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -53,17 +56,6 @@ def test_the_cache_grows_with_the_text(family, device):
     cache = model.generate.planner._idle[0].cache
     rows = {cache.layout.rows_for(site) for site in cache.sites if not site.is_cross}
     assert rows == ({512} if family == "t5" else {WINDOW, 512})
-
-
-class Forced:
-    """A logits processor that makes `generate` follow a given text."""
-
-    def __init__(self, sequences):
-        self.sequences = sequences
-
-    def __call__(self, so_far, scores):
-        wanted = self.sequences[:, so_far.shape[1], None]
-        return torch.full_like(scores, -torch.inf).scatter(1, wanted, 0)
 
 
 @pytest.mark.gpu

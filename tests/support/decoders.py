@@ -8,6 +8,7 @@ import transformers
 import torch_kernels
 
 VOCABULARY, WINDOW = 96, 4
+WITH_LOGITS = {"do_sample": False, "return_dict_in_generate": True, "output_logits": True}
 
 _LLAMA = {
     "hidden_size": 32,
@@ -97,3 +98,19 @@ def paths(model):
 
 def cache_name(output):
     return "cache" if "cache" in output else "past_key_values"
+
+
+def assert_same_logits(ours, stock):
+    assert torch.equal(ours.sequences, stock.sequences)
+    torch.testing.assert_close(ours.logits, stock.logits, rtol=1e-4, atol=1e-4)
+
+
+class Forced:
+    """A logits processor that makes `generate` follow a given text."""
+
+    def __init__(self, sequences):
+        self.sequences = sequences
+
+    def __call__(self, so_far, scores):
+        wanted = self.sequences[:, so_far.shape[1], None]
+        return torch.full_like(scores, -torch.inf).scatter(1, wanted, 0)

@@ -132,6 +132,15 @@ SCENES = {
         Scene("", "text.shape[1] > 3", _SLOW),
         Scene("", "torch.equal(keys[:, :, :1], k) and tokens.shape == finished.shape == (2,)"),
     ],
+    "docs/quantization.md": [
+        Scene(
+            "from tests.support.optimize_models import tiny\n"
+            "model = tiny('llama', hidden_size=32, intermediate_size=64).float()",
+            "model.model.layers[0].mlp.up_proj.weight.values.dtype == torch.uint8",
+            _SLOW,
+        ),
+        Scene("", "allclose(out, F.gelu(F.linear(x, plain, layer.bias)), atol=1e-5)"),
+    ],
     "docs/explain.md": [Scene(_LLAMA, "'gated_mlp' in printed()", _SLOW)],
     "docs/fp8.md": [
         Scene(

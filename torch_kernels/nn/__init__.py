@@ -9,6 +9,7 @@ from torch_kernels.nn._loss import LinearCrossEntropy
 from torch_kernels.nn._mlp import MLP, GatedMLP
 from torch_kernels.nn._multi_linear import MultiLinear
 from torch_kernels.nn._norm import LayerNorm, RMSNorm
+from torch_kernels.nn._quantized import QuantizedEmbedding, QuantizedLinear, QuantizedWeight
 from torch_kernels.nn._rope import RotaryEmbedding
 
 __all__ = [
@@ -24,6 +25,9 @@ __all__ = [
     "Linear",
     "LinearCrossEntropy",
     "MultiLinear",
+    "QuantizedEmbedding",
+    "QuantizedLinear",
+    "QuantizedWeight",
     "RMSNorm",
     "RotaryEmbedding",
 ]

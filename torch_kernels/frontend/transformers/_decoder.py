@@ -19,7 +19,7 @@ from torch_kernels.rewrite._finding import Declined
 _NAME = "torch_kernels_trace"
 # What attention may be given, and need not heed.
 _HARMLESS = {"position_ids", "use_cache", "is_causal", "sliding_window", "return_dict"}
-_SEES_ALL = masking_utils.bidirectional_mask_function
+_SEES_ALL: Any = masking_utils.bidirectional_mask_function
 _UNUSUAL_MASK = "its mask is neither causal nor a sliding window"
 
 # torch.fx patches nn.Module while it traces.
@@ -53,7 +53,7 @@ def program_for(
 
 
 class _Mask(NamedTuple):
-    function: Callable[..., Tensor]
+    function: Callable[..., Any]
     is_padded: bool
     window: int | None
 

@@ -1,8 +1,10 @@
 """What transformers does that would split a graph, or get around it. Nothing here imports it."""
 
+import contextlib
 import inspect
 import logging
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -99,3 +101,45 @@ def is_unallocated(cache: Any) -> bool:
 
 def default_compile_config() -> Any:
     return sys.modules["transformers.generation.configuration_utils"].CompileConfig()
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    """GPT-2's linear layer, whose weight is `(in, out)`."""
+    utilities = sys.modules.get("transformers.pytorch_utils")
+    return utilities is not None and type(module) is utilities.Conv1D
+
+
+def pretrained_models(root: nn.Module) -> list[Any]:
+    """Those of transformers in `root`, the outermost first."""
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return [x for x in root.modules() if modeling and isinstance(x, modeling.PreTrainedModel)]
+
+
+def head_modules(root: nn.Module) -> Iterator[nn.Module]:
+    """What a model for a task adds to its base model."""
+    for model in pretrained_models(root)[:1]:
+        if model.base_model is not model:
+            yield from set(model.modules()) - set(model.base_model.modules())
+        if (head := model.get_output_embeddings()) is not None:
+            yield from head.modules()
+
+
+def token_embeddings(root: nn.Module) -> list[nn.Module]:
+    """Without those of positions, whose weights transformers' models often read themselves."""
+    if models := pretrained_models(root):
+        with contextlib.suppress(NotImplementedError):  # It has none.
+            return [models[0].get_input_embeddings()]
+        return []
+    return [module for module in root.modules() if isinstance(module, nn.Embedding)]
+
+
+def sensitive_modules(root: nn.Module) -> Iterator[nn.Module]:
+    """Not to be quantised: PEFT's adapters, routers, and what a model keeps in float32."""
+    for module in root.modules():
+        for name in getattr(type(module), "adapter_layer_names", ()):
+            yield from getattr(module, name).modules()
+        if "experts" in module._modules:
+            yield from (child for child in module.children() if isinstance(child, nn.Linear))
+    for model in pretrained_models(root):
+        names = {*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())}
+        yield from (x for path, x in model.named_modules() if names & {*path.split(".")})
