@@ -276,7 +276,9 @@ Params plan(const Device& device, const Gemv& problem, void* scratch) {
   Params p{problem, kFewestTiles};
   // Some experts get more rows than the mean.
   const int rows = p.experts.ends ? std::min(p.m, 2 * ceil_div(p.m, p.experts.count)) : p.m;
-  while (p.tiles < kMostTiles && p.tiles * kTileRows < rows) p.tiles *= 2;
+  // The largest stages of int4 need more than the 99 KB of shared memory that some GPUs have.
+  const bool is_tight = device.arch != 90 && p.weight_dtype == DType::kUInt8;
+  while (p.tiles < kMostTiles >> is_tight && p.tiles * kTileRows < rows) p.tiles *= 2;
   const int block_rows = p.tiles * kTileRows;
   const int row_blocks = p.experts.ends ? std::min(p.m, p.m / block_rows + p.experts.count + 1)
                                         : ceil_div(p.m, block_rows);

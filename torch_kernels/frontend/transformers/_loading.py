@@ -64,8 +64,10 @@ def _load(folder: Path, config: Any, model_class: Any, dtype: torch.dtype, devic
         raise ValueError("config.json has no quantization_config")
     reader = layouts.reader_for(scheme)
     model_class = model_class or getattr(transformers, "".join(config.architectures or ""), None)
-    if model_class is None:
-        raise ValueError(f"transformers has no class {config.architectures}; give model_class")
+    if not hasattr(model_class, "base_model_prefix"):
+        raise ValueError(
+            f"transformers has no model class {config.architectures}; give model_class"
+        )
     tensors = _read_tensors(folder)
     with torch.device("meta"):
         skeleton = model_class(copy.deepcopy(config))

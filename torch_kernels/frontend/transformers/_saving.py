@@ -37,7 +37,8 @@ def _save_pretrained(model: Any, *args: Any, state_dict: Any = None, **options: 
     pieces = pieces_of(model, {key: slot.weight.shape for key, slot in filled.items()})
     targets = defaultdict(list)
     for key, slot in filled.items():
-        if key not in pieces or slot.weight.input_order is not None:
+        is_split = slot.name == "weight" and len(pieces.get(key, ())) > 1
+        if key not in pieces or is_split or slot.weight.input_order is not None:
             raise ValueError(
                 f"save_pretrained: compressed-tensors has no layout for {key}, which is in "
                 "activation order or stored in another shape"
@@ -72,14 +73,13 @@ def _path_of(slot: Slot, piece: Piece) -> str:
 
 
 def _part_of(weight: QuantizedWeight, piece: Piece) -> QuantizedWeight:
-    if len(weight.shape) == 2 and piece.rows == weight.shape[0]:
+    if len(weight.shape) == 2:
         return weight
     shared = weight.shape[-2] // weight.scale.shape[-1]
 
     def cut(tensor: Tensor, dim: int, step: int) -> Tensor:
-        matrix = tensor[piece.expert] if tensor.dim() == 3 else tensor
-        # A copy, because safetensors saves no two tensors that share memory.
-        return matrix.narrow(dim, piece.first // step, piece.rows // step).to("cpu", copy=True)
+        part = tensor[piece.expert].narrow(dim, piece.first // step, piece.rows // step)
+        return part.to("cpu", copy=True)  # safetensors saves no two that share memory.
 
     zero_point = None if weight.zero_point is None else cut(weight.zero_point, 1, shared)
     stored = cut(weight.values, 0, 1), cut(weight.scale, 1, shared), zero_point
