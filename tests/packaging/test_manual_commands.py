@@ -103,7 +103,9 @@ def test_a_command_runs_without_a_gpu(command, tmp_path):
         require_download(outcome.download)
     (tmp_path / "mine.yaml").write_text(blocks("docs/benchmarking.md", "yaml")[0])
     (tmp_path / "one_round.yaml").write_text("benchmark: {rounds: 1}")
-    result = run_shell(f"{command} {outcome.shortening}", tmp_path, CUDA_VISIBLE_DEVICES="")
+    # Without vector instructions, Inductor takes half the time.
+    settings = {"CUDA_VISIBLE_DEVICES": "", "ATEN_CPU_CAPABILITY": "default"}
+    result = run_shell(f"{command} {outcome.shortening}", tmp_path, **settings)
     assert result.returncode == 0, result.stderr
     assert outcome.prints in result.stdout
     for name in re.findall(r"--(?:json|plot|output) (\S+)", command):

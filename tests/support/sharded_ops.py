@@ -80,7 +80,7 @@ def any_placements_are_right(mesh, name, trials):
         args = case.args("cpu", torch.float64)
         args = with_grad(args) if trains else args
         expected = as_tuple(case.ours(*args))
-        grads = [torch.randn_like(out) for out in expected]
+        grads = [torch.randn_like(out) for out in expected if trains]
         gradients = _gradients(expected, args, grads) if trains else ()
         positions = [i for i, arg in enumerate(args) if isinstance(arg, torch.Tensor)]
         for trial in range(trials):
