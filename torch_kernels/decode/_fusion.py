@@ -71,13 +71,11 @@ class Fusion:
         layers = {node: found for node in self._graph.nodes if (found := _quantized_layer(node))}
         for node in list(self._graph.nodes):
             for gate, up in both_orders(node, aten.mul):
-                pair = [
-                    layers.get(each) for each in (gate, up) if each in layers and sole_user(each)
-                ]
+                pair = [layers[each] for each in (gate, up) if each in layers and sole_user(each)]
                 if gate is not up and len(pair) == 2 and self._may_join(*pair, is_gate=True):
                     with self._graph.inserting_before(node):
-                        parts = [layers.pop(gate), layers.pop(up)]
-                        _replace(node, self._quantized_product(gate, parts, gated=True))
+                        _replace(node, self._quantized_product(gate, pair, gated=True))
+                    del layers[gate], layers[up]
                     break
         while layers:
             first, layer = next(iter(layers.items()))
@@ -95,7 +93,7 @@ class Fusion:
                     _replace(node, self._graph.call_function(operator.getitem, (pieces, index)))
 
     def _may_join(self, first: Any, second: Any, *, is_gate: bool = False) -> bool:
-        if first is None or second is None or first["x"] is not second["x"]:
+        if first["x"] is not second["x"]:
             return False
         weights = first["weight"], second["weight"]
         stored = (layer[name] for layer in (first, second) for name in _STORED)
