@@ -69,7 +69,12 @@ class Targets:
             for source in _sources("*.cu", *folders):
                 code = _HOPPER_CODE if source.stem.endswith("_sm90") else _PORTABLE_CODE
                 objects.append(self._ninja.compile(source, [*flags, *code]))
-        objects += [self._ninja.compile(s, self._cxx_flags) for s in _sources("*.cpp", *folders)]
+        for source in _sources("*.cpp", *folders):
+            if not source.stem.endswith("_cuda"):
+                objects.append(self._ninja.compile(source, self._cxx_flags))
+            elif self._toolkit:
+                cuda_headers = _system_includes(self._toolkit.include_dirs)
+                objects.append(self._ninja.compile(source, [*self._cxx_flags, *cuda_headers]))
 
         # Visibility flags alone would leave the CUDA runtime and std:: templates exported.
         if _MACOS:
@@ -108,7 +113,9 @@ class Targets:
         # pybind11's templates compile much faster at -Os, and no arithmetic is done here.
         flags = [*self._cxx_flags, "-Os", *_system_includes(includes)]
         python_abi = sysconfig.get_config_var("SOABI")
-        objects = [self._ninja.compile(source, flags, variant=python_abi) for source in sources]
+        # As one translation unit, because parsing pybind11 is most of a file's time.
+        flags += (word for source in sources[1:] for word in ("-include", str(source)))
+        objects = [self._ninja.compile(sources[0], flags, variant=python_abi)]
         # The interpreter supplies Python's own symbols.
         unresolved = ["-undefined", "dynamic_lookup"] if _MACOS else []
         link_flags = [_rpath("/lib"), *unresolved, *self._runtime_libraries()]

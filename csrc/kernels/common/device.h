@@ -1,5 +1,5 @@
 // What host code knows of the GPU. It includes no CUDA header, so CPU-only builds compile it;
-// they call the functions defined in .cu files only under `if constexpr (kWithCuda)`.
+// they call the functions that need CUDA only under `if constexpr (kWithCuda)`.
 #pragma once
 
 #include <torch_kernels/c_api.h>
