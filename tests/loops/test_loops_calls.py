@@ -6,10 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.loop_kernels import (  # noqa: F401
+from tests.support.loop_kernels import (
     assert_as_python,
-    builds,
-    cache_folder,
     raises_at,
     run_on,
     variant_of,
@@ -117,7 +115,7 @@ def test_an_index_under_a_condition_on_data_fails_only_if_it_is_reached():
         following(np.ones(3), np.zeros(3))
 
 
-def test_a_new_size_compiles_nothing(builds):  # noqa: F811
+def test_a_new_size_compiles_nothing(builds):
     fresh = kernel(shifted.function)
     for length, shift in (5, 0), (0, 0), (1, -1), (100_001, -7):
         assert_as_python(fresh, np.arange(length * 1.0), shift, np.zeros(length))
@@ -194,7 +192,7 @@ def test_autograd_sees_that_a_saved_tensor_was_overwritten():
         loss.backward()
 
 
-def test_eight_threads_make_the_first_call_at_once(device, builds):  # noqa: F811
+def test_eight_threads_make_the_first_call_at_once(device, builds):
     fresh, start = kernel(shifted.function), threading.Barrier(8)
     x, outs = torch.arange(100.0, device=device), torch.zeros(8, 100, device=device)
 

@@ -7,10 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.loop_kernels import (  # noqa: F401
+from tests.support.loop_kernels import (
     assert_as_python,
-    builds,
-    cache_folder,
     define,
     raises_at,
     run_on,
@@ -151,7 +149,7 @@ def test_a_long_chain_of_operands_compiles_quickly(word, tmp_path):
 GAIN = 2
 
 
-def test_globals_and_closures_are_read_at_each_call(builds, monkeypatch):  # noqa: F811
+def test_globals_and_closures_are_read_at_each_call(builds, monkeypatch):
     options, taps = types.SimpleNamespace(bias=1.0), (3, 4)
 
     @kernel

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tvm_bridge
-from tests.support.loop_kernels import assert_as_python, cache_folder, define, run_on, simulated_gpu  # noqa: F401
+from tests.support.loop_kernels import assert_as_python, define, run_on, simulated_gpu
 from tvm_bridge import KernelError, kernel, precision
 from tvm_bridge.loops import _tune
 

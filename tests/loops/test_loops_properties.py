@@ -6,7 +6,7 @@ import os
 import numpy as np
 import pytest
 
-from tests.support.loop_kernels import cache_folder, copies, define, run_on, simulated_gpu  # noqa: F401
+from tests.support.loop_kernels import copies, define, run_on, simulated_gpu
 from tests.support.random_kernels import Generator
 from tvm_bridge import KernelError, kernel, optimize_hint
 

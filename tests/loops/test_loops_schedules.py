@@ -11,11 +11,9 @@ import tvm
 import tvm_ffi
 
 from examples import python_kernels as examples
-from tests.support.loop_kernels import (  # noqa: F401
+from tests.support.loop_kernels import (
     HOPPER,
     assert_as_python,
-    builds,
-    cache_folder,
     define,
     nests_of,
     raises_at,
@@ -236,7 +234,7 @@ def test_the_gpus_code_compiles_to_vectors_and_registers(tmp_path):
     assert "ld.global.nc" not in one_block
 
 
-def test_passes_run_on_the_scheduled_tir_and_are_part_of_the_cache_key(builds):  # noqa: F811
+def test_passes_run_on_the_scheduled_tir_and_are_part_of_the_cache_key(builds):
     def replacing_one_with(value):
         def change(node):
             is_one = isinstance(node, tvm.tirx.FloatImm) and node.value == 1

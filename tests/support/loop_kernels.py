@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from tvm_bridge.loops import _build, _cache, _variant
+from tvm_bridge.loops import _build
 from tvm_bridge.loops._compiled import CompiledKernel
 from tvm_bridge.loops._expressions import constant
 from tvm_bridge.loops._statements import (
@@ -27,25 +27,6 @@ from tvm_bridge.loops.codegen._tiles import derived
 from tvm_bridge.runtime._targets import machine_for, resolve_target
 
 HOPPER = {"kind": "cuda", "arch": "sm_90"}
-
-
-@pytest.fixture(autouse=True)
-def cache_folder(tmp_path, monkeypatch):
-    monkeypatch.setenv(_cache.VARIABLE, str(tmp_path / "cache"))
-    return _cache.cache_folder()
-
-
-@pytest.fixture
-def builds(monkeypatch):
-    """The target of each compilation."""
-    targets = []
-
-    def build(mod, target):
-        targets.append(target)
-        return _build.build(mod, target)
-
-    monkeypatch.setattr(_variant, "build", build)
-    return targets
 
 
 def define(path, text):
