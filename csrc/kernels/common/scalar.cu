@@ -25,4 +25,9 @@ void store_scalar(const Queue& queue, void* address, DType dtype, float value) {
   });
 }
 
+void copy_bytes(const Queue& queue, void* target, const void* source, size_t bytes) {
+  const auto stream = static_cast<cudaStream_t>(queue.stream);
+  check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDeviceToDevice, stream), "copying");
+}
+
 }  // namespace tk

@@ -7,6 +7,11 @@ namespace tk::gemv {
 
 TK_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+template <class Value>
+TK_DEVICE Value read_shared(uint32_t address) {
+  return *static_cast<const Value*>(__cvta_shared_to_generic(address));
+}
+
 TK_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kLeft>

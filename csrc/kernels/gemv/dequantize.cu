@@ -6,12 +6,6 @@ namespace {
 
 constexpr int kWarps = 8, kPiecesAtOnce = 4;
 
-TK_DEVICE StoredScale scale_at(const Weight& weight, uint32_t index) {
-  return {weight.scale_bytes == 2 ? reinterpret_cast<const uint16_t*>(weight.scales)[index]
-                                  : reinterpret_cast<const uint32_t*>(weight.scales)[index],
-          weight.zero_points ? weight.zero_points[index] : kMiddle};
-}
-
 template <class Format>
 __global__ void __launch_bounds__(kWarps* kWarpThreads)
     dequantize_kernel(const __grid_constant__ Dequantization p) {

@@ -14,6 +14,11 @@ struct Pairs {
   // Two of the power of 2 whose last bit counts 1: an integer that is OR-ed into it is added.
   static constexpr uint32_t kBase = kIsFloat16 ? 0x64006400 : 0x43004300;
 
+  // Two of the largest power of 2. A byte is a subnormal number as it stands, or in line with
+  // those, and this factor makes it the byte's value / kDivisor.
+  static constexpr uint32_t kLargest = kIsFloat16 ? 0x78007800 : 0x7f007f00;
+  static constexpr float kDivisor = kIsFloat16 ? 512 : 64;
+
   static TK_DEVICE uint32_t subtract(uint32_t a, uint32_t b) { return bits(__hsub2(of(a), of(b))); }
   static TK_DEVICE uint32_t multiply(uint32_t a, uint32_t b) { return bits(__hmul2(of(a), of(b))); }
   static TK_DEVICE uint32_t fma(uint32_t a, uint32_t b, uint32_t c) {
@@ -101,20 +106,22 @@ struct ShortInt4 : Nibbles<T> {
   }
 };
 
-// For groups of 128, which is what four lanes hold. Either nibble of a byte is a subnormal number
-// as it stands, and one exact fma makes it (value - zero point) / kDivisor.
+// For groups of 128, which is what four lanes hold. One exact fma makes either nibble of a byte
+// (value - zero point) / kDivisor.
 template <class T>
 struct Int4 : Nibbles<T> {
   static constexpr bool kScalesSums = true;
 
   static TK_DEVICE Scale prepare(const Weight&, StoredScale stored) {
-    return {__float_as_uint(unpack_pair<T>(stored.bits).x * kDivisor),
-            Math::multiply(twice(stored.zero_point) & kLow, kLowFactor | 0x80008000)};
+    return {__float_as_uint(unpack_pair<T>(stored.bits).x * Math::kDivisor),
+            Math::multiply(twice(stored.zero_point) & kLow, Math::kLargest | 0x80008000)};
   }
 
   static TK_DEVICE uint4 piece(uint4 vector, int i, Scale scale) {
     const uint32_t even = word_of(vector, i), odd = even >> 8;
-    const auto low = [&](uint32_t word) { return Math::fma(word & kLow, kLowFactor, scale.zero); };
+    const auto low = [&](uint32_t word) {
+      return Math::fma(word & kLow, Math::kLargest, scale.zero);
+    };
     const auto high = [&](uint32_t word) {
       return Math::fma(word & kHigh, kHighFactor, scale.zero);
     };
@@ -124,10 +131,8 @@ struct Int4 : Nibbles<T> {
  private:
   using Math = Pairs<T>;
   static constexpr uint32_t kLow = 0x000f000f, kHigh = 0x00f000f0;
-  // The largest power of 2, and a sixteenth of it.
-  static constexpr uint32_t kLowFactor = Math::kIsFloat16 ? 0x78007800 : 0x7f007f00;
-  static constexpr uint32_t kHighFactor = Math::kIsFloat16 ? 0x68006800 : 0x7d007d00;
-  static constexpr float kDivisor = Math::kIsFloat16 ? 512 : 64;
+  static constexpr uint32_t kHighFactor =
+      Math::kIsFloat16 ? 0x68006800 : 0x7d007d00;  // kLargest / 16
 };
 
 // The values convert exactly.
@@ -139,7 +144,8 @@ struct Bytes {
 
   static TK_DEVICE Scale prepare(const Weight& weight, StoredScale stored) {
     const bool is_wide = weight.scale_bytes == sizeof(float);
-    return {is_wide ? stored.bits : __float_as_uint(unpack_pair<T>(stored.bits).x)};
+    const float step = is_wide ? __uint_as_float(stored.bits) : unpack_pair<T>(stored.bits).x;
+    return {__float_as_uint(kStored == DType::kInt8 ? step * Math::kDivisor : step)};
   }
 
   static TK_DEVICE uint4 piece(uint4 vector, int i, Scale) {
@@ -154,17 +160,21 @@ struct Bytes {
 
   static TK_DEVICE uint32_t pair(uint32_t word, int half) {
     if constexpr (kStored == DType::kInt8) {
-      // The sign bit counts -128.
-      const uint32_t both = permute_bytes(word, Math::kBase, half ? 0x5352 : 0x5150);
-      return Math::subtract(both & 0xff7fff7f, both & 0xff80ff80);
+      // With its sign bit flipped, a byte is 128 more than its value.
+      const uint32_t both = permute_bytes(word ^ 0x80808080, 0, half ? 0x4342 : 0x4140);
+      return Math::fma(both, Math::kLargest, Math::kIsFloat16 ? 0xb400b400 : 0xc000c000);
     } else {
       // The bits move to their places, and a product corrects the exponent's bias.
+      constexpr int kShift = Math::kIsFloat16 ? 7 : 4;
+      constexpr uint32_t kMagnitude = 0x007f007f << kShift;
       const uint32_t both = permute_bytes(word, 0, half ? 0xb3a2 : 0x9180);
-      const uint32_t values = Math::kIsFloat16 ? Math::multiply(both << 7 & 0xbf80bf80, 0x5c005c00)
-                                               : Math::multiply(both << 4 & 0x87f087f0, 0x7b807b80);
-      // NaN has become 480. It alone overflows in this product, and infinity times 0 is NaN.
-      const uint32_t probe = Math::multiply(values, Math::kIsFloat16 ? 0x58605860 : 0x7b0c7b0c);
-      return Math::fma(probe, 0, values);
+      const uint32_t bits = both << kShift & (kMagnitude | 0x80008000);
+      // All ones are NaN in FP8, and so is the comparison's mask.
+      uint32_t nans;
+      asm("{ .reg .b32 a; abs.f16x2 a, %1; set.eq.u32.f16x2 %0, a, %2; }"
+          : "=r"(nans)
+          : "r"(bits), "r"(kMagnitude));
+      return Math::fma(bits, Math::kIsFloat16 ? 0x5c005c00 : 0x7b807b80, nans);
     }
   }
 };
@@ -186,6 +196,11 @@ constexpr int pieces_of(DType weight_dtype) {
 }
 
 constexpr int kPieceValues = 8;
+
+// The values in a cache line of weights.
+constexpr int line_depth(DType weight_dtype) {
+  return kCacheLineBytes / kVectorBytes * kPieceValues * pieces_of(weight_dtype);
+}
 
 template <class Format>
 constexpr bool kIsQuantized = Format::kPieces > 1;

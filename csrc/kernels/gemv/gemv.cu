@@ -35,15 +35,25 @@ TK_DEVICE Share share_of_block(const Params& p) {
           min(first + p.block_columns, layer.columns), kStripColumns >> p.is_gated};
 }
 
+// An element of the output. What is added to it is loaded early, and converted only when needed.
 template <class T>
-struct BiasedOutput : Output<T, 1> {
-  T bias{}, second_bias{};
+struct Output {
+  T* target = nullptr;
+  T bias{}, second_bias{}, residual{};
 
-  TK_DEVICE BiasedOutput(const Gemv& p, const Share& share, int row, int column)
-      : Output<T, 1>(p, row, share.upper.first_column + column, row < p.m && column < share.end) {
-    if (!this->exists()) return;
+  TK_DEVICE Output(const Gemv& p, const Share& share, int row, int column) {
+    if (row >= p.m || column >= share.end) return;
+    const int place = share.upper.first_column + column;
+    target = static_cast<T*>(p.out) + row * p.out_stride + place;
+    residual = value_or_zero<T>(p.residual, row * p.residual_stride + place);
     bias = value_or_zero<T>(share.upper.bias, column);
     second_bias = value_or_zero<T>(share.lower.bias, column);
+  }
+
+  TK_DEVICE void store(const Gemv& p, float sum, float second_sum) const {
+    float sums[] = {sum + float(bias)};
+    activate<T>(p, sums, {second_sum + float(second_bias)});
+    *target = T(sums[0] + float(residual));
   }
 };
 
@@ -84,11 +94,11 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(const __grid_constant
 
   const int warp_depth = warp * kWarpDepth<Format>;
   const int own_depth = warp_depth + lane % 4 * kVectorDepth<Format>;
-  const uint4* x[kPieces];
+  uint32_t x[kPieces];
 #pragma unroll
   for (int piece = 0; piece < kPieces; ++piece) {
-    x[piece] = copy + lane / 4 * p.copy_vectors +
-               place_of<kPieces>(lane / 4, own_depth / kPieceValues + piece);
+    x[piece] = shared_address(copy + lane / 4 * p.copy_vectors +
+                              place_of<kPieces>(lane / 4, own_depth / kPieceValues + piece));
   }
   const int out_row = threadIdx.x >> p.panel_bits;
   const int out_column = threadIdx.x - (out_row << p.panel_bits);
@@ -97,7 +107,7 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(const __grid_constant
   float* own_sums = all_sums + warp * p.warp_sums + lane % 4 * 2 * p.sums_stride + lane / 4;
 
   if (p.has_constant_weights) copy_x();
-  BiasedOutput<T> output(p, share, out_row, share.first + out_column);
+  Output<T> output(p, share, out_row, share.first + out_column);
   if (p.has_constant_weights) {
     commit_copies();
     wait_for_copies<0>();
@@ -128,18 +138,20 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(const __grid_constant
         for (int i = 0; i < 2 * kPieces; ++i) {
           const unsigned k = depth + i / kPieces * kWarpDepth<Format> / 2;
           if (has_work && lane / 4 < p.m)
-            inputs[i / kPieces][i % kPieces] = x[i % kPieces][k / kPieceValues];
+            inputs[i / kPieces][i % kPieces] =
+                read_shared<uint4>(x[i % kPieces] + k * uint32_t{sizeof(T)});
         }
         uint4 weights[4];
         Scale scales[4];
         ring.take(weights, scales);
-        ring.refill();
-        if (!has_work) continue;
+        // Memory should wait least, except for int4, where the unpacking is the limit.
+        if (kPieces < 4) ring.refill();
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
+        for (int half = 0; has_work && half < 2; ++half) {
           multiply<Format>(sums, weights + 2 * half, scales + 2 * half,
                            [&](int, int piece) { return inputs[half][piece]; });
         }
+        if (kPieces == 4) ring.refill();
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -149,18 +161,18 @@ __global__ void __launch_bounds__(kThreads, 2) gemv_kernel(const __grid_constant
     }
 
     __syncthreads();
-    if (output.exists()) {
+    if (output.target) {
       float sum = 0, second_sum = 0;
 #pragma unroll
       for (int other = 0; other < kWarps; ++other) {
         sum += terms[other * p.warp_sums];
         if (p.is_gated) second_sum += terms[other * p.warp_sums + 8];
       }
-      output.store(p, {sum + float(output.bias)}, {second_sum + float(output.second_bias)});
+      output.store(p, sum, second_sum);
     }
     panel = panel_end;
     if (panel == share.end) return;
-    output = BiasedOutput<T>(p, share, out_row, panel + out_column);
+    output = Output<T>(p, share, out_row, panel + out_column);
     __syncthreads();
   }
 }
@@ -181,9 +193,18 @@ void share_columns(const Device& device, Params& p) {
   }
 }
 
-// None if x does not fit into shared memory.
+// None if the split product serves it, as when x does not fit into shared memory.
 std::optional<Params> plan(const Device& device, const Gemv& problem) {
   if (problem.m > kMostRows || problem.experts.ends) return std::nullopt;
+  // Hopper's split kernel unpacks int4 faster, but starts later and hides less in a chain.
+  constexpr int64_t kManyWeights = 20 << 20, kLongRows = 8192;
+  const bool is_large =
+      (int64_t{problem.n} << problem.is_gated) * problem.k > kManyWeights || problem.k >= kLongRows;
+  const bool is_alone = !problem.has_constant_weights && problem.norm == GemvNorm::kNone;
+  if (problem.weight_dtype == DType::kUInt8 && is_large && is_alone &&
+      suits_wgmma(device, problem)) {
+    return std::nullopt;
+  }
   Params p{problem};
   share_columns(device, p);
 
@@ -203,9 +224,10 @@ std::optional<Params> plan(const Device& device, const Gemv& problem) {
   const int sums_bytes = kWarps * p.warp_sums * sizeof(float);
   const int64_t x_bytes = int64_t{kVectorBytes} * p.m * p.copy_vectors;
   const int64_t norm_bytes = ((p.norm_weight != nullptr) + (p.norm_bias != nullptr)) * 2ll * p.k;
-  int stage_bytes = kStageBytes;
-  with_format(p.dtype, p.weight_dtype, p.has_short_groups,
-              [&](auto format) { stage_bytes += WeightRing<decltype(format)>::kScaleBytes; });
+  int stage_bytes = 0;
+  with_format(p.dtype, p.weight_dtype, p.has_short_groups, [&](auto format) {
+    stage_bytes = kWarps * WeightRing<decltype(format)>::kStageBytes;
+  });
   const int64_t stages = (budget - sums_bytes - x_bytes - norm_bytes) / stage_bytes;
   if (stages < kFewestStages) return std::nullopt;
   p.stages = std::min<int>(stages, kMostStages);
@@ -228,10 +250,7 @@ size_t gemv_scratch_bytes(const Device& device, const Gemv& problem) {
 const char* launch_gemv(const Queue& queue, const Gemv& problem, void* scratch) {
   using namespace gemv;
   const std::optional<Params> p = plan(queue.device, problem);
-  if (!p) {
-    launch_split(queue, problem, scratch);
-    return "gemv with split-K";
-  }
+  if (!p) return launch_split(queue, problem, scratch);
   with_format(p->dtype, p->weight_dtype, p->has_short_groups, [&](auto format) {
     const Grid grid{p->first_blocks[kMaxGemvLayers], kThreads, p->shared_bytes};
     launch_overlapping<gemv_kernel<decltype(format)>>(queue, grid, *p);

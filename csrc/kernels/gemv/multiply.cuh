@@ -13,10 +13,9 @@ TK_DEVICE void multiply(float (&sums)[kStrips][kTiles][4], const uint4* vectors,
                         const Scale* scales, Input input) {
   // An mma waits some 30 cycles for the previous one on its sums, so several sums take turns.
   constexpr int kBatch = kTiles < 4 ? kTiles : 4;
-  constexpr int kSets = kStrips * kTiles == 1 && Format::kScalesSums ? 2 : 1;
 #pragma unroll
   for (int first = 0; first < kTiles; first += kBatch) {
-    float unscaled[kSets][kStrips][kBatch][4] = {};
+    float unscaled[kStrips][kBatch][4] = {};
 #pragma unroll
     for (int piece = 0; piece < Format::kPieces; ++piece) {
       uint4 weights[2 * kStrips], x[kBatch];
@@ -30,18 +29,17 @@ TK_DEVICE void multiply(float (&sums)[kStrips][kTiles][4], const uint4* vectors,
         const int half = i / (kBatch * kStrips), tile = i / kStrips % kBatch, strip = i % kStrips;
         const uint4 upper = weights[2 * strip], lower = weights[2 * strip + 1];
         mma<typename Format::Half>(
-            Format::kScalesSums ? unscaled[half % kSets][strip][tile] : sums[strip][first + tile],
+            Format::kScalesSums ? unscaled[strip][tile] : sums[strip][first + tile],
             {word_of(upper, 2 * half), word_of(lower, 2 * half), word_of(upper, 2 * half + 1),
              word_of(lower, 2 * half + 1)},
             {word_of(x[tile], 2 * half), word_of(x[tile], 2 * half + 1)});
       }
     }
 #pragma unroll
-    for (int i = 0; Format::kScalesSums && i < kSets * kStrips * kBatch * 4; ++i) {
-      const int set = i / 4 / kBatch / kStrips, strip = i / 4 / kBatch % kStrips,
-                tile = i / 4 % kBatch;
+    for (int i = 0; Format::kScalesSums && i < kStrips * kBatch * 4; ++i) {
+      const int strip = i / 4 / kBatch, tile = i / 4 % kBatch;
       sums[strip][first + tile][i % 4] +=
-          unscaled[set][strip][tile][i % 4] * __uint_as_float(scales[2 * strip + i % 4 / 2].step);
+          unscaled[strip][tile][i % 4] * __uint_as_float(scales[2 * strip + i % 4 / 2].step);
     }
   }
 }

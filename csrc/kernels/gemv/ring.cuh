@@ -10,8 +10,7 @@ namespace tk::gemv {
 // columns and the next 8, or with a gate the same 8 of both layers.
 constexpr int kStripColumns = 16;
 constexpr int kLineVectors = kCacheLineBytes / kVectorBytes;
-constexpr int kStageVectors = kStripColumns * kLineVectors;
-constexpr int kStageBytes = kWarps * kStageVectors * kVectorBytes;
+constexpr int kWeightBytes = kStripColumns * kCacheLineBytes;
 constexpr int kFewestStages = 3, kMostStages = 4;
 
 // The values of K in a vector, in a warp's stage, and in those of all warps.
@@ -31,25 +30,32 @@ struct Share {
 // The stages come in the order of the main loop: all of K for one strip, then the next strip.
 template <class Format>
 class WeightRing {
- public:
-  static constexpr int kScaleBytes = kThreads * ScaleRing<Format>::kLaneBytes;
+  using Scales = ScaleRing<Format, 4 * kWarpThreads>;
 
-  // `memory` has the weights of all stages, and then their scales.
+ public:
+  // A warp's: its weights, and then their scales.
+  static constexpr int kStageBytes = kWeightBytes + Scales::kStageBytes;
+
   TK_DEVICE WeightRing(const Share& share, int k, int stages, char* memory)
       : share_(share), k_(k), stages_(stages), column_(share.first) {
-    const int warp = threadIdx.x / kWarpThreads, lane = threadIdx.x % kWarpThreads;
-    uint4* own = reinterpret_cast<uint4*>(memory) + warp * stages * kStageVectors;
+    const uint32_t own = shared_address(memory) + warp() * stages * kStageBytes;
     // Odd rows swap the halves of their line, against bank conflicts.
     const auto at = [&](int row, int vector) {
-      return own + row * kLineVectors + (vector ^ row % 2 * 4);
+      return own + row * kCacheLineBytes + (vector ^ row % 2 * 4) * kVectorBytes;
     };
-    row_ = lane / kLineVectors;
-    own_depth_ = warp * kWarpDepth<Format> + lane % kLineVectors * kVectorDepth<Format>;
-    target_ = shared_address(at(row_, lane % kLineVectors));
-    for (int half = 0; half < 2; ++half) fragments_[half] = at(lane / 4, half * 4 + lane % 4);
-    own_scales_ = memory + stages * kStageBytes + threadIdx.x * 4;
+    target_ = at(lane() / kLineVectors, lane() % kLineVectors);
+    for (int half = 0; half < 2; ++half) fragments_[half] = at(lane() / 4, half * 4 + lane() % 4);
+    own_scales_ = own + kWeightBytes + lane() * 4;
     // A weight is read once, and must not push the activations or the cache out of L2.
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy_));
+    const uint32_t column = column_ + lane() / kLineVectors;
+    columns_left_ = share.end - column;
+    for (int half = 0; half < 2; ++half) {
+      const Weight& weight = half ? share.lower : share.upper;
+      sources_[half] = weight.values + 2 * uint32_t(own_depth()) / Format::kPieces +
+                       uint64_t{column + column_offset(2 * half)} * weight.row_bytes;
+    }
+    aim_scales();
 #pragma unroll 1
     for (int i = 0; i < stages; ++i) refill();
   }
@@ -61,66 +67,79 @@ class WeightRing {
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      vectors[i] = fragments_[i / 2][stage_ * kStageVectors + i % 2 * kStageVectors / 2];
+      vectors[i] = read_shared<uint4>(fragments_[i / 2] + offset_ + i % 2 * kWeightBytes / 2);
     }
-    scales_.template read<4 * kThreads>(own_scales_ + stage_ * kScaleBytes, stages_ - 1, places(),
-                                        scales);
+    scales_.read(own_scales_ + offset_, stages_ - 1, scales);
     __syncwarp();
   }
 
   // Replaces that stage. What lies past the block's columns, or past K, is zero.
   TK_DEVICE void refill() {
     if (column_ < share_.end) {
-      const int depth = depth_ + own_depth_, end = depth < k_ ? share_.end : 0;
+      const int left = depth_ + own_depth() < k_ ? columns_left_ : 0;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const Weight& weight = i < 2 ? share_.upper : share_.lower;
-        const uint32_t column = column_ + row_ + i % 2 * 4 + (i < 2 ? 0 : share_.strip_columns - 8);
-        const char* source = weight.values + 2 * uint32_t(depth) / Format::kPieces +
-                             uint64_t{column} * weight.row_bytes;
         asm volatile(
             "{ .reg .pred p; setp.ge.s32 p, %2, %3;"
             "  cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, p, %4; }" ::"r"(
-                target_ + (stage_ * 4 + i) * kStageVectors * kVectorBytes / 4),
-            "l"(source), "r"(column), "r"(end), "l"(policy_)
+                target_ + offset_ + i * kWeightBytes / 4),
+            "l"(sources_[i / 2] + uint32_t(depth_) / Format::kPieces * 2 +
+                i % 2 * 4 * row_bytes(i / 2)),
+            "r"(column_offset(i)), "r"(left), "l"(policy_)
             : "memory");
       }
-      scales_.template copy<4 * kThreads>(own_scales_ + stage_ * kScaleBytes, places());
+      scales_.copy(own_scales_ + offset_, depth_, k_);
       depth_ += kBlockDepth<Format>;
       if (depth_ >= k_) {
         depth_ = 0;
         column_ += share_.strip_columns;
+        columns_left_ -= share_.strip_columns;
+        for (int half = 0; half < 2; ++half)
+          sources_[half] += uint32_t(share_.strip_columns) * row_bytes(half);
+        aim_scales();
       }
     } else {
       scales_.skip();
     }
     commit_copies();
-    stage_ = stage_ + 1 == stages_ ? 0 : stage_ + 1;
+    offset_ = offset_ == (stages_ - 1) * kStageBytes ? 0 : offset_ + kStageBytes;
   }
 
  private:
-  // Of the vectors that `take` will give for the next stage to fill.
-  TK_DEVICE auto places() const {
-    return [this](int i) {
-      const int warp = threadIdx.x / kWarpThreads, lane = threadIdx.x % kWarpThreads;
-      const int column = column_ + lane / 4 + i % 2 * (share_.strip_columns - 8);
-      const int depth =
-          depth_ + warp * kWarpDepth<Format> + (i / 2 * 4 + lane % 4) * kVectorDepth<Format>;
-      Place place{share_.upper, min(column, share_.end - 1), min(depth, k_ - 1)};
+  static TK_DEVICE int warp() { return threadIdx.x / kWarpThreads; }
+  static TK_DEVICE int lane() { return threadIdx.x % kWarpThreads; }
+  static TK_DEVICE int depth_of(int vector) {
+    return warp() * kWarpDepth<Format> + vector * kVectorDepth<Format>;
+  }
+  static TK_DEVICE int own_depth() { return depth_of(lane() % kLineVectors); }
+
+  // From the column of a lane's first copy to that of copy i.
+  TK_DEVICE int column_offset(int i) const {
+    return i % 2 * 4 + i / 2 * (share_.strip_columns - 8);
+  }
+
+  TK_DEVICE uint64_t row_bytes(int half) const {
+    return (half ? share_.lower : share_.upper).row_bytes;
+  }
+
+  // At the vectors that `take` gives.
+  TK_DEVICE void aim_scales() {
+    scales_.aim([this](int i) {
+      const int own = column_ + lane() / 4 + i % 2 * (share_.strip_columns - 8);
+      Place place{share_.upper, min(own, share_.end - 1), depth_of(i / 2 * 4 + lane() % 4)};
       if (i % 2) place.weight = share_.lower;
       return place;
-    };
+    });
   }
 
   const Share& share_;
-  int k_, stages_, column_, row_, own_depth_, depth_ = 0;
-  // 0, but not known to be uniform. With a cache hint and a uniform register in its shared address,
-  // ptxas 13.0 makes cp.async an illegal instruction.
-  int stage_ = threadIdx.y;
-  uint32_t target_;
-  const uint4* fragments_[2];
-  const char* own_scales_;
-  ScaleRing<Format> scales_;
+  int k_, stages_, column_, columns_left_, depth_ = 0;
+  // Of the stage. At first 0, but not known to be uniform: with a cache hint and a uniform register
+  // in its shared address, ptxas 13.0 makes cp.async an illegal instruction.
+  uint32_t offset_ = threadIdx.y;
+  uint32_t target_, fragments_[2], own_scales_;
+  const char* sources_[2];  // of the lane in each half of the strip
+  Scales scales_;
   uint64_t policy_;
 };
 

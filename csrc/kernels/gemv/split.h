@@ -5,8 +5,12 @@
 
 namespace tk::gemv {
 
+// Whether Hopper's kernel serves it: quantised weights, with scales in one of the usual layouts.
+bool suits_wgmma(const Device& device, const Gemv& problem);
+
 size_t split_scratch_bytes(const Device& device, const Gemv& problem);
 
-void launch_split(const Queue& queue, const Gemv& problem, void* scratch);
+// Returns the kernel's name.
+const char* launch_split(const Queue& queue, const Gemv& problem, void* scratch);
 
 }  // namespace tk::gemv

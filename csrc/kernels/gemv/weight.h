@@ -14,7 +14,7 @@ struct Weight {
   const uint8_t* zero_points;  // laid out as the scales are; if null, all are 8
   int columns;                 // none for a layer that is absent
   uint32_t row_bytes;
-  // Both arrays start on a word. The scale of (column, k) is at
+  // For `launch_gemv` both arrays are whole words. The scale of (column, k) is at
   // first_scale + (k >> depth_shift) * scale_stride + (column >> column_shift).
   uint32_t first_scale, scale_stride;
   int depth_shift, column_shift, scale_bytes;

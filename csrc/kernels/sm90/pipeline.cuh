@@ -22,15 +22,16 @@ class Pipeline {
       : barriers_(barriers), stages_(stages), peers_(peers) {}
 
   // For one thread. The peers must synchronise before the first use.
-  TK_DEVICE void initialise(int reading_warps) const {
+  TK_DEVICE void initialise(int reading_warps, int producer_arrivals = 1) const {
     for (int i = 0; i < stages_; ++i) {
-      barriers_[i].full.init(1);
+      barriers_[i].full.init(producer_arrivals);
       barriers_[i].empty.init(reading_warps * peers_);
     }
     cutlass::arch::fence_barrier_init();
   }
 
   TK_DEVICE int stage() const { return stage_; }
+  TK_DEVICE uint32_t phase() const { return phase_; }
 
   TK_DEVICE void advance() {
     if (++stage_ == stages_) {
@@ -50,6 +51,15 @@ class Pipeline {
     barriers_[stage_].empty.wait(phase_ ^ 1);
     barriers_[stage_].full.arrive_and_expect_tx(bytes);
     return reinterpret_cast<uint64_t*>(&barriers_[stage_].full);
+  }
+
+  // Producer: one more arrival.
+  TK_DEVICE void arrive() const { barriers_[stage_].full.arrive(); }
+
+  // Likewise, once this thread's cp.async copies have landed.
+  TK_DEVICE void arrive_after_copies() const {
+    cutlass::arch::cpasync_barrier_arrive_noinc(
+        reinterpret_cast<uint64_t*>(&barriers_[stage_].full));
   }
 
   // Producer: a block must outlive its peers' last signals to it.

@@ -1,4 +1,4 @@
-// A warpgroup's product of operands in shared memory, and its accumulators.
+// A warpgroup's product of operands in shared memory or registers, and its accumulators.
 #pragma once
 
 #include <cute/arch/mma_sm90.hpp>
@@ -53,8 +53,18 @@ struct Wgmma {
   // Addresses are shared-memory addresses in units of 16 bytes, as descriptors hold them.
   static TK_DEVICE void issue(float (&sums)[kColumns / 2], uint32_t left, uint32_t right, int step,
                               bool adds = true) {
-    fma(sums, descriptor<kLeftKMajor>(left, step), descriptor<kRightKMajor>(right, step), adds,
-        std::make_index_sequence<kColumns / 2>{});
+    fma<Atom>(sums, adds, std::make_index_sequence<kColumns / 2>{},
+              descriptor<kLeftKMajor>(left, step), descriptor<kRightKMajor>(right, step));
+  }
+
+  // `left` has the layout of 64 x 16 accumulators, in pairs.
+  static TK_DEVICE void issue(float (&sums)[kColumns / 2], uint4 left, uint32_t right, int step,
+                              bool adds) {
+    using Registers =
+        decltype(cute::SM90::GMMA::rs_op_selector<Value, Value, float, Shape, Major::K,
+                                                  (kRightKMajor ? Major::K : Major::MN)>());
+    fma<Registers>(sums, adds, std::make_index_sequence<kColumns / 2>{}, left.x, left.y, left.z,
+                   left.w, descriptor<kRightKMajor>(right, step));
   }
 
  private:
@@ -69,11 +79,11 @@ struct Wgmma {
     return uint64_t{kStrideOffset | kSwizzle} << 32 | low;
   }
 
-  template <size_t... kIndices>
-  static TK_DEVICE void fma(float (&sums)[kColumns / 2], uint64_t left, uint64_t right, bool adds,
-                            std::index_sequence<kIndices...>) {
+  template <class Instruction, size_t... kIndices, class... Operands>
+  static TK_DEVICE void fma(float (&sums)[kColumns / 2], bool adds,
+                            std::index_sequence<kIndices...>, Operands... operands) {
     using cute::SM90::GMMA::ScaleOut;
-    Atom::fma(left, right, sums[kIndices]..., adds ? ScaleOut::One : ScaleOut::Zero);
+    Instruction::fma(operands..., sums[kIndices]..., adds ? ScaleOut::One : ScaleOut::Zero);
   }
 };
 

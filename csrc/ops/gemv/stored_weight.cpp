@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kernels/common/error.h"
+#include "kernels/common/scalar.h"
 #include "ops/core/matrices.h"
 #include "ops/core/vectors.h"
 
@@ -19,6 +20,19 @@ bool is_contiguous_and_aligned(const Tensor& tensor) {
     stride *= tensor.shape.from_end(back);
   }
   return true;
+}
+
+// The products read scales and zero points by the word. Those that end within one are copied. No
+// kernel starts before a copy has ended, so they still count as constant.
+const char* in_whole_words(Sequence& sequence, const Tensor* array) {
+  if (array == nullptr) return nullptr;
+  const size_t bytes = row_count(array->shape) * array->shape.from_end(0) * size_of(array->dtype);
+  if (bytes % 4 == 0) return array->data;
+  char* copy = sequence.reserve(round_up(bytes, 4));
+  if constexpr (kWithCuda) {
+    sequence.launch([&](const Queue& queue) { copy_bytes(queue, copy, array->data, bytes); });
+  }
+  return copy;
 }
 
 void check_scale_shape(const StoredWeight& weight) {
@@ -126,9 +140,14 @@ Weight StoredWeight::describe() const {
 }
 
 Gemv::Layer StoredWeight::as_layer(Sequence& sequence, const Tensor* bias, int first_column) const {
-  if (!bias || bias->shape.is_empty()) return {describe(), nullptr, 0, first_column};
+  Gemv::Layer layer{describe(), nullptr, 0, first_column};
+  layer.scales = in_whole_words(sequence, scale);
+  layer.zero_points = reinterpret_cast<const uint8_t*>(in_whole_words(sequence, zero_point));
+  if (!bias || bias->shape.is_empty()) return layer;
   const Tensor rows = with_adjacent_columns(sequence, *bias);
-  return {describe(), rows.data, rows.stride_from_end(1), first_column};
+  layer.bias = rows.data;
+  layer.expert_biases = rows.stride_from_end(1);
+  return layer;
 }
 
 void StoredWeight::dequantize(Sequence& sequence, const Tensor& out) const {

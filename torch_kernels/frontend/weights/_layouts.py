@@ -76,6 +76,8 @@ class Matrix:
             if not torch.equal(ordered, plain):
                 raise ValueError(f"{self.stem} has a g_idx whose groups are not of size {size}")
             codes, order = codes[:, order], order.int()
+        if scale.nbytes == 2 and not has_nibbles:  # The kernels would copy it in every call.
+            scale = scale.expand(1, self.columns)
         values = codes[:, ::2] | codes[:, 1::2] << 4 if has_nibbles else codes
         return QuantizedWeight(values, scale, zero_point, size, order)
 

@@ -124,15 +124,7 @@ class SkinnyKernel {
       const int column = warp * kChunkRows + i % 4 / 2 * 8 + lane / 4;
       shared_sums()[row][column] = sums.values[0][i];
     }
-    // The producer warp has exited or soon will, which counts as its arrival.
-#if CUDART_VERSION >= 12080
-    // Fences for shared memory alone are half a microsecond quicker than the barrier's own.
-    asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
-    cute::cluster_arrive_relaxed();
-    cute::cluster_wait();
-#else
-    cute::cluster_sync();
-#endif
+    publish_to_cluster();
   }
 
   TK_DEVICE Values add_parts(int row, int column) const {
