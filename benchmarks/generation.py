@@ -143,8 +143,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     names = parser.parse_args(argv).models
     if not torch.cuda.is_available():
-        print("error: this benchmark needs a GPU", file=sys.stderr)
-        return 1
+        parser.error("PyTorch finds no GPU")
     rows = [row for row in ROWS if row.work.model in names]
     # Each of our models serves all its rows. The peer compiles for each batch size.
     homes = {(row.work, row.variant): (Work(row.work.model), row.variant) for row in rows}
@@ -153,15 +152,23 @@ def main(argv: Sequence[str] | None = None) -> int:
         workers = {
             home: stack.enter_context(_worker(home[1])) for home in dict.fromkeys(homes.values())
         }
+        folders = {home: stack.enter_context(tempfile.TemporaryDirectory()) for home in workers}
         first_calls = {}
         # Apart, because the peers' compilers take every core.
         for variants in (OURS, SM_80), (PEER,):
             starts = {
-                home: worker.submit(
-                    _start, *home, stack.enter_context(tempfile.TemporaryDirectory())
-                )
+                home: worker.submit(_start, *home, folders[home])
                 for home, worker in workers.items()
                 if home[1] in variants
+            }
+            first_calls |= {home: start.result() for home, start in starts.items()}
+        with contextlib.ExitStack() as again:
+            starts = {
+                (work, "ours in a second process"): again.enter_context(_worker(OURS)).submit(
+                    _start, work, OURS, folders[work, OURS]
+                )
+                for work, variant in workers
+                if variant == OURS
             }
             first_calls |= {home: start.result() for home, start in starts.items()}
         times: dict[tuple[Work, str], list[float]] = {key: [] for key in homes}

@@ -136,8 +136,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     names = parser.parse_args(argv).parts
     if not torch.cuda.is_available():
-        print("error: this benchmark needs a GPU", file=sys.stderr)
-        return 1
+        parser.error("PyTorch finds no GPU")
     print(torch.cuda.get_device_name())
     for name in names:
         parts[name]()
