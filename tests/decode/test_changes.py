@@ -62,6 +62,16 @@ def test_adapters_switch(device):
     assert paths(model) == {"our loop": 4}
 
 
+def test_a_change_to_a_nested_configuration_is_traced():
+    model = optimized(make_decoder("llama", num_hidden_layers=1))
+    model.model.own_config = transformers.PreTrainedConfig(factor=1)
+    logits_of(model)
+    model.model.own_config.factor = 2
+    logits_of(model)
+    causes = [each.cause for each in torch_kernels.explain(model).compilations]
+    assert causes == ["the first call", "a change to the model"]
+
+
 def test_a_hook_runs_at_every_step():
     stock = make_decoder("llama")
     model = optimized(stock)
@@ -149,6 +159,7 @@ def test_a_copy_generates_with_its_own_weights(duplicate):
 
 def test_del_frees_the_weights_and_the_cache_at_once(device):
     model = optimized(make_decoder("llama", device))
+    model.names = {model.lm_head.weight: "head"}
     gc.disable()
     try:
         logits_of(model)

@@ -8,6 +8,7 @@ import torch
 import torch_kernels
 from tests.support.accuracy import assert_accurate
 from tests.support.decoders import WITH_LOGITS, Forced, assert_same_logits, paths, prompts
+from tests.support.gpus import why_no_hopper
 from tests.support.quantized_models import FORMATS, quantized_decoder
 
 CASES = [("llama", form) for form in FORMATS] + [
@@ -37,6 +38,23 @@ def test_a_model_that_is_quantised_after_a_call():
         torch_kernels.quantize_weights(each, "int4", progress=False)
     assert_same_logits(model.generate(**given), plain.generate(**given))
     assert not torch.equal(expected.generate(**given).logits[0], model.generate(**given).logits[0])
+    assert paths(model) == {"our loop": 3}
+
+
+@pytest.mark.parametrize("form", ["fp8", "int4", None])
+def test_fp8_precision_serves_long_prompts_alone(form, device):
+    quantized, plain = quantized_decoder("llama", form or "fp8", device, torch.bfloat16)
+    model = torch_kernels.optimize(quantized if form else copy.deepcopy(plain), precision="fp8")
+    model.generate(**prompts(plain), max_new_tokens=1)  # or the profile would show the tracing
+    has_fp8 = device == "cpu" or not why_no_hopper()
+    for lengths, products in ((8,) * 32, 0), ((8,) * 33, 15 * has_fp8):
+        given = prompts(plain, lengths) | WITH_LOGITS | {"max_new_tokens": 2}
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            found = model.generate(**given).logits[0]
+        outer = (event for event in profile.events() if event.cpu_parent is None)
+        assert sum(event.name == "Kernels::scaled_gemm" for event in outer) == products
+        expected = plain.generate(**given).logits[0]
+        assert (found - expected).norm() < 0.2 * expected.norm()
     assert paths(model) == {"our loop": 3}
 
 

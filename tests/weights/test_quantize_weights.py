@@ -4,17 +4,15 @@ import copy
 import io
 import weakref
 
-import peft
 import pytest
 import torch
 import transformers
 from torch import nn
 
 import torch_kernels
-from tests.support.decoders import make_decoder, prompts
+from tests.support.decoders import make_decoder
 from tests.support.gpus import why_no_hopper
-from tests.support.optimize_models import stock_and_optimized
-from tests.support.quantized_models import FORMATS, quantized_decoder, quantized_keys
+from tests.support.quantized_models import FORMATS, quantized_keys
 from torch_kernels.nn import QuantizedLinear
 from torch_kernels.rewrite._backend import Backend
 from torch_kernels.rewrite._target import Target
@@ -139,43 +137,16 @@ def test_code_that_reads_the_weights_itself():
         torch.relu_(model.linear1.weight)
 
 
-@pytest.mark.parametrize("family", ["llama", "mixtral"])
-def test_lora_trains_over_frozen_weights(family, device):
-    gradients = []
-    for base in quantized_decoder(family, "int4", device):
-        torch.manual_seed(1)
-        config = peft.LoraConfig(target_modules=["q_proj", "o_proj"], init_lora_weights=False)
-        model = peft.get_peft_model(base, config)
-        given = prompts(base, (7, 7))
-        model(**given, labels=given["input_ids"]).loss.backward()
-        gradients.append([each.grad for each in model.parameters() if each.requires_grad])
-    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
-
-
-def test_merging_an_adapter_is_refused():
-    model, _ = quantized_decoder("llama", "int8")
-    with pytest.raises(TypeError, match="Merge adapters into the original model"):
-        peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear")).merge_and_unload()
-
-
-def test_trainer_on_an_optimised_model(tmp_path):
-    model, _ = quantized_decoder("llama", "int4", changes={"num_hidden_layers": 1})
-    model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
-    _, model, backend = stock_and_optimized(model, fused_loss=True)
-    options = {"max_steps": 4, "learning_rate": 1e-2, "logging_steps": 1, "save_steps": 4}
-    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to=[], **options)
-    data = [{"input_ids": [*range(2, 10)], "labels": [*range(2, 10)]}] * 8
-    trainer = transformers.Trainer(model, arguments, train_dataset=data)
-    with torch.profiler.profile() as profile:
-        trainer.train()
-    assert "Kernels::quantized_linear" in {event.name for event in profile.events()}
-    assert len(backend.graphs) == 1
-    assert trainer.state.log_history[3]["loss"] < trainer.state.log_history[0]["loss"]
-    assert (tmp_path / "checkpoint-4" / "adapter_model.safetensors").exists()
-
-
-@pytest.mark.parametrize(("rows", "on_fp8_cores"), [(64, False), (65, True)])
-def test_fp8_precision_multiplies_the_stored_weights(rows, on_fp8_cores, device):
+@pytest.mark.parametrize(
+    ("form", "rows", "ops"),
+    [
+        ("fp8", 64, {"quantized_linear"}),
+        ("fp8", 65, {"quantize", "scaled_gemm"}),
+        ("int4", 256, {"quantized_linear"}),
+        ("int4", 257, {"dequantize", "quantize", "scaled_gemm"}),
+    ],
+)
+def test_fp8_precision_multiplies_the_stored_weights(form, rows, ops, device):
     if device == "cuda" and why_no_hopper():
         pytest.skip(why_no_hopper())
     model = nn.Sequential(nn.Linear(64, 48), nn.ReLU()).to(device, torch.bfloat16)
@@ -183,8 +154,33 @@ def test_fp8_precision_multiplies_the_stored_weights(rows, on_fp8_cores, device)
     backend = Backend(Target.DEVICE, "eager", precision="fp8")
     torch.compiler.reset()
     with torch.no_grad():
-        expected = quantize(model, "fp8")(x)
+        expected = quantize(model, form)(x)
         found = torch.compile(model, backend=backend, fullgraph=True, dynamic=False)(x)
-    torch.testing.assert_close(found, expected, rtol=0, atol=0.1)
-    replaced = [each.pattern for each in backend.graphs[0] if each.reason is None]
-    assert replaced == (["quantize", "scaled_gemm"] if on_fp8_cores else ["quantized_linear"])
+    torch.testing.assert_close(found, expected, rtol=0, atol=0.1 if form == "fp8" else 0.15)
+    assert {each.pattern for each in backend.graphs[0] if each.reason is None} == ops
+
+
+def test_fp8_precision_converts_a_weight_only_for_many_rows_of_a_dynamic_batch():
+    model, backend = quantize(nn.Linear(64, 48)), Backend(Target.DEVICE, "eager", precision="fp8")
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=True)
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        for rows in 2, 300, 3, 400:
+            x = torch.randn(rows, 64)
+            torch.testing.assert_close(compiled(x), model(x), rtol=0, atol=0.15 * (rows > 256))
+    assert len(backend.graphs) == 2
+
+
+@pytest.mark.parametrize("rows", [256, 257])
+def test_a_layer_keeps_its_own_precision(rows):
+    layer = quantize(torch_kernels.nn.Linear(64, 48, activation="relu", precision="fp8"))
+    plain = torch_kernels.nn.Linear(
+        64, 48, activation="relu", precision="fp8" if rows > 256 else None
+    )
+    plain.load_state_dict({"weight": layer.weight.dequantize(), "bias": layer.bias})
+    x = torch.randn(rows, 64)
+    with torch.no_grad():
+        torch.testing.assert_close(layer(x), plain(x))
+        torch.export.export(layer, (x,), dynamic_shapes=[{0: torch.export.Dim("rows")}])
+    layer.requires_grad_(False).weight.scale.requires_grad_()
+    assert layer(x).requires_grad

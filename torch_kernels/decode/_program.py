@@ -1,5 +1,6 @@
 """The functions that run a traced decoder: on a prompt, and a step at a time."""
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +11,8 @@ from torch.fx import Node
 
 from torch_kernels.decode._fusion import Fusion
 from torch_kernels.decode._trace import Inputs, Site, Trace, attend
+from torch_kernels.ops.fp8.linear import Precision
+from torch_kernels.ops.gemv.quantized import MOST_UNPACKED_ROWS
 from torch_kernels.rewrite._finding import Declined, Finding
 from torch_kernels.rewrite._pass import findings_of, rewrite
 from torch_kernels.rewrite._target import HALVES, Target
@@ -25,20 +28,37 @@ Function = Callable[..., Tensor]
 
 
 class Program:
-    def __init__(self, trace: Trace, sites: Sequence[Site], device: torch.device) -> None:
+    """`precision` is for long prompts alone: short ones and steps are bound by memory."""
+
+    def __init__(
+        self,
+        trace: Trace,
+        sites: Sequence[Site],
+        device: torch.device,
+        precision: Precision | None = None,
+    ) -> None:
         self.sites, self.device, self.holds_at = sites, device, trace.holds_at
-        self._module = trace.module
+        self._module = self._for_long_prompts = trace.module
+        self._of_precision: list[Finding] = []
+        if precision is not None and _has_fp8(device):
+            self._for_long_prompts = copy.deepcopy(trace.module)
+            found = rewrite(self._for_long_prompts, Target.DECODE, precision)
+            self._of_precision = [each for each in found if each.pattern == "scaled_gemm"]
         self._left = [each for each in rewrite(trace.module, Target.DECODE) if each.reason]
         _require_served(trace.module.graph, sites, device)
+        self._prompts: dict[fx.GraphModule, fx.GraphModule] = {}
         self._steps: dict[tuple[bool, bool], fx.GraphModule] = {}
 
-    @functools.cached_property
-    def prompt(self) -> Function:
-        graph, cache = self._copy()
-        for node in graph.find_nodes(op="call_function", target=attend):
-            q, k, v, bias, site = node.args
-            _replace_by_method(node, "attend_prompt", (cache, site, q, k, v, _unless_zeros(bias)))
-        return self._finished(graph).forward
+    def prompt(self, tokens: int) -> Function:
+        module = self._for_long_prompts if tokens > MOST_UNPACKED_ROWS else self._module
+        if module not in self._prompts:
+            graph, cache = _with_cache(module.graph)
+            for node in graph.find_nodes(op="call_function", target=attend):
+                q, k, v, bias, site = node.args
+                args = cache, site, q, k, v, _unless_zeros(bias)
+                _replace_by_method(node, "attend_prompt", args)
+            self._prompts[module] = _finished(module, graph)
+        return self._prompts[module].forward
 
     def step(self, batch: int) -> Function:
         return self._step(batch).forward
@@ -46,7 +66,7 @@ class Program:
     def findings(self, batch: int) -> list[Finding]:
         graph = self._step(batch).graph
         attention = [Finding("decode_attention", "", "", None)] * len(self.sites)
-        return [*findings_of(graph.nodes), *attention, *self._left]
+        return [*findings_of(graph.nodes), *attention, *self._of_precision, *self._left]
 
     @functools.cached_property
     def is_capturable(self) -> bool:
@@ -64,7 +84,7 @@ class Program:
     def _step(self, batch: int) -> fx.GraphModule:
         key = is_fused, joins_quantized = self._fuses_products(batch), batch <= _MOST_QUANTIZED_ROWS
         if key not in self._steps:
-            graph, cache = self._copy()
+            graph, cache = _with_cache(self._module.graph)
             fusion = Fusion(graph, _inputs_of(graph)[0])
             for node in graph.find_nodes(op="call_function", target=attend):
                 q, _, _, bias, site = node.args
@@ -75,7 +95,7 @@ class Program:
                 fusion.products()
             if joins_quantized:
                 fusion.quantized_products()
-            self._steps[key] = self._finished(graph)
+            self._steps[key] = _finished(self._module, graph)
         return self._steps[key]
 
     def _fuses_products(self, batch: int) -> bool:
@@ -86,20 +106,28 @@ class Program:
         limit = _MOST_FUSED_ROWS_ON_HOPPER if has_hopper else _MOST_FUSED_ROWS
         return element in HALVES and batch <= limit
 
-    def _copy(self) -> tuple[fx.Graph, Node]:
-        graph = fx.Graph()
-        cache = graph.placeholder("cache")
-        graph.output(graph.graph_copy(self._module.graph, {}))
-        return graph, cache
 
-    def _finished(self, graph: fx.Graph) -> fx.GraphModule:
-        for node in reversed(graph.nodes):
-            # The strides are no longer those that were traced.
-            if node.target is aten.view.default:
-                node.target = aten.reshape.default
-            if not node.users and (is_pure(node) or node.target is ours.decode_linear.default):
-                graph.erase_node(node)
-        return fx.GraphModule(self._module, graph)
+def _has_fp8(device: torch.device) -> bool:
+    reason = Target.DEVICE.why_unserved("scaled_gemm", torch.float8_e4m3fn, device)
+    return device.type == "cpu" or reason is None
+
+
+def _finished(module: fx.GraphModule, graph: fx.Graph) -> fx.GraphModule:
+    for node in reversed(graph.nodes):
+        # The strides are no longer those that were traced.
+        if node.target is aten.view.default:
+            node.target = aten.reshape.default
+        if not node.users and (is_pure(node) or node.target is ours.decode_linear.default):
+            graph.erase_node(node)
+    return fx.GraphModule(module, graph)
+
+
+def _with_cache(original: fx.Graph) -> tuple[fx.Graph, Node]:
+    """A copy, and its new first input."""
+    graph = fx.Graph()
+    cache = graph.placeholder("cache")
+    graph.output(graph.graph_copy(original, {}))
+    return graph, cache
 
 
 def _require_served(graph: fx.Graph, sites: Sequence[Site], device: torch.device) -> None:

@@ -78,7 +78,7 @@ class Session:
         source = tokens if prompt.source is None else prompt.source
         inputs = Inputs(tokens, positions, offset, offset.expand(prompt.length), source)
         with below_autograd():
-            return program.prompt(self.cache, *weights, *inputs)
+            return program.prompt(tokens.numel())(self.cache, *weights, *inputs)
 
     def step(self, tokens: Tensor) -> Tensor:
         """The next step overwrites the logits."""

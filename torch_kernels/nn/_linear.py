@@ -57,7 +57,7 @@ class Linear(torch.nn.Linear):
         weight, bias = self.weight, self.bias
         if is_packed(weight):
             return epilogue(F.linear(input, weight, bias), self.activation, residual)
-        if self.precision == "fp8" and not _is_for_gradients(input, weight, bias, residual):
+        if self.precision == "fp8" and not is_for_gradients(input, weight, bias, residual):
             code = activation_code("Linear", self.activation)
             return fp8_linear(input, weight, bias, residual, code)
         return linear(input, weight, bias, activation=self.activation, residual=residual)
@@ -68,7 +68,7 @@ class Linear(torch.nn.Linear):
         return super().extra_repr() + fused + precision
 
 
-def _is_for_gradients(*tensors: Tensor | None) -> bool:
+def is_for_gradients(*tensors: Tensor | None) -> bool:
     # `is_differentiating`, in a form that Dynamo can trace.
     is_trained = any(tensor is not None and tensor.requires_grad for tensor in tensors)
     if (is_trained and torch.is_grad_enabled()) or is_transformed():

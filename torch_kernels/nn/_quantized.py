@@ -5,11 +5,14 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_kernels._torch_compat import tree_map_only
-from torch_kernels.nn._linear import Linear
+from torch_kernels.nn._linear import Linear, is_for_gradients
+from torch_kernels.ops.activation import activation_code
+from torch_kernels.ops.fp8.linear import fp8_linear
 from torch_kernels.ops.gemv.dequantize import GROUP_SIZE, dequantize
-from torch_kernels.ops.gemv.quantized import quantized_linear
+from torch_kernels.ops.gemv.quantized import MOST_UNPACKED_ROWS, quantized_linear
 
 _IS_READ_ONLY = "a quantised weight cannot be changed. Merge adapters into the original model"
 
@@ -110,6 +113,13 @@ class QuantizedLinear(Linear):
     activation = None
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        if (
+            self.precision == "fp8"
+            and statically_known_true(input.numel() > MOST_UNPACKED_ROWS * self.in_features)
+            and not is_for_gradients(input, self.weight.scale, self.bias, residual)
+        ):
+            code = activation_code("Linear", self.activation)
+            return fp8_linear(input, self.weight.dequantize(), self.bias, residual, code)
         options = {"bias": self.bias, "activation": self.activation, "residual": residual}
         return self.weight.linear(input, **options)
 

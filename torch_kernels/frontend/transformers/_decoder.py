@@ -14,6 +14,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from torch_kernels.decode._program import Program
 from torch_kernels.decode._trace import Inputs, Site, attend, stand_in, trace
 from torch_kernels.frontend.transformers._weights import require_plain, twin_of
+from torch_kernels.ops.fp8.linear import Precision
 from torch_kernels.rewrite._finding import Declined
 
 _NAME = "torch_kernels_trace"
@@ -34,13 +35,17 @@ class Signature(NamedTuple):
 
 
 def program_for(
-    model: Any, weights: Sequence[Tensor], signature: Signature, source: Tensor | None
+    model: Any,
+    weights: Sequence[Tensor],
+    signature: Signature,
+    source: Tensor | None,
+    precision: Precision | None,
 ) -> Program:
     require_plain(model, weights)
     recorder = _Recorder(ignores_softcap=model.config._attn_implementation == "sdpa")
 
     def decoder(fakes: Sequence[Tensor], inputs: Inputs) -> Tensor:
-        twin = twin_of(model, zip(weights, fakes, strict=True), transformers.PreTrainedConfig)
+        twin = twin_of(model, zip(weights, fakes, strict=True))
         return recorder.run(twin, inputs, signature)
 
     with _lock:
@@ -49,7 +54,7 @@ def program_for(
         traced = trace(decoder, weights, source, model.device)
         for mask in recorder.used_masks:
             _require_usual(mask)
-        return Program(traced, recorder.sites, model.device)
+        return Program(traced, recorder.sites, model.device, precision)
 
 
 class _Mask(NamedTuple):

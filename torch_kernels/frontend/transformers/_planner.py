@@ -116,8 +116,6 @@ class Planner:
         device = sequences.device
         if device != model.device or device.type not in ("cpu", "cuda"):
             raise Declined("its tokens and its weights are not on the CPU, or on one CUDA device")
-        if self._compilation.backend.precision is not None:
-            raise Declined("it was optimised with precision")
         if torch.is_autocast_enabled(device.type):
             raise Declined("it runs under autocast")
         if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
@@ -136,7 +134,8 @@ class Planner:
         self, model: Any, weights: list[Tensor], signature: Signature, prompt: Prompt
     ) -> Program | str:
         try:
-            program = program_for(model, weights, signature, prompt.source)
+            precision = self._compilation.backend.precision
+            program = program_for(model, weights, signature, prompt.source, precision)
             findings = program.findings(len(prompt.tokens))
         except Declined as refusal:
             return refusal.reason

@@ -1,21 +1,25 @@
 """What a traced model depends on, and a twin of it that tracing may change."""
 
 import copy
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 from torch_kernels.frontend.optimize._binding import InstanceMethod
 from torch_kernels.rewrite._finding import Declined
 
 _PLAIN = {bool, int, float, str, type(None)}
 _SEQUENCES = {list, tuple, set}
+_SEEN, _END = object(), object()
 _HOOKS = "_forward_hooks", "_forward_pre_hooks"
-# Attributes that a forward does not depend on.
+_MEMBERS = operator.itemgetter("_parameters", "_buffers", "_modules", *_HOOKS)
+# Attributes that a forward does not depend on, or only through its members.
 _IGNORED = {"generation_config", "_cache", "_compiled_call", "_last_compile_config"} | (
-    vars(nn.Module()).keys() - {"training", "_parameters", "_buffers", "_modules", *_HOOKS}
+    vars(nn.Module()).keys() - {"training"}
 )
 
 
@@ -30,28 +34,43 @@ class State:
     def __init__(self, model: nn.Module) -> None:
         self.weights: list[Tensor] = []
         self._places: dict[int, int] = {}
-        self.summary = self._summarise([model, vars(model.config)])
+        self.summary: list[Any] = []
+        self._add([("model", model), ("config", model.config)])
 
-    def _summarise(self, value: Any) -> Any:
-        kind, summarise = type(value), self._summarise
-        if isinstance(value, dict):
-            return [
-                (name, each if type(each) in _PLAIN else summarise(each))
-                for name, each in value.items()
-                if name not in _IGNORED and not (isinstance(each, dict) and not each)
-            ]
-        if kind in _SEQUENCES:
-            return [each if type(each) in _PLAIN else summarise(each) for each in value]
-        if not isinstance(value, (nn.Module, Tensor)):
-            return None if isinstance(value, InstanceMethod) else id(value)
-        if id(value) in self._places:
-            return self._places[id(value)]
-        self._places[id(value)] = len(self._places)
-        if isinstance(value, nn.Module):
-            return kind, kind.forward, summarise(vars(value))
-        self.weights.append(value)
-        strides = value.layout == torch.strided and value.stride()
-        return kind, value.dtype, value.device, value.shape, strides
+    def _add(self, items: Iterable[tuple[Any, Any]]) -> None:
+        """Flat, because this is several milliseconds of every call for a large model."""
+        summary, places = self.summary, self._places
+        for name, value in items:
+            kind = type(value)
+            if kind in _PLAIN:
+                summary += name, value
+            elif id(value) in places:
+                summary += name, _SEEN, places[id(value)]
+            elif isinstance(value, nn.Module):
+                places[id(value)], own = len(places), vars(value)
+                summary += name, kind, kind.forward
+                attributes = [(key, own[key]) for key in sorted(own.keys() - _IGNORED)]
+                for members in filter(None, _MEMBERS(own)):
+                    attributes += members.items()
+                self._add(attributes)
+            elif isinstance(value, Tensor):
+                places[id(value)] = len(places)
+                self.weights.append(value)
+                strides = value.layout is torch.strided and value.stride()
+                summary += name, kind, value.dtype, value.device, value.shape, strides
+            elif isinstance(value, PreTrainedConfig):
+                places[id(value)] = len(places)
+                summary += name, kind
+                self._add(vars(value).items())
+            elif isinstance(value, dict) or kind in _SEQUENCES:
+                summary += name, kind
+                # Keys as values too, so that none is kept alive.
+                self._add(
+                    enumerate((*value, *value.values()) if isinstance(value, dict) else value)
+                )
+            else:
+                summary += name, None if isinstance(value, InstanceMethod) else id(value)
+        summary.append(_END)
 
 
 def require_plain(model: nn.Module, weights: Sequence[Tensor]) -> None:
@@ -70,18 +89,19 @@ def require_plain(model: nn.Module, weights: Sequence[Tensor]) -> None:
             raise Declined(f"the forward of a {type(module).__name__} was replaced")
 
 
-def twin_of(model: nn.Module, weights: Iterable[tuple[Tensor, Tensor]], config_class: type) -> Any:
+def twin_of(model: nn.Module, weights: Iterable[tuple[Tensor, Tensor]]) -> Any:
     """A copy with other weights and its own configurations, and without our methods."""
     others: dict[int, Any] = {id(old): new for old, new in weights}
     modules = {module: object.__new__(type(module)) for module in model.modules()}
     others |= {id(old): new for old, new in modules.items()}
 
     def replaced(value: Any) -> Any:
-        if isinstance(value, config_class):
+        if isinstance(value, PreTrainedConfig):
             return copy.deepcopy(value, others)
         if isinstance(value, dict):
             own = copy.copy(value)
-            own.update({key: replaced(each) for key, each in value.items()})
+            own.clear()
+            own.update({replaced(key): replaced(each) for key, each in value.items()})
             return own
         if type(value) in _SEQUENCES:
             return type(value)(map(replaced, value))

@@ -18,6 +18,8 @@ from torch_kernels.ops.gemm.matmul import gemm_row
 from torch_kernels.ops.gemv.dequantize import GROUP_SIZE, cast_scale, dequantize_row
 from torch_kernels.ops.moe.grouped_gemm import grouped_row
 
+# The row's kMostUnpackedRows. Past these, a product first writes the weight out in x's dtype.
+MOST_UNPACKED_ROWS = 256
 # The positions of the op's parameters.
 _X, _SCALE, _BIAS, _RESIDUAL, _OFFSETS, _ACTIVATION = 0, 2, 5, 6, 7, 8
 _DEFAULTS = None, None, None, None, GROUP_SIZE, None, None, None, NONE

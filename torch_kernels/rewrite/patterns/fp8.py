@@ -4,11 +4,12 @@ import math
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_or_true, statically_known_true
 
 from torch_kernels.ops.activation import NONE, activate
+from torch_kernels.ops.gemv.quantized import MOST_UNPACKED_ROWS
 from torch_kernels.rewrite._finding import Declined
-from torch_kernels.rewrite._target import HALVES
+from torch_kernels.rewrite._target import HALVES, Target
 from torch_kernels.rewrite.graph._graph import Graph
 from torch_kernels.rewrite.graph._nodes import (
     arguments,
@@ -73,15 +74,13 @@ def quantised_layer(graph: Graph, node: Node) -> None:
         raise Declined("its weight is sharded")
     if layer.bias is not None and not equal(shape(layer.bias), shape(layer.weight)[:1]):
         raise Declined("its bias is not a vector")
-    if _is_head(node):
-        # Logits are small differences of large sums. In FP8 they double GPT-2's perplexity.
-        raise Declined("a language model's head is too sensitive for FP8")
-    columns, scales = (graph.call(aten.t.default, x) for x in _quantised(graph, layer.weight))
+    _require_not_head(node)
+    columns, scales = _quantised_columns(graph, layer.weight)
     graph.replace({result: _quantised_product(graph, layer, columns, scales, dtype(node))})
 
 
 def stored_layer(graph: Graph, node: Node) -> None:
-    """The same for a weight that is stored in FP8."""
+    """The same for a stored weight. Unless the product takes it as it is, it is converted."""
     if graph.precision != "fp8" or not calls(node, ours.quantized_linear):
         return
     given = arguments(node)
@@ -89,17 +88,37 @@ def stored_layer(graph: Graph, node: Node) -> None:
     if graph.mode.has_grad:
         raise Declined("FP8 is for inference: call the model under torch.no_grad()")
     _require_kernel(graph, node, is_asked=True)
-    if dtype(layer.weight) != torch.float8_e4m3fn or shape(scale)[:-1] != (1,):
-        raise Declined("its weight is not one FP8 matrix, with a scale for each output or for all")
-    if shape(scale)[1] not in (1, shape(layer.weight)[0]) or _is_head(node):
-        raise Declined("it has a scale for each block, or is a language model's head")
-    if statically_known_true(math.prod(shape(node)[:-1]) <= _MOST_ROWS_BOUND_BY_MEMORY):
-        raise Declined("with so few rows its time is that of reading the weight")
-    columns = (
-        graph.call(aten.t.default, layer.weight),
-        graph.call(aten.to.dtype, scale, torch.float),
+    if given["offsets"] is not None:
+        raise Declined("it has experts")
+    _require_not_head(node)
+    is_ready = dtype(layer.weight) == torch.float8_e4m3fn and any(
+        equal(shape(scale), (1, across)) for across in (1, shape(layer.weight)[0])
     )
-    graph.replace({node: _quantised_product(graph, layer, *columns, dtype(node))})
+    rows = math.prod(shape(node)[:-1])
+    if is_ready:
+        has_few_rows = statically_known_true(rows <= _MOST_ROWS_BOUND_BY_MEMORY)
+    elif graph.target is Target.EXPORT:
+        has_few_rows = not statically_known_true(rows > MOST_UNPACKED_ROWS)
+    else:
+        # A conversion is worth a guard. The generation loop picks its prompts itself.
+        has_few_rows = graph.target is not Target.DECODE and guard_or_true(
+            rows <= MOST_UNPACKED_ROWS
+        )
+    if has_few_rows:
+        raise Declined("with so few rows the stored weight is faster")
+    if is_ready:
+        columns = graph.call(aten.t.default, layer.weight)
+        scales = graph.call(aten.to.dtype, scale, torch.float)
+    else:
+        stored = layer.weight, scale, given["zero_point"], given["group_size"]
+        columns, scales = _quantised_columns(graph, graph.call(ours.dequantize.default, *stored))
+    graph.replace({node: _quantised_product(graph, layer, columns, scales, dtype(node))})
+
+
+def _require_not_head(node: Node) -> None:
+    # Logits are small differences of large sums. In FP8 they double GPT-2's perplexity.
+    if _is_head(node):
+        raise Declined("a language model's head is too sensitive for FP8")
 
 
 def _is_head(node: Node) -> bool:
@@ -129,6 +148,10 @@ def _quantised_product(
     if layer.activation != NONE:
         out = graph.call(activate, out, layer.activation)
     return out if layer.residual is None else graph.call(aten.add.Tensor, out, layer.residual)
+
+
+def _quantised_columns(graph: Graph, weight: Node) -> list[Node]:
+    return [graph.call(aten.t.default, each) for each in _quantised(graph, weight)]
 
 
 def _quantised(graph: Graph, node: Node) -> list[Node]:
