@@ -113,11 +113,16 @@ const Device& share_of(const Device& card, void* stream) {
   thread_local std::map<unsigned long long, const Device*> by_context;
   CUcontext context = nullptr;
   unsigned long long id = 0;
-  check(driver().get_stream_context(static_cast<CUstream>(stream), &context),
-        "finding the stream's context");
+  const auto find_context = [&] {
+    check(driver().get_stream_context(static_cast<CUstream>(stream), &context),
+          "finding the stream's context");
+  };
+  // The default stream's is the current one, for which null stands.
+  if (stream != nullptr) find_context();
   check(driver().get_context_id(context, &id), "identifying the stream's context");
   if (const auto found = by_context.find(id); found != by_context.end()) return *found->second;
 
+  find_context();
   Device share = card;
   share.sm_count = sm_count_of(context, card);
   count_clusters(share, stream);
@@ -135,6 +140,7 @@ DeviceGuard::DeviceGuard(int ordinal) {
   // A thread with no context uses device 0, so there is nothing to restore if that is ours.
   CUdevice current = 0;
   if (context != nullptr) {
+    if (gpu_count() == 1) return;
     check(driver().get_device(&current), "reading the current device");
     if (current == ordinal) return;
   }

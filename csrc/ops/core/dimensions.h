@@ -16,6 +16,8 @@ struct Dimension {
 template <size_t kTensors>
 class Dimensions {
  public:
+  Dimensions() {}  // which leaves `items_` as it is
+
   // Adds a loop around the present ones, or lengthens the outermost if it continues that one.
   void wrap(const Dimension<kTensors>& outer) {
     if (outer.size == 1) return;
@@ -28,10 +30,12 @@ class Dimensions {
 
   int count() const { return count_; }
   // Innermost first.
-  Dimension<kTensors>* begin() { return items_.data(); }
-  Dimension<kTensors>* end() { return items_.data() + count_; }
+  Dimension<kTensors>* begin() { return items_; }
+  Dimension<kTensors>* end() { return items_ + count_; }
   // Past count(), a loop of one step.
-  const Dimension<kTensors>& operator[](int index) const { return items_[index]; }
+  Dimension<kTensors> operator[](int index) const {
+    return index < count_ ? items_[index] : Dimension<kTensors>{};
+  }
 
  private:
   static bool continues(const Dimension<kTensors>& inner, const Dimension<kTensors>& outer) {
@@ -42,7 +46,9 @@ class Dimensions {
   }
 
   int count_ = 0;
-  std::array<Dimension<kTensors>, TK_MAX_RANK> items_;
+  union {
+    Dimension<kTensors> items_[TK_MAX_RANK];
+  };
 };
 
 }  // namespace tk

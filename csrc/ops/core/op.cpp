@@ -1,5 +1,7 @@
 #include "ops/core/op.h"
 
+#include <new>
+
 #include "kernels/common/error.h"
 
 namespace tk {
@@ -27,9 +29,9 @@ Arguments::Arguments(const Signature& op, const TkValue* values, int count) : op
       if (parameter.kind == TK_TENSOR) reject(parameter.name, " is null, but needs a tensor");
       continue;
     }
-    const Tensor& added =
-        tensors_[i].emplace(view_tensor(*values_[i].tensor, parameter.name, parameter.holds));
-    require_same_device(added, tensor(0));
+    new (&tensors_[i]) Tensor(view_tensor(*values_[i].tensor, parameter.name, parameter.holds));
+    has_tensor_[i] = true;
+    require_same_device(tensors_[i], tensor(0));
   }
 }
 

@@ -47,9 +47,9 @@ class Arguments {
   // For rows that share parameters, but not their positions.
   int index_of(std::string_view name) const;
 
-  const Tensor& tensor(int index) const { return *tensors_[index]; }
+  const Tensor& tensor(int index) const { return tensors_[index]; }
   const Tensor* optional_tensor(int index) const {
-    return tensors_[index] ? &*tensors_[index] : nullptr;
+    return has_tensor_[index] ? &tensors_[index] : nullptr;
   }
   double real(int index) const { return values_[index].real; }
   std::optional<double> optional_real(int index) const {
@@ -63,7 +63,11 @@ class Arguments {
  private:
   const Signature& op_;
   TkValue values_[TK_MAX_ARGUMENTS];
-  std::optional<Tensor> tensors_[TK_MAX_ARGUMENTS];
+  // Not std::optional, whose 7 KB would be cleared in every call.
+  bool has_tensor_[TK_MAX_ARGUMENTS] = {};
+  union {
+    Tensor tensors_[TK_MAX_ARGUMENTS];
+  };
 };
 
 struct Call {

@@ -37,13 +37,18 @@ std::vector<Entry>& table() {
 }
 
 const Entry* entry_of(const TkOp* handle) {
-  const std::less_equal<const TkOp*> is_at_most;
-  for (const Entry& entry : table()) {
-    if (is_at_most(&entry.handles.front(), handle) && is_at_most(handle, &entry.handles.back())) {
-      return &entry;
-    }
-  }
-  return nullptr;
+  const auto holds_it = [&](const Entry& entry) {
+    const std::less_equal<const TkOp*> is_at_most;
+    return is_at_most(&entry.handles.front(), handle) && is_at_most(handle, &entry.handles.back());
+  };
+  // A run asks for the row that its plan just did.
+  thread_local size_t last = 0;
+  const std::vector<Entry>& entries = table();
+  if (holds_it(entries[last])) return &entries[last];
+  const auto found = std::find_if(entries.begin(), entries.end(), holds_it);
+  if (found == entries.end()) return nullptr;
+  last = found - entries.begin();
+  return &*found;
 }
 
 }  // namespace
