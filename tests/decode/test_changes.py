@@ -70,6 +70,7 @@ def test_a_change_to_a_nested_configuration_is_traced():
     logits_of(model)
     causes = [each.cause for each in torch_kernels.explain(model).compilations]
     assert causes == ["the first call", "a change to the model"]
+    assert gc.isenabled()
 
 
 def test_a_hook_runs_at_every_step():

@@ -1,6 +1,7 @@
 """Decides whether our step serves a call of `generate`, and keeps what calls share."""
 
 import contextlib
+import gc
 import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -81,7 +82,8 @@ class Planner:
         with self._lock:
             program = next((found for known, found in self._programs if known == key), None)
             if program is None:
-                program = self._trace(model, weights, signature, prompt)
+                with _without_collections():
+                    program = self._trace(model, weights, signature, prompt)
                 self._programs = [(key, program), *self._programs[: _PROGRAMS_KEPT - 1]]
         if isinstance(program, str):
             raise Declined(program)
@@ -147,6 +149,16 @@ class Planner:
         cause = "a change to the model" if self._programs else "the first call"
         self._compilation.record(f"{type(model).__name__}.generate", cause, findings)
         return program
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Tracing makes many objects that last. Visiting them again and again took a fifth of it."""
+    with contextlib.ExitStack() as stack:
+        if gc.isenabled():
+            gc.disable()
+            stack.callback(gc.enable)
+        yield
 
 
 def _as_seen_by(program: Program, prompt: Prompt) -> Prompt:
