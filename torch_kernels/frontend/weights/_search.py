@@ -1,4 +1,4 @@
-"""Quantises one weight. Each group takes the range, among several, that leaves the least error."""
+"""Quantises one weight. Each 4-bit group takes the range that leaves the least error."""
 
 from collections.abc import Iterator
 from typing import Literal
@@ -13,12 +13,8 @@ Format = Literal["int4", "int8", "fp8"]
 STORED_DTYPES = {"int4": torch.uint8, "int8": torch.int8, "fp8": torch.float8_e4m3fn}
 
 _BOUNDS = {"int4": (0, 15), "int8": (-128, 127), "fp8": (-448, 448)}
-# The shares of a group's whole range that are tried. FP8's error follows no such order.
-_SHARES = {
-    "int4": [1 - step / 100 for step in range(-2, 16)],
-    "int8": [1 + step / 200 for step in range(-1, 7)],
-    "fp8": [2 ** (step / 8) for step in range(8)],
-}
+# The shares of a 4-bit group's whole range that are tried.
+_SHARES = [1 - step / 100 for step in range(-2, 16)]
 # Values at a time: on the CPU, what its caches hold.
 _CHUNK_ON_CPU, _CHUNK = 1 << 18, 1 << 25
 
@@ -72,15 +68,19 @@ def _candidates(
     groups: Tensor, form: Format, has_zero_points: bool
 ) -> Iterator[tuple[Tensor, Tensor]]:
     least, most = _BOUNDS[form]
+    if form != "int4":
+        # With 8 bits no other range was steadily better: perplexity moved either way.
+        step = groups.abs().amax(-1, keepdim=True) / ((most - least) / 2)
+        yield step, torch.zeros_like(step)
+        return
     low, high = groups.amin(-1, keepdim=True).clamp(max=0), groups.amax(-1, True).clamp(min=0)
     if not has_zero_points:
-        zero = MIDDLE if form == "int4" else 0
-        step = torch.maximum(low / (least - zero), high / (most - zero))
-        yield from ((step * share, torch.full_like(step, zero)) for share in _SHARES[form])
+        step = torch.maximum(low / (least - MIDDLE), high / (most - MIDDLE))
+        yield from ((step * share, torch.full_like(step, MIDDLE)) for share in _SHARES)
         return
     step = high / most - low / most
     middle = ((low / 2 + high / 2) / step).nan_to_num(0)
-    for share in _SHARES[form]:
+    for share in _SHARES:
         yield step * share, (most / 2 - middle / share).round().clamp(least, most)
 
 
