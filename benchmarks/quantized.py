@@ -83,7 +83,7 @@ def report_products() -> None:
                 for names in ((OURS,), peers)
             )
             cells = " / ".join(f"{each[form]:.1f}" for each in found)
-            print(rows, form, cells, *(f"{ratio:.2f}x" for ratio in ratios), sep=" | ")
+            print(rows, form, cells, *(f"{ratio:.3f}x" for ratio in ratios), sep=" | ")
 
 
 def report_generation() -> None:

@@ -50,29 +50,31 @@ def _search(
 ) -> tuple[Tensor, Tensor]:
     info = torch.finfo(dtype)
     least_scale = max(info.smallest_normal * info.eps, 1e-30)
+
+    def stored(step: Tensor) -> Tensor:
+        return (step + least_scale).to(dtype).float()  # Never 0, and subnormals round up.
+
+    largest = groups.abs().amax(-1, keepdim=True)
+    if form != "int4":
+        # With 8 bits no other range was steadily better: perplexity moved either way.
+        least, most = _BOUNDS[form]
+        return stored(largest / ((most - least) / 2)), torch.zeros_like(largest)
     # So that the squares neither vanish nor overflow.
-    unit = groups.abs().amax(-1, keepdim=True).clamp(min=least_scale)
+    unit = largest.clamp(min=least_scale)
     # The plain squared error would clip the large weights, which matter most.
     importance = (groups / unit).square_()
     importance += importance.mean(-1, keepdim=True) / 4
     best = torch.full_like(unit, torch.inf).expand(3, -1, -1, -1)
-    for step, zero_point in _candidates(groups, form, has_zero_points):
-        scale = (step + least_scale).to(dtype).float()  # Never 0, and subnormals round up.
+    for step, zero_point in _candidates(groups, has_zero_points):
+        scale = stored(step)
         decoded = _encode(groups, scale, zero_point, form).sub_(zero_point).mul_(scale)
         error = decoded.sub_(groups).div_(unit).square_().mul_(importance).sum(-1, keepdim=True)
         best = torch.stack([error, scale, zero_point]).where(error < best[0], best)
     return best[1], best[2]
 
 
-def _candidates(
-    groups: Tensor, form: Format, has_zero_points: bool
-) -> Iterator[tuple[Tensor, Tensor]]:
-    least, most = _BOUNDS[form]
-    if form != "int4":
-        # With 8 bits no other range was steadily better: perplexity moved either way.
-        step = groups.abs().amax(-1, keepdim=True) / ((most - least) / 2)
-        yield step, torch.zeros_like(step)
-        return
+def _candidates(groups: Tensor, has_zero_points: bool) -> Iterator[tuple[Tensor, Tensor]]:
+    least, most = _BOUNDS["int4"]
     low, high = groups.amin(-1, keepdim=True).clamp(max=0), groups.amax(-1, True).clamp(min=0)
     if not has_zero_points:
         step = torch.maximum(low / (least - MIDDLE), high / (most - MIDDLE))
@@ -87,4 +89,4 @@ def _candidates(
 def _encode(groups: Tensor, scale: Tensor, zero_point: Tensor, form: Format) -> Tensor:
     if form == "fp8":
         return (groups / scale).clamp_(*_BOUNDS[form]).to(STORED_DTYPES[form]).float()
-    return (groups / scale).round_().add_(zero_point).clamp_(*_BOUNDS[form])
+    return (groups * scale.reciprocal()).round_().add_(zero_point).clamp_(*_BOUNDS[form])
