@@ -33,9 +33,28 @@ def hidden_by_position(q, k, causal, lengths, left, right, lower_right):
     return hidden
 
 
-def whole_bias(q, k, mask, causal, lengths, left, right, lower_right):
+def hidden_when_packed(q, k, causal, band, offsets, key_offsets):
+    def spans(given, rows):
+        ends = given.clamp(0, rows).cummax(0).values.tolist()
+        return map(slice, ends, ends[1:])
+
+    hidden = torch.ones(1, 1, q.shape[2], k.shape[2], dtype=torch.bool, device=q.device)
+    of_keys = spans(offsets if key_offsets is None else key_offsets, k.shape[2])
+    for rows, keys in zip(spans(offsets, q.shape[2]), of_keys, strict=True):
+        hidden[:, :, rows, keys] = hidden_by_position(
+            q[:, :, rows], k[:, :, keys], causal, None, *band
+        )
+    return hidden
+
+
+def whole_bias(
+    q, k, mask, causal, lengths, left, right, lower_right, offsets=None, key_offsets=None
+):
     """All that a call adds to its scaled scores."""
-    hidden = hidden_by_position(q, k, causal, lengths, left, right, lower_right)
+    if offsets is None:
+        hidden = hidden_by_position(q, k, causal, lengths, left, right, lower_right)
+    else:
+        hidden = hidden_when_packed(q, k, causal, (left, right, lower_right), offsets, key_offsets)
     if mask is not None and mask.dtype == torch.bool:
         hidden, mask = hidden | ~mask, None
     return torch.where(hidden, -math.inf, q.new_zeros(()) if mask is None else mask)
@@ -81,11 +100,19 @@ def pytorch_masked_attention(
     left=-1,
     right=-1,
     lower_right=False,
+    offsets=None,
+    key_offsets=None,
 ):
     assert dropout_p == 0
-    if mask is None and lengths is None and left == right == -1 and not lower_right:
+    if (
+        mask is None
+        and lengths is None
+        and offsets is None
+        and left == right == -1
+        and not lower_right
+    ):
         return pytorch_attention(q, k, v, scale, causal)
-    bias = whole_bias(q, k, mask, causal, lengths, left, right, lower_right)
+    bias = whole_bias(q, k, mask, causal, lengths, left, right, lower_right, offsets, key_offsets)
     if q.is_cuda:  # No fused kernel there takes both groups and a mask.
         k, v = per_query_head(k, q), per_query_head(v, q)
     is_empty = bias.isneginf().all(-1, keepdim=True)
@@ -237,6 +264,16 @@ MASKED_SAMPLES = {
         *t(1, 67, 3, 2, 16).permute(2, 0, 3, 1, 4),
         *_options(window=(5, 2)),
     ),
+    "sequences": lambda t: (
+        *_qkv(t, 1, 4, 2, 19, 19, 16),
+        *_options(_flags(t, 19), causal=True),
+        _lengths(t, 1, 5, 5, 17),
+    ),
+    "sequences_of_other_keys": lambda t: (
+        *_qkv(t, 1, 2, 2, 9, 14, 16),
+        *_options(window=(3, 0), lower_right=True),
+        *(_lengths(t, 0, 2, 1, 7, 99), _lengths(t, 0, 6, 8, 11, 14, dtype=torch.int64)),
+    ),
     "offset": lambda t: (*ATTENTION_SAMPLES["offset"](t), _flags(t, 9, 12)[:, 1:]),
     "unaligned_head_size": lambda t: (
         *_qkv(t, 1, 2, 2, 3, 7, 13),
@@ -255,6 +292,10 @@ MULTI_HEAD_SAMPLES = {
     "packed_bounds": lambda t: (
         *(*t(3, 9, 96).chunk(3, 2), 2, 2),
         *(_bias(t, 2, 9, 9), False, None, _lengths(t, 0, 5, 99), 3, 1, True),
+    ),
+    "sequences": lambda t: (
+        *(*t(1, 19, 96).chunk(3, 2), 2, 2),
+        *(None, False, None, None, -1, -1, False, _lengths(t, 0, 5, 19)),
     ),
     "no_unit_stride": lambda t: (t(1, 32, 9).mT, t(1, 11, 32)[..., ::2], t(1, 11, 24), 2, 1),
     "unaligned_head_size": lambda t: (t(2, 3, 26), t(2, 7, 26), t(2, 7, 26), 2, 2),

@@ -486,3 +486,33 @@ def test_mixed_devices_are_an_error(name, is_trained):
     on_cpu = {"attn_mask": torch.ones(9, 11).bool(), "key_lengths": torch.tensor([1, 2])}[name]
     with pytest.raises(RuntimeError, match=f"attention.*{name}"):
         attention(q.requires_grad_(is_trained), k, v, **{name: on_cpu})
+
+
+def test_packed_sequences_in_flash_attentions_layout(device):
+    q, k, v = (torch.randn(9, heads, 16, device=device) for heads in (4, 2, 2))
+    options = {"is_causal": True, "enable_gqa": True}
+    out = attention(q, k, v, offsets=torch.tensor([0, 2, 9], device=device), **options)
+    for rows in slice(0, 2), slice(2, 9):
+        alone = F.scaled_dot_product_attention(
+            *(x[rows].transpose(0, 1) for x in (q, k, v)), **options
+        )
+        torch.testing.assert_close(out[rows], alone.transpose(0, 1))
+
+
+@pytest.mark.parametrize(
+    ("batch", "keys", "options", "message"),
+    [
+        (2, 9, {}, "a batch of 1 with offsets"),
+        (1, 7, {}, "without key_offsets"),
+        (1, 9, {"offsets": torch.zeros(0, dtype=torch.int32)}, "needs .sequences \\+ 1,."),
+        (1, 9, {"offsets": torch.tensor([0.0, 9])}, "offsets has dtype"),
+        (1, 9, {"key_offsets": torch.tensor([0, 4, 9])}, "key_offsets has shape"),
+        (1, 9, {"offsets": None, "key_offsets": torch.tensor([0, 9])}, "key_offsets needs offsets"),
+        (1, 9, {"key_lengths": torch.tensor([3])}, "cannot be given with offsets"),
+        (1, 9, {"attn_mask": torch.ones(9, 9, dtype=torch.bool)}, "attn_mask is"),
+    ],
+)
+def test_bad_packing(batch, keys, options, message):
+    q, k = torch.randn(batch, 2, 9, 16), torch.randn(batch, 2, keys, 16)
+    with pytest.raises(RuntimeError, match=message):
+        attention(q, k, k, **{"offsets": torch.tensor([0, 9])} | options)

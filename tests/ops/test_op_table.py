@@ -17,7 +17,6 @@ ALL_PARAMETERS = -1
 
 
 def with_parameters(name, count):
-    c_api.core.tk_op_with_parameters.restype = ctypes.POINTER(c_api.TkOp)
     return c_api.core.tk_op_with_parameters(c_api.core.tk_find_op(name.encode()), count)
 
 
@@ -92,5 +91,5 @@ def test_the_core_names_the_backend_and_why_not_a_better_one(name, dtype, arch, 
 )
 def test_a_row_may_refuse_a_calls_sizes(name, head_size, backend):
     q = Operand(torch.bfloat16, (2, 3, 5, head_size))
-    arguments = q, q, q, None, 0.0, True, None, False, None, -1, -1, False
+    arguments = q, q, q, None, 0.0, True, None, False, None, -1, -1, False, None, None
     assert for_call(name, arguments, HOPPER).backend == backend

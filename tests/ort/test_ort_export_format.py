@@ -130,7 +130,7 @@ def test_every_node_has_a_standard_function(path):
     }
     if not is_stored(path):
         signatures["Attention"] = layer_signature(
-            "q k v attn_mask key_lengths",
+            "q k v attn_mask key_lengths offsets key_offsets",
             "dropout_p is_causal scale enable_gqa window_left window_right lower_right",
         )
     stored = {name for name, each in node_types().items() if each.may_be_stored}
@@ -262,7 +262,7 @@ def export_multi_head_attention(path):
 def test_the_stored_multi_head_attention_has_the_ops_signature_and_runs(device):
     path = FIXTURES / "version_1_multi_head.onnx"
     stored, node_type = onnx.load(path).functions[0], node_types()["MultiHeadAttention"]
-    assert stored.input == [parameter.name for parameter in node_type.inputs]
+    assert [*stored.input, "offsets", "key_offsets"] == [each.name for each in node_type.inputs]
     assert stored.attribute == [parameter.name for parameter in node_type.attributes]
 
     pytorch = functools.partial(multi_head_calls, OPS_BY_NAME["multi_head_attention"].pytorch)

@@ -29,18 +29,20 @@ class Problem(NamedTuple):
     lengths: torch.Tensor | None = None
     window: tuple[int, int] = (-1, -1)
     lower_right: bool = False
+    offsets: torch.Tensor | None = None
+    key_offsets: torch.Tensor | None = None
 
     @property
     def options(self):
         """The arguments of `attention` after q, k and v."""
-        band = *self.window, self.lower_right
+        band = *self.window, self.lower_right, self.offsets, self.key_offsets
         return self.mask, 0.0, self.causal, self.scale, True, self.lengths, *band
 
     def but(self, **changes):
         return self._replace(**changes)
 
     def bias(self):
-        band = *self.window, self.lower_right
+        band = *self.window, self.lower_right, self.offsets, self.key_offsets
         return whole_bias(self.q, self.k, self.mask, self.causal, self.lengths, *band)
 
     def incoming_gradient(self):

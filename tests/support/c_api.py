@@ -107,7 +107,7 @@ class TkContext(ctypes.Structure):
 
 
 core = ctypes.CDLL(torch_kernels.core_library_path())
-core.tk_find_op.restype = core.tk_op_at.restype = POINTER(TkOp)
+core.tk_find_op.restype = core.tk_op_at.restype = core.tk_op_with_parameters.restype = POINTER(TkOp)
 core.tk_last_error.restype = core.tk_last_kernel.restype = c_char_p
 
 _DTYPES = {
@@ -179,6 +179,8 @@ def _describe(tensor):
 def _convert(name, args):
     op = core.tk_find_op(name.encode())
     assert op, f"the core has no op named {name}"
+    if len(args) > op.contents.parameter_count:
+        op = core.tk_op_with_parameters(op, len(args))
     parameters = op.contents.parameters[: op.contents.parameter_count]
     values = (TkValue * len(parameters))()
     for index, parameter in enumerate(parameters):

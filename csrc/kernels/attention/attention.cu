@@ -12,14 +12,24 @@ namespace {
 
 constexpr int kWarpRows = 16;
 
-HeadsMap describe(const Problem& problem, const Heads& tensor, int heads, int rows, int columns,
+// A packed tensor of `rows`, as the planes of a HeadsMap. Most start before its memory does.
+Heads in_planes(const Problem& problem, Heads tensor, int rows, size_t element_bytes) {
+  if (!problem.packing || !tensor) return tensor;
+  const uintptr_t first_row = reinterpret_cast<uintptr_t>(tensor.data);
+  tensor.data = reinterpret_cast<void*>(first_row - rows * tensor.row_stride * element_bytes);
+  tensor.batch_stride = tensor.row_stride;
+  return tensor;
+}
+
+HeadsMap describe(const Problem& problem, Heads tensor, int heads, int rows, int columns,
                   int box_rows, int box_heads = 1) {
+  tensor = in_planes(problem, tensor, rows, size_of(problem.dtype));
   HeadsMap described{{}, tensor.head_stride != 0, tensor.batch_stride != 0};
   if (!tensor) return described;
   encode_tensor_map(described.map, tensor.data, problem.dtype, columns,
                     {{rows, tensor.row_stride},
                      {heads, tensor.head_stride},
-                     {problem.batches, tensor.batch_stride}},
+                     {problem.packing ? rows + 1 : problem.batches, tensor.batch_stride}},
                     box_rows, box_heads);
   return described;
 }
@@ -27,8 +37,10 @@ HeadsMap describe(const Problem& problem, const Heads& tensor, int heads, int ro
 // What both passes keep in scratch memory, and launch first.
 class Common {
  public:
-  Common(const Problem& problem, const JobOrder& order, ScratchLayout& layout)
-      : problem_(problem),
+  Common(const Problem& problem, const JobOrder& order, int query_rows, bool is_backward,
+         ScratchLayout& layout)
+      : packed(problem, query_rows, is_backward, layout),
+        problem_(problem),
         order_(order),
         scan_(problem),
         counter_(layout.take<unsigned long long>(1)),
@@ -37,7 +49,8 @@ class Common {
   // Returns the number of blocks.
   int launch(const Queue& queue, CommonParams& params) const {
     params.problem = problem_;
-    params.states = scan_.launch(queue, states_);
+    params.states = problem_.packing ? packed.launch(queue) : scan_.launch(queue, states_);
+    if (problem_.packing) params.problem.mask.batch_stride = problem_.mask.column_stride;
     params.order = order_;
     params.group = Divisor(problem_.group());
     const int job_bits = 32 - __builtin_clz(order_.count() + queue.device.sm_count);
@@ -45,6 +58,8 @@ class Common {
     params.exponent_scale = ScaledScores::exponent_scale(problem_);
     return std::min(order_.count(), queue.device.sm_count);
   }
+
+  const PackedTiles packed;
 
  private:
   const Problem& problem_;
@@ -60,7 +75,7 @@ class Forward {
       : layout(scratch),
         problem_(problem),
         plan_(plan_forward(problem, device)),
-        common_(problem, plan_.order, layout) {
+        common_(problem, plan_.order, plan_.consumers * kStripRows, /*is_backward=*/false, layout) {
     if (plan_.consumers > 1) return;
     const size_t rows =
         size_t{1} * problem.batches * problem.heads * problem.visibility.queries * plan_.tiles;
@@ -76,6 +91,9 @@ class Forward {
     params.tiles = plan_.tiles;
     params.packed_heads = plan_.packed_heads;
     params.split_rows = split_rows_;
+    params.packed_tiles = common_.packed.queries.tiles;
+    params.statistics = in_planes(p, {p.statistics, int64_t{p.heads} * queries, queries, 1},
+                                  queries, sizeof(RowStatistics));
     params.q = describe(p, p.q, p.heads, queries, p.head_size,
                         decodes ? queries : plan_.consumers * kStripRows, plan_.packed_heads);
     params.k = describe(p, p.k, p.key_heads, keys, p.head_size, kBlockKeys);
@@ -110,11 +128,15 @@ class Forward {
 class Backward {
  public:
   Backward(const Problem& problem, const Gradients& gradients, void* scratch)
-      : layout(scratch), problem_(problem), common_(problem, plan_backward(problem), layout) {
+      : layout(scratch),
+        problem_(problem),
+        rows_(backward_tile(kernel_head_size(problem)).rows),
+        common_(problem, plan_backward(problem), rows_, /*is_backward=*/true, layout) {
     const int head_size = kernel_head_size(problem);
     params_.gradients = gradients;
-    params_.strips =
-        round_up(problem.visibility.queries, backward_tile(head_size).rows) / kStripRows;
+    params_.packed_tiles = common_.packed.keys.tiles;
+    params_.query_tiles = common_.packed.queries.tiles;
+    params_.strips = problem.tiles(problem.visibility.queries, rows_) * (rows_ / kStripRows);
     const size_t strips = size_t{1} * problem.batches * problem.heads * params_.strips;
     params_.strip_statistics = layout.take<StripStatistics>(strips);
     params_.references = layout.take<float>(strips * kStripRows);
@@ -127,10 +149,9 @@ class Backward {
   const char* launch(const Queue& queue) {
     const Problem& p = problem_;
     const Gradients& gradients = params_.gradients;
-    const int queries = p.visibility.queries, keys = p.visibility.keys,
-              rows = backward_tile(kernel_head_size(p)).rows;
-    params_.q = describe(p, p.q, p.heads, queries, p.head_size, rows);
-    params_.grad_out = describe(p, gradients.out, p.heads, queries, p.value_head_size, rows);
+    const int queries = p.visibility.queries, keys = p.visibility.keys;
+    params_.q = describe(p, p.q, p.heads, queries, p.head_size, rows_);
+    params_.grad_out = describe(p, gradients.out, p.heads, queries, p.value_head_size, rows_);
     params_.k = describe(p, p.k, p.key_heads, keys, p.head_size, kBlockKeys);
     params_.v = describe(p, p.v, p.key_heads, keys, p.value_head_size, kBlockKeys);
     params_.grad_k = describe(p, gradients.k, p.key_heads, keys, p.head_size, kWarpRows);
@@ -148,6 +169,7 @@ class Backward {
 
  private:
   const Problem& problem_;
+  int rows_;  // of a step
   Common common_;
   BackwardParams params_{};
 };

@@ -73,15 +73,15 @@ class BackwardKernel {
   }
 
  private:
-  TK_DEVICE int queries() const { return problem_.visibility.queries; }
-
-  TK_DEVICE int64_t flat_strip(int batch, int head, int row) const {
-    return (int64_t{batch} * problem_.heads + head) * params_.strips + row / kStripRows;
+  TK_DEVICE int64_t flat_strip(const Job& job, int head, int row) const {
+    const int batch = params_.packed_tiles != nullptr ? 0 : job.batch;
+    return (batch * problem_.heads + head) * params_.strips + job.first_query_tile * kStrips +
+           row / kStripRows;
   }
 
   TK_DEVICE int classify(const Job& job, int head, int first_row, int block) const {
     return params_.states.classify(job.band, job.batch, head, first_row,
-                                   min(first_row + kRows, queries()), block);
+                                   min(first_row + kRows, job.queries), block);
   }
 
   // Jobs are handed out in the order of their blocks, so those that one waits for have begun.
@@ -95,22 +95,23 @@ class BackwardKernel {
   }
 
   TK_DEVICE void send_job(const Job& job) {
-    jobs_.send(
-        job, job.is_empty ? 0 : 2 * sizeof(shared_.keys[0]), [&](int stage, uint64_t* barrier) {
-          shared_.keys[stage].load(params_.k, job.batch, job.head, job.tile * kBlockKeys, barrier);
-          shared_.values[stage].load(params_.v, job.batch, job.head, job.tile * kBlockKeys,
-                                     barrier);
-        });
+    jobs_.send(job, job.is_empty ? 0 : 2 * sizeof(shared_.keys[0]),
+               [&](int stage, uint64_t* barrier) {
+                 const Place place = job.key(job.head, job.tile * kBlockKeys);
+                 shared_.keys[stage].load(params_.k, place, barrier);
+                 shared_.values[stage].load(params_.v, place, barrier);
+               });
   }
 
-  TK_DEVICE void send_step(int batch, const Step& step) {
+  TK_DEVICE void send_step(const Job& job, const Step& step) {
     constexpr int kBytes = 2 * sizeof(shared_.queries[0]) + sizeof(shared_.statistics[0]);
     steps_.send(step, kBytes, [&](int stage, uint64_t* barrier) {
-      shared_.queries[stage].load(params_.q, batch, step.head, step.first_row, barrier);
+      const Place place = job.query(problem_.visibility, step.head, step.first_row);
+      shared_.queries[stage].load(params_.q, place, barrier);
       cute::SM90_BULK_COPY_G2S::copy(
-          params_.strip_statistics + flat_strip(batch, step.head, step.first_row), barrier,
+          params_.strip_statistics + flat_strip(job, step.head, step.first_row), barrier,
           shared_.statistics[stage], sizeof(shared_.statistics[0]));
-      shared_.grads[stage].load(params_.grad_out, batch, step.head, step.first_row, barrier);
+      shared_.grads[stage].load(params_.grad_out, place, barrier);
     });
   }
 
@@ -118,9 +119,10 @@ class BackwardKernel {
     for_each_job(params_, [&](Job job) {
       const int first_key = job.tile * kBlockKeys;
       const int last_tile =
-          min(first_key + kBlockKeys - 1 + job.band.before, queries() - 1) / kRows;
+          min(first_key + kBlockKeys - 1 + job.band.before, job.queries - 1) / kRows;
       const int first_tile = max(first_key - job.band.after, 0) / kRows;
-      const int tiles = first_key < job.band.keys ? max(last_tile - first_tile + 1, 0) : 0;
+      const int tiles =
+          first_key < job.band.keys && job.queries > 0 ? max(last_tile - first_tile + 1, 0) : 0;
       // From the last queries down: under a causal bound, jobs then read the same ones together.
       const Divisor& group = params_.group;
       const auto step_at = [&](int index) {
@@ -141,7 +143,7 @@ class BackwardKernel {
           Step step = step_at(tile.index);
           step.state = tile.state;
           if (params_.turns != nullptr) step.turn = turn_of(job, step.head, step.first_row);
-          send_step(job.batch, step);
+          send_step(job, step);
         }
         if (is_first) send_job(job);
         is_first = false;
@@ -171,15 +173,14 @@ class BackwardKernel {
         while (!(run_step(job_stage, warp, key_grads, value_grads) & kLast)) {
         }
       }
-      const JobOrder::Position position{job.batch, job.head, job.tile};
+      const Place place = job.key(job.head, job.tile * kBlockKeys + warp * kChunkRows);
       jobs_.release(job_stage);
       finish_adding();
       key_grads.for_each(
           [&](float& value, int, int) { value *= Scores::gradient_scale(problem_); });
       value_grads.for_each([](float& value, int, int) { value *= kUndoShift<Element>; });
       const auto store = [&](Sums<kHeadSize>& sums, const HeadsMap& target, uint8_t* staging) {
-        store_rows<Element>(sums, staging, target, position.batch, position.head,
-                            position.tile * kBlockKeys + warp * kChunkRows);
+        store_rows<Element>(sums, staging, target, place);
       };
       auto* staging = reinterpret_cast<uint8_t*>(shared_.staging[warp]);
       if (params_.gradients.v) store(value_grads, params_.grad_v, staging);
@@ -246,7 +247,7 @@ class BackwardKernel {
     await_products<1>(query_grads, value_grads, weights);
     if (params_.query_sums != nullptr) {
       const int64_t panels =
-          (flat_strip(job.batch, step.head, step.first_row) + strip) * (kHeadSize / kChunkColumns) +
+          (flat_strip(job, step.head, step.first_row) + strip) * (kHeadSize / kChunkColumns) +
           panel;
       start_adding(query_grads, warp, panels * kWarpsPerWarpgroup + warp % kWarpsPerWarpgroup,
                    step.turn);
@@ -274,7 +275,7 @@ class BackwardKernel {
                               Sums<kRows>& scores) const {
     if (statistics[0].has_references | statistics[kStrips - 1].has_references) {
       const float* references =
-          params_.references + flat_strip(job.batch, step.head, step.first_row) * kStripRows;
+          params_.references + flat_strip(job, step.head, step.first_row) * kStripRows;
       for_each_pair([&](int strip) { return references + strip * kStripRows; },
                     [&](int i, float2 pair) {
                       scores[i] -= pair.x;
@@ -322,11 +323,10 @@ class BackwardKernel {
                           Sums<kRows>& scores) const {
     const Mask& mask = problem_.mask;
     const int own_query = state & kRowsDiffer ? lane_index() % 4 * 2 : 0;
-    const int present = queries() - step.first_row - own_query;
+    const int present = job.queries - step.first_row - own_query;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const int key =
-          mask.column_stride == 0 ? 0 : min(key_of(job, warp, h), problem_.visibility.keys - 1);
+      const int key = mask.column_stride == 0 ? 0 : min(key_of(job, warp, h), job.band.keys - 1);
       const T* start = mask.row<T>(job.batch, step.head, step.first_row + own_query) + key;
       const auto load = [&](int row) {
         return row < present ? __ldg(start + row * mask.row_stride) : T{};

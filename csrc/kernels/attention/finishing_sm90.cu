@@ -63,14 +63,26 @@ __global__ void __launch_bounds__(kHeadSize)
 // A block of either kernel below takes one strip.
 constexpr int kThreads = 256;
 
+// For after the previous kernel, which may list the tiles.
+template <int kHeadSize>
 struct Strip {
+  static constexpr int kPerStep = backward_tile(kHeadSize).rows / kStripRows;
+
   TK_DEVICE explicit Strip(const BackwardParams& params)
       : flat_head(blockIdx.x / params.strips),
         batch(flat_head / params.problem.heads),
         head(flat_head % params.problem.heads),
-        first_row(blockIdx.x % params.strips * kStripRows) {}
+        first_row(blockIdx.x % params.strips * kStripRows),
+        end_row(params.problem.visibility.queries) {
+    if (params.query_tiles == nullptr) return;
+    const PackedTile tile = params.query_tiles[first_row / kStripRows / kPerStep];
+    first_row += tile.query_end - tile.queries - tile.first_query_tile * kPerStep * kStripRows;
+    end_row = tile.query_end;
+  }
 
-  int flat_head, batch, head, first_row;
+  TK_DEVICE bool is_unused() const { return end_row == 0; }
+
+  int flat_head, batch, head, first_row, end_row;
 };
 
 template <class Element, int kHeadSize>
@@ -79,12 +91,13 @@ __global__ void __launch_bounds__(kThreads)
   constexpr int kLanesPerRow = kThreads / kStripRows,
                 kLoads = kHeadSize / kVectorWidth / kLanesPerRow;
   const Problem& problem = params.problem;
-  const Strip strip(params);
   const int index = threadIdx.x / kLanesPerRow, lane = threadIdx.x % kLanesPerRow;
-  const int row = strip.first_row + index;
-  const bool exists = row < problem.visibility.queries;
   let_next_kernel_start();
   wait_for_previous_kernel();
+  const Strip<kHeadSize> strip(params);
+  if (strip.is_unused()) return;
+  const int row = strip.first_row + index;
+  const bool exists = row < strip.end_row;
 
   uint4 outs[kLoads] = {}, grads[kLoads] = {};
 #pragma unroll
@@ -143,7 +156,6 @@ __global__ void __launch_bounds__(kThreads)
     write_query_gradient(const __grid_constant__ BackwardParams params) {
   constexpr int kPanels = kHeadSize / 64;
   const Problem& problem = params.problem;
-  const Strip strip(params);
   const int vector = threadIdx.x % 8, quad = threadIdx.x / 8 % 8, warp = threadIdx.x / 64;
   const auto* sums = reinterpret_cast<const float4*>(
                          params.query_sums + int64_t{blockIdx.x} * (kStripRows * kHeadSize) +
@@ -151,6 +163,8 @@ __global__ void __launch_bounds__(kThreads)
                      vector * 32 + quad * 4;
   let_next_kernel_start();
   wait_for_previous_kernel();
+  const Strip<kHeadSize> strip(params);
+  if (strip.first_row >= strip.end_row) return;
   float4 held[kPanels][4];
 #pragma unroll
   for (int i = 0; i < 4 * kPanels; ++i) held[i / 4][i % 4] = sums[i / 4 * kFragmentFloats + i % 4];
@@ -159,7 +173,7 @@ __global__ void __launch_bounds__(kThreads)
     const int panel = i / 2, h = i % 2;
     const int row = strip.first_row + warp * 16 + 8 * h + quad,
               column = panel * 64 + vector * kVectorWidth;
-    if (row >= problem.visibility.queries || column >= problem.head_size) continue;
+    if (row >= strip.end_row || column >= problem.head_size) continue;
     float values[kVectorWidth];
 #pragma unroll
     for (int lane = 0; lane < 4; ++lane) {

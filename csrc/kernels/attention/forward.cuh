@@ -83,9 +83,9 @@ class ForwardKernel {
     for_each_job(params_, [&](Job job) {
       if constexpr (kDecodes) job.head *= params_.packed_heads;
       // Under a causal bound the last queries see the most keys.
-      job.tile = params_.tiles - 1 - job.tile;
+      job.tile = (kDecodes ? params_.tiles : ceil_div(job.queries, kRows)) - 1 - job.tile;
       const int first_row = kDecodes ? 0 : job.tile * kRows;
-      const int end_row = min(first_row + kRows, queries());
+      const int end_row = min(first_row + kRows, job.queries);
       int first_block = job.band.first_key(first_row) / kBlockKeys;
       int blocks = ceil_div(max(job.band.end_key(end_row - 1), 0), kBlockKeys) - first_block;
       if constexpr (kDecodes) {
@@ -102,7 +102,7 @@ class ForwardKernel {
       const int key_head = params_.group.quotient(job.head);
       const auto send = [&](const HeadsMap& source, LiveTile tile) {
         tiles_.send(tile, sizeof(KeyTile), [&](int stage, uint64_t* barrier) {
-          shared_.stages[stage].load(source, job.batch, key_head, tile.index * kBlockKeys, barrier);
+          shared_.stages[stage].load(source, job.key(key_head, tile.index * kBlockKeys), barrier);
         });
       };
       // The first keys find room before the queries do.
@@ -116,8 +116,8 @@ class ForwardKernel {
           const int rows = kDecodes ? queries() * params_.packed_heads : kRows;
           jobs_.send(job, job.is_empty ? 0 : rows * kHeadSize * sizeof(Element),
                      [&](int stage, uint64_t* barrier) {
-                       shared_.queries[stage].load(params_.q, job.batch, job.head, first_row,
-                                                   barrier);
+                       shared_.queries[stage].load(
+                           params_.q, job.query(problem_.visibility, job.head, first_row), barrier);
                      });
         }
         previous.index = tile.index;
@@ -147,26 +147,26 @@ class ForwardKernel {
       Sums<kHeadSize> out;
       out.clear();
       RunningSoftmax softmax(params_.exponent_scale);
-      const JobOrder::Position position =
+      const Place place =
           job.is_empty ? finish_with_queries(job_stage) : attend(job_stage, warp, out, softmax);
       if constexpr (kDecodes) {
-        write_split(position, warp, out, softmax);
+        write_split(place, warp, out, softmax);
       } else {
-        write_rows(position, warp, out, softmax);
+        write_rows(place, warp, out, softmax);
       }
     }
     wait_for_stores<0>();
   }
 
-  TK_DEVICE JobOrder::Position finish_with_queries(int job_stage) const {
+  // Returns where the results go. When decoding, its row is the number of the split.
+  TK_DEVICE Place finish_with_queries(int job_stage) const {
     const Job& job = jobs_.message(job_stage);
-    const JobOrder::Position position{job.batch, job.head, job.tile};
+    const Place place = job.query(problem_.visibility, job.head, job.tile * (kDecodes ? 1 : kRows));
     jobs_.release(job_stage);
-    return position;
+    return place;
   }
 
-  TK_DEVICE JobOrder::Position attend(int job_stage, int warp, Sums<kHeadSize>& out,
-                                      RunningSoftmax& softmax) {
+  TK_DEVICE Place attend(int job_stage, int warp, Sums<kHeadSize>& out, RunningSoftmax& softmax) {
     const int warpgroup = warp / kWarpsPerWarpgroup;
     const Job& job = jobs_.message(job_stage);
     const auto strip = shared_.queries[job_stage].rows_from(warpgroup * kStripRows);
@@ -214,11 +214,11 @@ class ForwardKernel {
         problem_.visibility.ends_within(job.band, first_key, kBlockKeys)) {
       shared_.stages[stage].clear_rows(job.band.keys - first_key, warpgroup);
     }
-    const JobOrder::Position position = finish_with_queries(job_stage);
+    const Place place = finish_with_queries(job_stage);
     start_accumulating(out, weights, shared_.stages[stage].columns_from(0));
     await_products<0>(out, weights);
     tiles_.release(stage);
-    return position;
+    return place;
   }
 
   // The thread's row `h` within the block's tile.
@@ -271,7 +271,7 @@ class ForwardKernel {
       return scores.for_each([&](float& score, int h, int) { score += biases[h]; });
     }
     const int own_key = tile.index * kBlockKeys + lane_index() % 4 * 2;
-    const int present = problem_.visibility.keys - own_key;
+    const int present = job.band.keys - own_key;
     // Adds one row of the mask to the rows `h` for which `applies` holds.
     const auto add_row = [&](int query, auto applies) {
       const T* row = mask.row<T>(job.batch, job.head, query) + own_key;
@@ -304,28 +304,28 @@ class ForwardKernel {
     return (int64_t{batch} * problem_.heads + head) * queries() + query;
   }
 
-  TK_DEVICE void write_rows(const JobOrder::Position& job, int warp, Sums<kHeadSize>& out,
+  TK_DEVICE void write_rows(const Place& at, int warp, Sums<kHeadSize>& out,
                             const RunningSoftmax& softmax) const {
     float factors[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const float sum = softmax.sum(h);
       factors[h] = sum == 0 ? 0 : approximate_reciprocal(sum);
-      const int query = job.tile * kRows + row_of(warp, h);
-      if (problem_.statistics != nullptr && lane_index() % 4 == 0 && query < queries()) {
-        problem_.statistics[flat_row(job.batch, job.head, query)] =
+      const int query = at.row + row_of(warp, h);
+      if (params_.statistics && lane_index() % 4 == 0 && query < queries()) {
+        *params_.statistics.row<RowStatistics>(at.plane, at.head, query) =
             sum == 0 ? RowStatistics{0, INFINITY}
                      : RowStatistics{softmax.reference(h), __log2f(sum)};
       }
     }
     out.for_each([&](float& value, int h, int) { value *= factors[h]; });
     wait_for_stores<0>();
-    store_rows<Element>(out, shared_.staging[warp], params_.out, job.batch, job.head,
-                        job.tile * kRows + warp * kChunkRows);
+    store_rows<Element>(out, shared_.staging[warp], params_.out,
+                        {at.plane, at.head, at.row + warp * kChunkRows});
   }
 
   // The packed heads follow each other, as they do among all rows.
-  TK_DEVICE void write_split(const JobOrder::Position& job, int warp, Sums<kHeadSize>& out,
+  TK_DEVICE void write_split(const Place& at, int warp, Sums<kHeadSize>& out,
                              const RunningSoftmax& softmax) const {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
@@ -333,7 +333,7 @@ class ForwardKernel {
       const int row = row_of(warp, h), column = lane_index() % 4 * 2;
       if (row >= queries() * params_.packed_heads) continue;
       auto& split = static_cast<SplitRow<kHeadSize>*>(
-          params_.split_rows)[flat_row(job.batch, job.head, row) * params_.tiles + job.tile];
+          params_.split_rows)[flat_row(at.plane, at.head, row) * params_.tiles + at.row];
 #pragma unroll
       for (int j = 0; j < kHeadSize / 8; ++j) {
         *reinterpret_cast<float2*>(split.values + 8 * j + column) = {out[4 * j + 2 * h],

@@ -160,7 +160,7 @@ __global__ void __launch_bounds__(kWarps* kLanes) scan_mask(const __grid_constan
 MaskScan::MaskScan(const Problem& problem) : problem_(problem) {
   const Mask& mask = problem.mask;
   const Visibility& visibility = problem.visibility;
-  if (!mask) return;
+  if (!mask || problem.packing) return;
   // Whether an additive mask's tile can be skipped depends on the band.
   const bool by_batch = mask.batch_stride != 0 || (mask.is_additive() && visibility.key_lengths);
   const bool by_strip = mask.row_stride != 0 || (mask.is_additive() && visibility.is_banded());

@@ -3,13 +3,14 @@
 
 #include <cuda.h>
 
+#include "kernels/attention/packing.h"
 #include "kernels/attention/scores.cuh"
-#include "kernels/attention/tile_states.h"
 #include "kernels/common/numeric.cuh"
 
 namespace tk::attention {
 
-// Over (columns, rows, heads, batch).
+// Over (columns, rows, heads, planes). A plane is a batch entry. Packed rows have a plane that ends
+// at each of them, so in that of a sequence's end TMA reads zeros past it, and writes nothing.
 struct HeadsMap {
   CUtensorMap map;
   int head_step, batch_step;  // 0 along a broadcast dimension, else 1
@@ -31,6 +32,7 @@ struct CommonParams {
   Problem problem;
   MaskStates states;
   JobOrder order;
+  const PackedTile* packed_tiles;  // those of the jobs; null unless the problem is packed
   Tickets tickets;
   Divisor group;
   float exponent_scale;  // the c of RowStatistics
@@ -46,6 +48,7 @@ struct SplitRow {
 struct ForwardParams : CommonParams {
   int tiles, packed_heads;
   void* split_rows;  // (batches, heads, queries, tiles) of SplitRow
+  Heads statistics;  // in the planes of the maps
   HeadsMap q, k, v, out;
 };
 
@@ -71,7 +74,8 @@ constexpr int kFragmentFloats = 16 * 64;
 
 struct BackwardParams : CommonParams {
   Gradients gradients;
-  int strips;  // per head, rounded up to whole steps
+  int strips;                     // per head, rounded up to whole steps
+  const PackedTile* query_tiles;  // the steps of a packed problem
   StripStatistics* strip_statistics;
   float* references;  // by strip and row
   // By (batch, head, strip, 64 columns, warp): the sums, and how many jobs have added to them.

@@ -10,9 +10,15 @@ constexpr int64_t kSectionBytes = 8 << 20;
 constexpr int kSectionJobs = 256;
 // A split of fewer blocks would spend its time starting and finishing.
 constexpr int kMinSplitBlocks = 2;
+// Packed sequences that are shorter on average leave much of a tall tile empty.
+constexpr int kLongSequence = 512;
 
 // Only under a causal bound do a head's tiles differ predictably in length.
 int64_t section_heads(const Problem& problem, int64_t bytes_per_head, int tiles) {
+  // The heads of a short sequence lie together.
+  if (problem.packing) {
+    return std::max<int64_t>(kSectionBytes * problem.packing.sequences / bytes_per_head, 1);
+  }
   if (problem.visibility.right == kUnlimited) return 1;
   const int64_t to_even_out =
       std::min<int64_t>(ceil_div(kSectionJobs, tiles), 2 * kSectionBytes / bytes_per_head);
@@ -30,7 +36,7 @@ ForwardPlan plan_decoding(const Problem& problem, const Device& device) {
   const int packed = packed_heads(problem), strips = problem.batches * (problem.heads / packed);
   const int blocks = ceil_div(problem.visibility.keys, kBlockKeys);
   // Equal jobs are best in one round. Those of unknown length need several to even out.
-  const bool is_ragged = problem.mask || problem.visibility.key_lengths != nullptr;
+  const bool is_ragged = problem.mask || problem.visibility.key_lengths;
   const int rounds = is_ragged || 4 * (device.sm_count % strips) > device.sm_count ? 4 : 1;
   const int wanted = overrides().splits ? overrides().splits : rounds * device.sm_count / strips;
   const int splits = std::clamp(wanted, 1, ceil_div(blocks, kMinSplitBlocks));
@@ -41,9 +47,11 @@ int choose_consumers(const Problem& problem, const Device& device) {
   const ForwardTile* tall = find_forward_tile(kernel_head_size(problem), 3);
   if (tall == nullptr || (problem.mask && !tall->takes_mask)) return 2;
   if (overrides().consumers > 1) return std::min(overrides().consumers, 3);
+  if (problem.visibility.queries < int64_t{kLongSequence} * problem.packing.sequences) return 2;
   // With small heads a third warpgroup hides more of the exponentials, unless its tiles fit badly.
   const auto rounds = [&](int consumers) {
-    const int64_t tiles = ceil_div(problem.visibility.queries, consumers * kStripRows);
+    const int64_t tiles = ceil_div(problem.visibility.queries, consumers * kStripRows) +
+                          problem.packing.sequences / 2;
     return ceil_div(tiles * problem.batches * problem.heads, device.sm_count);
   };
   // Under a causal bound, taller tiles also waste more along the diagonal.
@@ -71,7 +79,7 @@ JobOrder::JobOrder(int batches, int heads, int tiles, int64_t section_heads)
 
 ForwardPlan plan_forward(const Problem& problem, const Device& device) {
   const Visibility& visibility = problem.visibility;
-  if (visibility.queries <= kStripRows && overrides().consumers <= 1) {
+  if (visibility.queries <= kStripRows && !problem.packing && overrides().consumers <= 1) {
     const ForwardPlan plan = plan_decoding(problem, device);
     // Its float32 results make a trip through memory, which only many keys repay.
     const bool has_many_keys = visibility.keys > 4 * visibility.queries * plan.packed_heads;
@@ -79,7 +87,7 @@ ForwardPlan plan_forward(const Problem& problem, const Device& device) {
       return plan;
   }
   const int consumers = choose_consumers(problem, device);
-  const int tiles = ceil_div(visibility.queries, consumers * kStripRows);
+  const int tiles = problem.tiles(visibility.queries, consumers * kStripRows);
   const int64_t bytes =
       int64_t{2} * visibility.keys * (problem.head_size + problem.value_head_size);
   const int64_t section = section_heads(problem, ceil_div(bytes, problem.group()), tiles);
@@ -89,7 +97,7 @@ ForwardPlan plan_forward(const Problem& problem, const Device& device) {
 JobOrder plan_backward(const Problem& problem) {
   // q, its float32 gradient, and that of the output.
   const int64_t per_row = 6 * problem.head_size + 2 * problem.value_head_size;
-  const int tiles = ceil_div(problem.visibility.keys, kBlockKeys);
+  const int tiles = problem.tiles(problem.visibility.keys, kBlockKeys);
   const int64_t section = section_heads(problem, per_row * problem.visibility.queries, tiles);
   return {problem.batches, problem.key_heads, tiles, section};
 }

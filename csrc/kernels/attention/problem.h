@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "kernels/common/dtype.h"
 #include "kernels/common/integer.h"
 
@@ -31,7 +33,40 @@ struct Mask : Heads {
   TK_HOST_DEVICE bool is_additive() const { return data != nullptr && dtype != DType::kBool; }
 };
 
-// In one batch entry, query i sees the keys from i - before to i + after that lie below `keys`.
+// int32 or int64 values on the device.
+struct Integers {
+  const void* data = nullptr;  // null for an absent tensor
+  DType dtype = DType::kInt32;
+  int64_t stride = 0;
+
+  TK_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+
+  // The nearest value from 0 to `most`.
+  TK_HOST_DEVICE int clamped(int index, int most) const {
+    const int64_t given = dtype == DType::kInt32
+                              ? static_cast<const int32_t*>(data)[index * stride]
+                              : static_cast<const int64_t*>(data)[index * stride];
+    return given < 0 ? 0 : given < most ? static_cast<int>(given) : most;
+  }
+};
+
+// Sequences that follow each other along the rows of a batch of one. Each runs from its offset to
+// the next, and an offset counts as no less than an earlier one. A mask is boolean, and of the
+// keys.
+struct Packing {
+  Integers query_offsets, key_offsets;
+  int sequences = 0;
+
+  TK_HOST_DEVICE explicit operator bool() const { return static_cast<bool>(query_offsets); }
+
+  // Each sequence may end in a partial tile, and so may the rows before and after them all.
+  int most_tiles(int rows, int tile_rows) const {
+    return std::min(rows, rows / tile_rows + sequences + 2);
+  }
+};
+
+// In one batch entry or sequence, query i sees the keys from i - before to i + after that lie below
+// `keys`.
 struct Band {
   int keys, before, after;
 
@@ -48,32 +83,24 @@ struct Visibility {
   int left = kUnlimited, right = kUnlimited;
   // Whether the last query's position is the last key's, rather than the first's the first's.
   bool lower_right = false;
-  // One int32 or int64 per batch entry, on the device, or null. They are clamped to 0 to `keys`.
-  const void* key_lengths = nullptr;
-  DType lengths_dtype = DType::kInt32;
-  int64_t lengths_stride = 0;
+  Integers key_lengths = {};  // one per batch entry
 
   TK_HOST_DEVICE bool is_banded() const { return left != kUnlimited || right != kUnlimited; }
 
   TK_HOST_DEVICE int length(int batch) const {
-    if (key_lengths == nullptr) return keys;
-    const int64_t index = batch * lengths_stride;
-    const int64_t given = lengths_dtype == DType::kInt32
-                              ? static_cast<const int32_t*>(key_lengths)[index]
-                              : static_cast<const int64_t*>(key_lengths)[index];
-    return given < 0 ? 0 : given < keys ? static_cast<int>(given) : keys;
+    return key_lengths ? key_lengths.clamped(batch, keys) : keys;
   }
 
   // Whether a cache's unused part begins between these keys. It may hold NaNs, which a weight of
   // zero does not hide.
   TK_HOST_DEVICE bool ends_within(const Band& band, int first, int count) const {
-    return band.keys < keys && first < band.keys && band.keys < first + count;
+    return key_lengths && band.keys < keys && first < band.keys && band.keys < first + count;
   }
 
-  TK_HOST_DEVICE Band band(int batch) const { return band_of(length(batch)); }
+  TK_HOST_DEVICE Band band(int batch) const { return band_of(queries, length(batch)); }
 
-  TK_HOST_DEVICE Band band_of(int length) const {
-    const int shift = lower_right ? length - queries : 0;
+  TK_HOST_DEVICE Band band_of(int own_queries, int length) const {
+    const int shift = lower_right ? length - own_queries : 0;
     return {length, left == kUnlimited ? left : left - shift,
             right == kUnlimited ? right : right + shift};
   }
@@ -93,10 +120,16 @@ struct Problem {
   Heads q, k, v, out;
   Mask mask;
   Visibility visibility;
+  Packing packing;
   float scale;
   RowStatistics* statistics = nullptr;  // dense (batches, heads, queries); optional in the forward
 
   TK_HOST_DEVICE int group() const { return heads / key_heads; }
+
+  // Per head. Packed sequences may have fewer.
+  int tiles(int rows, int tile_rows) const {
+    return packing ? packing.most_tiles(rows, tile_rows) : ceil_div(rows, tile_rows);
+  }
 };
 
 // `out` and the statistics of the problem are inputs here. Any of q, k and v may be absent.

@@ -53,19 +53,24 @@ struct Rounded {
   }
 };
 
+// A row of a HeadsMap.
+struct Place {
+  int plane, head, row;
+};
+
 // kRows x kColumns half-precision values, as panels of 64 columns in TMA's 128-byte swizzle.
 template <int kRows, int kColumns>
 struct alignas(kSwizzlePeriodBytes) SharedTile {
   static constexpr int kPanels = kColumns / kChunkColumns, kPanelBytes = kRows * kRowBytes;
   uint8_t panels[kPanels][kPanelBytes];
 
-  TK_DEVICE void load(const HeadsMap& source, int batch, int head, int row, uint64_t* barrier) {
+  TK_DEVICE void load(const HeadsMap& source, const Place& at, uint64_t* barrier) {
     constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       cute::SM90_TMA_LOAD_4D::copy(&source.map, barrier, kHint, panels[panel],
-                                   panel * kChunkColumns, row, head * source.head_step,
-                                   batch * source.batch_step);
+                                   panel * kChunkColumns, at.row, at.head * source.head_step,
+                                   at.plane * source.batch_step);
     }
   }
 
@@ -168,8 +173,8 @@ TK_DEVICE void await_products(Done&... done) {
 
 // Stores a warp's 16 rows through `staging`, which has room for them and which TMA has done with.
 template <class Element, int kColumns>
-TK_DEVICE void store_rows(Sums<kColumns>& sums, uint8_t* staging, const HeadsMap& target, int batch,
-                          int head, int row) {
+TK_DEVICE void store_rows(Sums<kColumns>& sums, uint8_t* staging, const HeadsMap& target,
+                          const Place& at) {
   constexpr int kChunks = kColumns / kChunkColumns;
 #pragma unroll
   for (int i = 0; i < kChunks; ++i) {
@@ -181,8 +186,8 @@ TK_DEVICE void store_rows(Sums<kColumns>& sums, uint8_t* staging, const HeadsMap
   if (cute::elect_one_sync()) {
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
-      cute::SM90_TMA_STORE_4D::copy(&target.map, staging + i * kChunkBytes, i * kChunkColumns, row,
-                                    head, batch);
+      cute::SM90_TMA_STORE_4D::copy(&target.map, staging + i * kChunkBytes, i * kChunkColumns,
+                                    at.row, at.head, at.plane * target.batch_step);
     }
   }
   cute::tma_store_arrive();

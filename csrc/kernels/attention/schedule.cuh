@@ -72,13 +72,40 @@ class Cursor {
   uint32_t phase_ = 0;
 };
 
-// One tile of one head.
+// One tile of one head. Rows count from the first of its batch entry or sequence.
 struct Job {
-  int batch;  // negative when there are no more
+  int batch;  // negative when there are no more; a packed sequence's first key
   int head, tile;
   Band band;
-  bool is_empty;  // nothing is loaded for it
+  int queries;
+  int query_plane, key_plane, first_key_row;  // in the maps
+  int first_query_tile;                       // see PackedTile
+  bool is_empty;                              // nothing is loaded for it
+
+  TK_DEVICE Place query(const Visibility& all, int own_head, int row) const {
+    return {query_plane, own_head, all.queries - queries + row};
+  }
+  TK_DEVICE Place key(int own_head, int row) const {
+    return {key_plane, own_head, first_key_row + row};
+  }
 };
+
+// Its tile is negative if packed sequences have fewer than the host could tell.
+TK_DEVICE Job job_at(const CommonParams& params, int index) {
+  const auto [batch, head, tile] = params.order.position(index);
+  const Visibility& all = params.problem.visibility;
+  const auto uniform = [](int value) { return __shfl_sync(kAllLanes, value, 0); };
+  if (params.packed_tiles == nullptr) {
+    const Band band = all.band_of(all.queries, uniform(all.length(batch)));
+    return {batch, head, tile, band, all.queries, batch, batch};
+  }
+  const PackedTile own = params.packed_tiles[tile];
+  const int queries = uniform(own.queries), keys = uniform(own.keys),
+            key_end = uniform(own.key_end);
+  return {
+      key_end - keys,         head,    uniform(own.index), all.band_of(queries, keys),   queries,
+      uniform(own.query_end), key_end, all.keys - keys,    uniform(own.first_query_tile)};
+}
 
 // Calls function(job) for each of the block's jobs. For the producer warp, whose lanes never part:
 // that lets the compiler keep what they share in uniform registers.
@@ -95,10 +122,7 @@ TK_DEVICE void for_each_job(const CommonParams& params, Function&& function) {
   bool has_token = false;
   for (int index = tickets.draws_first ? -1 : static_cast<int>(blockIdx.x); index < count;) {
     if (index >= 0) {
-      const auto [batch, head, tile] = params.order.position(index);
-      const Visibility& visibility = params.problem.visibility;
-      const int length = __shfl_sync(kAllLanes, visibility.length(batch), 0);
-      function(Job{batch, head, tile, visibility.band_of(length)});
+      if (const Job job = job_at(params, index); job.tile >= 0) function(job);
     }
     if (count <= first_drawn) return;
     while (!has_token) {

@@ -17,6 +17,8 @@ enum TileState : uint8_t {
 struct MaskStates {
   uint8_t* data = nullptr;  // null without a mask
   int64_t batch_stride = 0, head_stride = 0, strip_stride = 0;
+  // Then they are one row, of the blocks of all keys, and `batch` is a sequence's first key.
+  bool is_packed = false;
 
   TK_HOST_DEVICE uint8_t* strip(int batch, int head, int index) const {
     return data + batch * batch_stride + head * head_stride + index * strip_stride;
@@ -30,6 +32,10 @@ struct MaskStates {
     const bool is_inside = first_key >= band.first_key(end - 1) && end_key <= band.end_key(first);
     int state = is_inside ? 0 : kNeedsBounds;
     if (data == nullptr) return state | kLive;
+    if (is_packed) {
+      const int last_key = (end_key < band.keys ? end_key : band.keys) - 1;
+      return state | data[(batch + first_key) / kBlockKeys] | data[(batch + last_key) / kBlockKeys];
+    }
 #ifdef __CUDA_ARCH__
 #pragma unroll 1
 #endif

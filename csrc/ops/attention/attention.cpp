@@ -56,6 +56,33 @@ void require_window(const char* name, int64_t size) {
   if (size < -1) reject(name, " is ", size, ", but needs to be at least 0, or -1 for no limit");
 }
 
+void require_packing(const Attention& call) {
+  const Tensor *offsets = call.offsets, *of_keys = call.key_offsets, *mask = call.attn_mask;
+  if (offsets == nullptr) reject("key_offsets needs offsets");
+  if (call.key_lengths) reject("key_lengths cannot be given with offsets");
+  if (offsets->rank() != 1 || offsets->shape[0] == 0) {
+    reject("offsets has shape ", offsets->shape, ", but needs (sequences + 1,)");
+  }
+  if (of_keys && !(of_keys->shape == offsets->shape)) {
+    reject("key_offsets has shape ", of_keys->shape, ", but needs offsets' ", offsets->shape);
+  }
+  const Shape &q = call.q.shape, &k = call.k.shape;
+  if (q[Attention::kBatch] != 1) reject("q has shape ", q, ", but needs a batch of 1 with offsets");
+  if (!of_keys && k[Attention::kRow] != q[Attention::kRow]) {
+    reject("k has shape ", k, ", but needs the rows of q's ", q, " without key_offsets");
+  }
+  const Shape keys{4, {1, 1, 1, k[Attention::kRow]}};
+  if (mask && (mask->dtype != DType::kBool || !mask->shape.broadcasts_to(keys))) {
+    reject("attn_mask is ", mask->dtype, " of shape ", mask->shape, ", but needs bool and ", keys,
+           " with offsets");
+  }
+}
+
+attention::Integers integers_of(const Tensor* tensor) {
+  if (tensor == nullptr) return {};
+  return {tensor->data, tensor->dtype, tensor->stride_from_end(0)};
+}
+
 bool is_kernel_head_size(int64_t head_size) {
   return head_size > 0 && head_size <= attention::kMaxHeadSize && head_size % kHeadSizeStep == 0;
 }
@@ -75,8 +102,10 @@ const char* kernel_refusal(const Attention& call) {
     return "the kernels need a mask with stride 0 or 1 along the keys";
   }
   const int64_t longest = std::max({q[Attention::kRow], v[Attention::kRow], int64_t{1}});
-  if (q[Attention::kBatch] * q[Attention::kHead] >
-      attention::kMaxStrips / ceil_div(longest, attention::kStripRows)) {
+  // Each of the packed sequences may end in a tile of two strips.
+  const int64_t strips = ceil_div(longest, attention::kStripRows) +
+                         (call.offsets ? 2 * (call.offsets->shape[0] + 1) : 0);
+  if (q[Attention::kBatch] * q[Attention::kHead] > attention::kMaxStrips / strips) {
     return "the kernels take at most 2^30 tiles of 64 rows";
   }
   return nullptr;
@@ -92,6 +121,7 @@ Shape Attention::output_shape(bool enable_gqa) const {
   if (const Shape batch{1, {q.shape[kBatch]}}; key_lengths && !(key_lengths->shape == batch)) {
     reject("key_lengths has shape ", key_lengths->shape, ", but needs ", batch, ", q's batch");
   }
+  if (offsets || key_offsets) require_packing(*this);
   require_window("window_left", window_left);
   require_window("window_right", window_right);
   shape.sizes[kColumn] = v.shape[kColumn];
@@ -105,7 +135,8 @@ Support Attention::support(const Device& device) const {
   }
   const Support best = best_of(kHopper | kCublasLt, q.dtype, device);
   const char* refusal = best.backend == kHopper ? kernel_refusal(*this) : nullptr;
-  return refusal ? Support{kCublasLt, refusal} : best;
+  const Support found = refusal ? Support{kCublasLt, refusal} : best;
+  return offsets && found.backend == kCublasLt ? Support{kNoBackend, found.reason} : found;
 }
 
 double Attention::scale() const {
@@ -122,12 +153,14 @@ attention::Visibility Attention::visibility() const {
   seen.left = reach(window_left);
   seen.right = is_causal ? 0 : reach(window_right);
   seen.lower_right = lower_right;
-  if (key_lengths) {
-    seen.key_lengths = key_lengths->data;
-    seen.lengths_dtype = key_lengths->dtype;
-    seen.lengths_stride = key_lengths->stride_from_end(0);
-  }
+  seen.key_lengths = integers_of(key_lengths);
   return seen;
+}
+
+attention::Packing Attention::packing() const {
+  if (offsets == nullptr) return {};
+  return {integers_of(offsets), integers_of(key_offsets ? key_offsets : offsets),
+          static_cast<int>(offsets->shape[0] - 1)};
 }
 
 attention::Mask Attention::mask() const {

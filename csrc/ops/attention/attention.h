@@ -11,8 +11,11 @@ namespace tk {
 // Every attention row ends in these. A new option is appended here, and is a field of Attention.
 constexpr Parameter kAttentionOptions[] = {
     optional("key_lengths", TK_OPTIONAL_TENSOR).holding(Holds::kIndices),
-    optional_integer("window_left", -1), optional_integer("window_right", -1),
-    optional("lower_right", TK_BOOL)};
+    optional_integer("window_left", -1),
+    optional_integer("window_right", -1),
+    optional("lower_right", TK_BOOL),
+    optional("offsets", TK_OPTIONAL_TENSOR).holding(Holds::kIndices).appended(),
+    optional("key_offsets", TK_OPTIONAL_TENSOR).holding(Holds::kIndices).appended()};
 
 struct Attention {
   enum Axis { kBatch, kHead, kRow, kColumn };
@@ -28,6 +31,8 @@ struct Attention {
   int64_t window_left = in.integer(in.index_of("window_left"));
   int64_t window_right = in.integer(in.index_of("window_right"));
   bool lower_right = in.integer(in.index_of("lower_right"));
+  const Tensor* offsets = in.optional_tensor(in.index_of("offsets"));
+  const Tensor* key_offsets = in.optional_tensor(in.index_of("key_offsets"));
 
   // Checks the arguments, and returns the shape of the output.
   Shape output_shape(bool enable_gqa) const;
@@ -36,9 +41,10 @@ struct Attention {
   Support support(const Device& device) const;
   double scale() const;
 
-  // These two are for a call that has a backend.
+  // These three are for a call that has a backend.
   attention::Visibility visibility() const;
   attention::Mask mask() const;
+  attention::Packing packing() const;
 
   // kCublasLt: two products around a softmax, for a chunk of the queries at a time. There
   // must be keys, and `out` must have elements and adjacent columns.

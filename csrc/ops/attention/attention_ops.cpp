@@ -92,6 +92,7 @@ attention::Problem problem_of(Sequence& sequence, const Attention& call) {
   problem.v = readable(sequence, call.v);
   problem.mask = call.mask();
   problem.visibility = call.visibility();
+  problem.packing = call.packing();
   problem.scale = static_cast<float>(call.scale());
   return problem;
 }

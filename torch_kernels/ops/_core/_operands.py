@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_kernels._torch_compat import FakeTensor, FunctionalTensor
+from torch_kernels._torch_compat import FakeTensor, FunctionalTensor, is_functorch_wrapped_tensor
 
 _TMA_ALIGNMENT = 16
 _CACHE_LINE = 128
@@ -14,6 +14,13 @@ _UNKNOWN_SIZE = 4096
 def is_real(tensor: Tensor) -> bool:
     """Whether a kernel that is given `tensor` runs now, as opposed to being traced."""
     return not isinstance(tensor, FakeTensor | FunctionalTensor)
+
+
+def can_read(tensor: Tensor) -> bool:
+    """Whether the host may wait for the tensor's values."""
+    if not is_real(tensor) or tensor.is_meta or is_functorch_wrapped_tensor(tensor):
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def typical(size: int | torch.SymInt) -> int:

@@ -1,5 +1,6 @@
 """Attention on SDPA's fused kernels, which hold no scores but have first derivatives only."""
 
+import itertools
 import math
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from torch_kernels.ops._core._operands import aligned
+from torch_kernels.ops._core._operands import aligned, can_read
 from torch_kernels.ops.attention._meaning import (
     Call,
     attend,
@@ -28,6 +29,8 @@ def attend_fused(call: Call) -> Tensor:
     """Runs `call` under PyTorch's autograd, with what SDPA cannot express turned into a mask."""
     if any(tensor.numel() == 0 for tensor in call[:3]) or _trains_only_the_bias(call):
         return attend(call)
+    if call.offsets is not None and can_read(call.offsets):
+        return _attend_apart(call, call.offsets)
 
     (q, k, v), bias = with_clean_padding(call)[:3], call.bias
     scale = float(default_scale(q)) if call.scale is None else call.scale
@@ -38,13 +41,38 @@ def attend_fused(call: Call) -> Tensor:
         q, k, v = q.float(), k.float(), v.float()
 
     fused = _without_idle_bounds(call._replace(q=q, k=k, v=v, scale=scale))
-    has_plain_bounds = fused.attn_mask is None and fused.key_lengths is None
+    has_plain_bounds = all(x is None for x in (fused.attn_mask, fused.key_lengths, fused.offsets))
     if has_plain_bounds and not fused.has_window and not _has_queries_before_the_keys(fused):
         out = _sdpa(fused)
     else:
         mask, has_keys = _one_mask(fused)
         out = torch.where(has_keys, _sdpa(Call(q, k, v, mask, call.dropout_p, False, scale)), 0)
     return laid_out(out.to(call.q.dtype), call.q)
+
+
+def _attend_apart(call: Call, offsets: Tensor) -> Tensor:
+    """One call for each of the packed sequences."""
+    keys, plain = call.k.shape[2], call._replace(offsets=None, key_offsets=None)
+    query_sizes = _sizes(offsets, call.q.shape[2])
+    key_sizes = query_sizes if call.key_offsets is None else _sizes(call.key_offsets, keys)
+    masks: list[Tensor | None] = [None] * len(key_sizes)
+    if call.attn_mask is not None:
+        masks = list(call.attn_mask.reshape(-1).expand(keys).split(key_sizes))
+    ks, vs = list(call.k.split(key_sizes, 2)), list(call.v.split(key_sizes, 2))
+    for outside in 0, -1:
+        ks[outside], vs[outside], masks[outside] = call.k[:, :, :0], call.v[:, :, :0], None
+    results = [
+        attend_fused(plain._replace(q=q, k=k, v=v, attn_mask=mask))
+        for q, k, v, mask in zip(call.q.split(query_sizes, 2), ks, vs, masks, strict=True)
+        if q.shape[2] > 0
+    ]
+    return laid_out(torch.cat(results, 2), call.q)
+
+
+def _sizes(offsets: Tensor, rows: int) -> list[int]:
+    """Of the rows before the first offset, of each sequence, and of the rows that are left."""
+    ends = itertools.accumulate([0, *offsets.clamp(max=rows).tolist(), rows], max)
+    return [end - start for start, end in itertools.pairwise(ends)]
 
 
 def _trains_only_the_bias(call: Call) -> bool:
@@ -54,7 +82,7 @@ def _trains_only_the_bias(call: Call) -> bool:
 
 
 def _without_idle_bounds(call: Call) -> Call:
-    if not call.lower_right:
+    if not call.lower_right or call.offsets is not None:
         return call
     queries, keys = call.q.shape[2], call.k.shape[2]
     if statically_known_true(queries == 1):

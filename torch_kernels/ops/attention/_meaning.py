@@ -13,6 +13,7 @@ from torch_kernels._torch_compat import without_autocast
 UNLIMITED = -1
 
 _FLOATING_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_INDEX_DTYPES = (torch.int32, torch.int64)
 _LOG2_E = math.log2(math.e)
 
 
@@ -31,6 +32,8 @@ class Call(NamedTuple):
     window_left: int = UNLIMITED
     window_right: int = UNLIMITED
     lower_right: bool = False
+    offsets: Tensor | None = None
+    key_offsets: Tensor | None = None
 
     @property
     def has_window(self) -> bool:
@@ -48,6 +51,7 @@ class Call(NamedTuple):
         return (
             self.attn_mask is not None
             or self.key_lengths is not None
+            or self.offsets is not None
             or self.has_window
             or (self.is_causal and self.lower_right)
         )
@@ -70,8 +74,8 @@ def check_attention(op_name: str, call: Call) -> None:
             reject_shape(name, tensor, "(batch, heads, seq, head_dim)")
         if tensor.dtype != q.dtype:
             reject(f"{name} has dtype {tensor.dtype}, but needs q's {q.dtype}")
-    for name, other in (("k", k), ("v", v), ("attn_mask", mask), ("key_lengths", lengths)):
-        if other is not None and other.device != q.device:
+    for name, other in call._asdict().items():
+        if isinstance(other, Tensor) and other.device != q.device:
             reject(f"{name} is on device {other.device}, but q is on {q.device}")
     if k.shape[0] != q.shape[0] or k.shape[3] != q.shape[3]:
         reject_shape("k", k, f"the batch and head size of q's {list(q.shape)}")
@@ -92,16 +96,41 @@ def check_attention(op_name: str, call: Call) -> None:
         # Not `or`, which would make a constant of a dynamic size that is traced at 1.
         if mask.dim() > 4 or not all((size == needed) | (size == 1) for size, needed in sizes):
             reject_shape("attn_mask", mask, f"to broadcast to {scores}")
-    if lengths is not None:
-        if lengths.dtype not in (torch.int32, torch.int64):
-            reject(f"key_lengths has dtype {lengths.dtype}, but needs int32 or int64")
-        if lengths.shape != q.shape[:1]:
-            reject_shape("key_lengths", lengths, f"[{q.shape[0]}]")
+    for name in ("key_lengths", "offsets", "key_offsets"):
+        if (given := getattr(call, name)) is not None and given.dtype not in _INDEX_DTYPES:
+            reject(f"{name} has dtype {given.dtype}, but needs int32 or int64")
+    if lengths is not None and lengths.shape != q.shape[:1]:
+        reject_shape("key_lengths", lengths, f"[{q.shape[0]}]")
+    if problem := _packing_problem(call):
+        reject(problem)
     if not 0 <= call.dropout_p <= 1:
         reject(f"dropout_p is {call.dropout_p}, but needs to be from 0 to 1")
     for name, reach in (("window_left", call.window_left), ("window_right", call.window_right)):
         if reach < UNLIMITED:
             reject(f"{name} is {reach}, but needs to be at least 0, or -1 for no limit")
+
+
+def _packing_problem(call: Call) -> str | None:
+    offsets, of_keys, mask = call.offsets, call.key_offsets, call.attn_mask
+    if offsets is None:
+        return None if of_keys is None else "key_offsets needs offsets"
+    q, k = list(call.q.shape), list(call.k.shape)
+    if call.key_lengths is not None:
+        return "key_lengths cannot be given with offsets"
+    if offsets.dim() != 1 or offsets.shape[0] == 0:
+        return f"offsets has shape {list(offsets.shape)}, but needs (sequences + 1,)"
+    if of_keys is not None and of_keys.shape != offsets.shape:
+        return (
+            f"key_offsets has shape {list(of_keys.shape)}, but needs offsets' {list(offsets.shape)}"
+        )
+    if q[0] != 1:
+        return f"q has shape {q}, but needs a batch of 1 with offsets"
+    if of_keys is None and k[2] != q[2]:
+        return f"k has shape {k}, but needs the rows of q's {q} without key_offsets"
+    if mask is not None and (mask.dtype != torch.bool or math.prod(mask.shape[:-1]) != 1):
+        given = f"{mask.dtype} of shape {list(mask.shape)}"
+        return f"attn_mask is {given}, but needs bool and [1, 1, 1, {k[2]}] with offsets"
+    return None
 
 
 def empty_heads(like: Tensor, head_size: int) -> Tensor:
@@ -149,9 +178,19 @@ def visible_keys(call: Call) -> Tensor | None:
             given = call.key_lengths.long()[:, None, None, None]
             conditions.append(columns < given)
             lengths = given.clamp(min=0).clamp(max=keys)
+    if call.offsets is not None:
+        own = of_keys = _sequence_numbers(call.offsets, queries)
+        if call.key_offsets is not None:
+            of_keys = _sequence_numbers(call.key_offsets, keys)
+        conditions.append((own == of_keys.T) & (own > 0) & (own < call.offsets.shape[0]))
     if is_banded:
         positions = torch.arange(queries, device=call.q.device).unsqueeze(1)
-        if call.lower_right:
+        if call.key_offsets is not None:
+            # From where a sequence's queries start to where its keys do, or else between the ends.
+            before = (own + int(call.lower_right) > x.T for x in (of_keys, own))
+            keys_before, queries_before = (x.long().sum(1, keepdim=True) for x in before)
+            positions = positions + (keys_before - queries_before)
+        elif call.lower_right:
             positions = positions + (lengths - queries)
         # No size comes near this, and a sum with it cannot overflow.
         left, right = (min(reach, 2**62) for reach in (call.window_left, call.window_right))
@@ -160,6 +199,12 @@ def visible_keys(call: Call) -> Tensor | None:
         if call.is_causal or right != UNLIMITED:
             conditions.append(columns <= (positions if call.is_causal else positions + right))
     return functools.reduce(torch.logical_and, conditions) if conditions else None
+
+
+def _sequence_numbers(offsets: Tensor, rows: int) -> Tensor:
+    """A column of how many offsets each row has passed, up to the first that it has not."""
+    is_ahead = offsets.long() > torch.arange(rows, device=offsets.device).unsqueeze(1)
+    return (is_ahead.long().cumsum(1) == 0).long().sum(1, keepdim=True)
 
 
 def with_clean_padding(call: Call) -> Call:

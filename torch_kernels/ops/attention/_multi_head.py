@@ -20,6 +20,7 @@ from torch_kernels.ops.attention._fallback import attend_fused
 from torch_kernels.ops.attention._meaning import Call, attend, check_attention
 
 _NAME = "multi_head_attention"
+_OFFSETS = 6  # Among the arguments after the mask.
 
 
 def split_call(
@@ -116,4 +117,6 @@ def _multi_head_attention_rule(
         ("batch",),
     ]
     has_whole_heads = math.gcd(heads, key_heads) % q.device_mesh.size() == 0
-    return Rule(inputs, [batch], ["batch"], unfused=by_head if has_whole_heads else None)
+    is_packed = any(offsets is not None for offsets in rest[_OFFSETS:])
+    ways = [] if is_packed else ["batch"]
+    return Rule(inputs, [batch], ways, unfused=by_head if has_whole_heads else None)

@@ -33,7 +33,7 @@ from torch_kernels.ops.attention._meaning import (
     row_statistics,
 )
 
-_TENSORS = "q", "k", "v", "attn_mask", "key_lengths"
+_TENSORS = "q", "k", "v", "attn_mask", "key_lengths", "offsets", "key_offsets"
 
 
 def why_unserved(call: Call) -> str | None:
@@ -161,8 +161,9 @@ def mapped_into_batch(op: Any) -> Callable[..., tuple[Any, Any]]:
     names = [argument.name for argument in op._schema.arguments]
 
     def rule(info: Any, dims: Sequence[int | None], *args: Any) -> tuple[Any, Any]:
-        if dict(zip(names, args, strict=False)).get("dropout_p"):
-            # The reference follows vmap's `randomness`.
+        given = dict(zip(names, args, strict=False))
+        # The reference follows vmap's `randomness`. Packed sequences have no batch to join.
+        if given.get("dropout_p") or given.get("offsets") is not None:
             return map_reference(ROWS[op], info, dims, *args)
         batches = batch_first(args[0], dims[0], info.batch_size).shape[:2]
 
@@ -221,10 +222,11 @@ def _attention_rule(*args: Any) -> Rule:
     mask = broadcast_labels(call.attn_mask, queries)
     # A shard of the queries would count its positions from 0.
     has_positions = call.is_causal or call.has_window
+    rows = ["batch", *["queries"] * (not has_positions)] if call.offsets is None else []
     return Rule(
         [queries, keys, keys, mask, (), (), (), (), ("batch",)],
         [queries, queries],
-        ways=[("heads", "key_heads"), "batch", *["queries"] * (not has_positions)],
+        ways=[("heads", "key_heads"), *rows],
         grouped=grouped,
         layouts=[call.q, None],
         random="batch" if call.dropout_p != 0 else None,

@@ -32,6 +32,8 @@ def attention(
     key_lengths: Tensor | None = None,
     window: Window | None = None,
     lower_right: bool = False,
+    offsets: Tensor | None = None,
+    key_offsets: Tensor | None = None,
 ) -> Tensor:
     """`torch.nn.functional.scaled_dot_product_attention`, without the work for masked keys.
 
@@ -52,10 +54,15 @@ def attention(
             limit. One number stands for both.
         lower_right: The last query has the position of the last key before the padding. Otherwise
             query i has position i.
+        offsets: `(sequences + 1,)` integers: where each of the packed sequences starts, and where
+            the last ends. The operands are then `(tokens, heads, head_dim)`, or have a batch of 1.
+        key_offsets: The same for the keys and values, if theirs differ.
     """
     if q.is_nested or k.is_nested or v.is_nested:
-        if key_lengths is not None or window is not None or lower_right:
-            raise ValueError("attention: nested tensors take no key_lengths, window or lower_right")
+        if lower_right or any(x is not None for x in (key_lengths, window, offsets, key_offsets)):
+            raise ValueError(
+                "attention: nested tensors take no key_lengths, window, lower_right or offsets"
+            )
         if _log.ENABLED and not torch.compiler.is_compiling():
             _log.log_call(_op, (), "PyTorch (the kernels take no nested tensors)")
         return F.scaled_dot_product_attention(
@@ -70,8 +77,12 @@ def attention(
         is_causal, lower_right = True, attn_mask.variant == CausalVariant.LOWER_RIGHT
         attn_mask = None
     options = dropout_p, is_causal, scale
-    band = *_reaches(window), lower_right
-    if not _has_the_ops_form(q.shape, k.shape, v.shape, enable_gqa):
+    band = *_reaches(window), lower_right, offsets, key_offsets
+    if offsets is not None and q.dim() == k.dim() == v.dim() == 3:
+        q, k, v = (x.transpose(0, 1).unsqueeze(0) for x in (q, k, v))
+        packed: Tensor = _op(q, k, v, attn_mask, *options, enable_gqa, key_lengths, *band)
+        return packed.squeeze(0).transpose(0, 1)
+    if offsets is None and not _has_the_ops_form(q.shape, k.shape, v.shape, enable_gqa):
         return _broadcast_and_attend(q, k, v, attn_mask, options, enable_gqa, key_lengths, band)
     out: Tensor = _op(q, k, v, attn_mask, *options, enable_gqa, key_lengths, *band)
     return out

@@ -104,7 +104,7 @@ def _fold_into_attention(node: fx.Node) -> None:
         ours.multi_head_attention.default,
         *(_rows(emit, each) for each in found),
         *(heads, key_heads, call.attn_mask, call.is_causal, call.scale),
-        *(call.key_lengths, call.window_left, call.window_right, call.lower_right),
+        *call[Call._fields.index("key_lengths") :],
     )
     _replace(node, emit(aten.transpose.int, _unflattened(emit, out, heads), 1, 2))
     _drop_merge(out)
