@@ -72,6 +72,40 @@ def test_no_counted_row_gives_pytorchs_loss_and_zero_gradients(reduction, rows, 
     assert not any(gradient.any() for gradient in gradients)
 
 
+@pytest.mark.parametrize("counted", [1, 128, 129, 400, 512, 513, 1025, 1099])
+@pytest.mark.parametrize("features", [24, 21])
+def test_any_number_of_counted_rows(counted, features, device):
+    x, weight, _, bias = head(Maker(device, torch.bfloat16), 1100, features, 67)
+    target = torch.randint(67, (1100,)).index_fill(0, torch.randperm(1100)[counted:], -100)
+    for reduction in (NO_REDUCTION, MEAN):
+        assert_trains_alike(
+            loss_op, pytorch_loss, x, weight, target.to(device), bias, -100, reduction
+        )
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.hopper)])
+def test_an_ignored_row_is_in_no_product(device):
+    x, weight, target, bias = head(Maker(device, torch.bfloat16), 700, 24, 67)
+    target[::2] = -100
+    spoilt = x.masked_fill((target == -100).unsqueeze(1), torch.nan)
+    one = [x.new_ones(())]
+    found = [
+        values_and_gradients(loss_op, (rows, weight, target, bias), one)[0] for rows in (x, spoilt)
+    ]
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+@pytest.mark.hopper
+def test_a_cuda_graph_follows_the_labels():
+    x, weight, target, _ = head(Maker("cuda", torch.bfloat16), 2048, 64, 1000)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        loss = loss_op(x, weight, target)
+    for ignored in 100, 1500:
+        target[:ignored] = -100
+        graph.replay()
+        assert torch.equal(loss, loss_op(x, weight, target))
+
+
 def test_a_sum_divided_by_a_given_token_count(device):
     def per_token(function):
         return lambda *args: function(*args, -100, SUM) / 1000

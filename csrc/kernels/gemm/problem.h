@@ -75,13 +75,20 @@ struct RowSums {
   bool accumulates = false;  // adds to float32 sums that are there
 };
 
+// A product that does nothing unless a value on the device equals the expected one.
+struct Condition {
+  const int* value = nullptr;  // null for one that always runs
+  int expected = 0;
+};
+
 // The product of a (m x k) and the transpose of b (n x k). Only k may be 0.
 struct GemmProblem {
   int64_t m, n, k;
   int64_t batch[kBatchRank];
   Matrix a, b;
   Epilogue epilogue;
-  RowSums row_sums = {};  // only on Hopper, and with neither a batch nor a fusion
+  RowSums row_sums = {};     // only on Hopper, and with neither a batch nor a fusion
+  Condition condition = {};  // only on Hopper, and with no fusion
 
   int64_t batch_count() const { return batch[0] * batch[1]; }
 };

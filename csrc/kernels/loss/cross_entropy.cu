@@ -153,18 +153,18 @@ class Row {
 template <class T>
 __global__ void __launch_bounds__(kMaxThreads)
     cross_entropy(const __grid_constant__ LogitsChunk chunk) {
-  const uint32_t index = chunk.first_row + blockIdx.x;
   T* logits = static_cast<T*>(chunk.logits) + blockIdx.x * chunk.row_stride;
   const Row<T> row(logits, chunk.classes);
   let_next_kernel_start();
   wait_for_previous_kernel();
 
-  const int64_t target = read<int64_t>(chunk.target, index);
-  if (target == chunk.ignore_index) {
-    if (threadIdx.x == 0) chunk.losses[index] = {0, false};
+  if (blockIdx.x >= *chunk.slots.used) return;
+  const int index = chunk.slots.sources[blockIdx.x];
+  if (index == kEmptySlot) {
     if (chunk.writes_gradient) row.write_zeros();
     return;
   }
+  const int64_t target = read<int64_t>(chunk.target, index);
   const bool is_in_range = target >= 0 && target < chunk.classes;
   if (chunk.asserts && threadIdx.x == 0) {
     assert(is_in_range && "linear_cross_entropy: a target is out of range for the weight's rows");

@@ -4,7 +4,8 @@
 #include <torch_kernels/c_api.h>
 
 #include "kernels/common/device.h"
-#include "kernels/common/dtype.h"
+#include "kernels/gemm/problem.h"
+#include "kernels/loss/chunks.h"
 
 namespace tk {
 
@@ -23,15 +24,48 @@ struct RowLoss {
   int is_counted;
 };
 
+constexpr int kEmptySlot = -1;
+
+// On the device. Those of one chunk start at its own entries.
+struct Slots {
+  int* sources;  // per slot, the row that it holds. A counted row's own slot always holds it.
+  int* used;     // per chunk, how many of its slots are computed
+};
+
+struct SlotAssignment {
+  Chunks chunks;
+  bool skips;  // otherwise every slot is used
+  PerRow target;
+  int64_t ignore_index;
+  Slots slots;
+  int* moving;      // room for every row
+  RowLoss* losses;  // those of ignored rows are written
+};
+
+void launch_slot_assignment(const Queue& queue, const SlotAssignment& assignment);
+
+// Copies the rows of a chunk's used slots to `out`, whose rows are aligned. Empty ones get zeros.
+struct Gather {
+  Slots slots;
+  Matrix x, out;
+  int64_t columns;
+};
+
+void launch_gather(const Queue& queue, const Gather& gather, int64_t rows);
+
+// Moves the float32 gradient of each slot to its row, in place. Ignored rows get zeros.
+void launch_return(const Queue& queue, const int* sources, const Matrix& gradient, int64_t rows,
+                   int64_t columns);
+
 // Finds the loss of each row of a chunk, and may replace its logits with their gradient.
 struct LogitsChunk {
   void* logits;  // rows are padded to 16 bytes, and start on them
   DType dtype;
   int64_t row_stride;
-  int64_t first_row, rows;  // within the batch
+  Slots slots;
+  int64_t rows;
   int classes;
   PerRow target;
-  int64_t ignore_index;
   bool asserts;  // that each target is in range; otherwise a bad one's row is NaN
   float label_smoothing;
   bool writes_gradient;

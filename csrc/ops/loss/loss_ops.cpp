@@ -11,13 +11,6 @@
 namespace tk {
 namespace {
 
-// Each chunk reads and writes the whole float32 weight gradient, so fewer are faster. A chunk is a
-// quarter of the batch, within limits.
-int64_t rows_per_chunk(int64_t rows) {
-  const int64_t chunks = ceil_div(rows, std::clamp<int64_t>(round_up(rows / 4, 256), 512, 4096));
-  return std::min(rows, round_up(ceil_div(rows, std::max<int64_t>(chunks, 1)), 256));
-}
-
 // A probability of 1e-5 would be subnormal in float16. The products undo the scale.
 constexpr float kFloat16GradientScale = 1 << 14;
 
@@ -88,33 +81,20 @@ class Loss {
     if (x_.dtype == DType::kFloat64) return {kNoBackend, "the loss has no float64 kernel"};
     if (rows() > kMaxGemmExtent) return kExtentRefusal;
     const Support logits =
-        matrix_support(x_.dtype, rows_per_chunk(rows()), std::max(classes(), features()), device);
+        matrix_support(x_.dtype, Chunks(rows()).step, std::max(classes(), features()), device);
     if (logits.backend == kNoBackend) return logits;
     return matrix_support(x_.dtype, classes(), features(), device);
   }
 
   void run(Sequence& sequence, const Tensor& out, const Gradients& gradients) const {
-    const int64_t step = rows_per_chunk(rows());
-    const Matrix x = sequence.input_rows(x_);
-    const Matrix logits = output_rows(sequence.temporary({2, {step, classes()}}, x_.dtype));
-    auto* losses = reinterpret_cast<RowLoss*>(sequence.reserve(rows() * sizeof(RowLoss)));
-    // The bias's gradient comes from the weight's product, of which one column will do.
-    std::optional<Tensor> weight_gradient;
-    if (gradients.weight != nullptr) {
-      weight_gradient = *gradients.weight;
-    } else if (gradients.bias != nullptr) {
-      weight_gradient = sequence.temporary({2, {classes(), 1}}, DType::kFloat32);
+    auto* losses = reserve<RowLoss>(sequence, rows());
+    if (rows() > 0) {
+      run_chunks(sequence, losses, gradients);
+    } else {
+      for (const Tensor* gradient : {gradients.weight, gradients.bias}) {
+        if (gradient != nullptr) sequence.fill(*gradient, 0);
+      }
     }
-
-    // An empty batch is one empty chunk, which writes zero gradients.
-    int64_t first = 0;
-    do {
-      const Chunk chunk{from_row(x, first), logits, first, std::min(step, rows() - first)};
-      find_losses(sequence, chunk, losses, gradients.any());
-      if (gradients.x) find_input_gradient(sequence, chunk, *gradients.x);
-      if (weight_gradient) add_weight_gradient(sequence, chunk, *weight_gradient, gradients.bias);
-      first += step;
-    } while (first < rows());
     sequence.launch([&](const Queue& queue) {
       if constexpr (kWithCuda)
         launch_loss_reduction(queue, losses, rows(), reduction(), per_row(&out));
@@ -127,8 +107,15 @@ class Loss {
  private:
   struct Chunk {
     Matrix x, logits;
-    int64_t first_row, rows;
+    Slots slots;
+    int64_t first_slot, rows;
+    int64_t grain;  // of the numbers of its slots that may be used
   };
+
+  template <class T>
+  static T* reserve(Sequence& sequence, int64_t count) {
+    return reinterpret_cast<T*>(sequence.reserve(count * sizeof(T)));
+  }
 
   int64_t rows() const { return row_count(x_.shape); }
   Reduction reduction() const { return static_cast<Reduction>(reduction_); }
@@ -138,43 +125,103 @@ class Loss {
     return x_.dtype == DType::kFloat16 && grad_losses_ == nullptr ? kFloat16GradientScale : 1;
   }
 
+  void run_chunks(Sequence& sequence, RowLoss* losses, const Gradients& gradients) const {
+    const Chunks chunks(rows());
+    const bool skips = sequence.is_on_hopper_kernels();
+    const Matrix x = sequence.input_rows(x_);
+    const auto temporary = [&](int64_t columns) {
+      return output_rows(sequence.temporary({2, {chunks.step, columns}}, x_.dtype));
+    };
+    const Matrix gathered = temporary(features()), logits = temporary(classes());
+    // The bias's gradient comes from the weight's product, of which one column will do.
+    std::optional<Tensor> weight_gradient;
+    if (gradients.weight != nullptr) {
+      weight_gradient = *gradients.weight;
+    } else if (gradients.bias != nullptr) {
+      weight_gradient = sequence.temporary({2, {classes(), 1}}, DType::kFloat32);
+    }
+    const Slots slots{reserve<int>(sequence, rows()), reserve<int>(sequence, chunks.count())};
+    const SlotAssignment assignment{chunks,        skips, per_row(&target_),
+                                    ignore_index_, slots, reserve<int>(sequence, rows()),
+                                    losses};
+    sequence.launch([&](const Queue& queue) {
+      if constexpr (kWithCuda) launch_slot_assignment(queue, assignment);
+    });
+
+    for (int64_t i = 0; i < chunks.count(); ++i) {
+      const int64_t first = i * chunks.step, grain = skips && i == 0 ? chunks.grain : chunks.step;
+      const Chunk chunk{gathered, logits,         {slots.sources + first, slots.used + i},
+                        first,    chunks.size(i), grain};
+      sequence.launch([&](const Queue& queue) {
+        if constexpr (kWithCuda)
+          launch_gather(queue, {chunk.slots, x, gathered, features()}, chunk.rows);
+      });
+      find_losses(sequence, chunk, losses, gradients.any());
+      if (gradients.x) find_input_gradient(sequence, chunk, *gradients.x);
+      if (weight_gradient) add_weight_gradient(sequence, chunk, *weight_gradient, gradients.bias);
+    }
+    if (gradients.x == nullptr) return;
+    sequence.launch([&](const Queue& queue) {
+      if constexpr (kWithCuda) {
+        launch_return(queue, slots.sources, output_rows(*gradients.x), rows(), features());
+      }
+    });
+  }
+
+  // Launches product(rows) for each number of rows that the chunk may have. At most one runs.
+  template <class Product>
+  static void multiply(Sequence& sequence, const Chunk& chunk, Product&& product) {
+    for (int64_t end = chunk.grain; end < chunk.rows + chunk.grain; end += chunk.grain) {
+      const int rows = std::min(end, chunk.rows);
+      GemmProblem problem = product(rows);
+      problem.condition = {chunk.slots.used, rows};
+      sequence.multiply(problem);
+    }
+  }
+
   void find_losses(Sequence& sequence, const Chunk& chunk, RowLoss* losses,
                    bool writes_gradient) const {
-    if (chunk.rows == 0) return;
-    GemmProblem problem =
-        product_of(chunk.x, *view_rows(weight_), chunk.logits, chunk.rows, classes(), features());
-    problem.epilogue.bias = bias_row(bias_);
-    problem.epilogue.out_is_padded = true;
-    sequence.multiply(problem);
+    multiply(sequence, chunk, [&](int64_t rows) {
+      GemmProblem problem =
+          product_of(chunk.x, *view_rows(weight_), chunk.logits, rows, classes(), features());
+      problem.epilogue.bias = bias_row(bias_);
+      problem.epilogue.out_is_padded = true;
+      return problem;
+    });
     sequence.launch([&](const Queue& queue) {
       if constexpr (kWithCuda) {
         launch_cross_entropy(
-            queue, {chunk.logits.data, x_.dtype, chunk.logits.row_stride, chunk.first_row,
-                    chunk.rows, static_cast<int>(classes()), per_row(&target_), ignore_index_,
-                    sequence.asserts(), static_cast<float>(label_smoothing_), writes_gradient,
-                    gradient_scale(), per_row(grad_losses_), losses});
+            queue, {chunk.logits.data, x_.dtype, chunk.logits.row_stride, chunk.slots, chunk.rows,
+                    static_cast<int>(classes()), per_row(&target_), sequence.asserts(),
+                    static_cast<float>(label_smoothing_), writes_gradient, gradient_scale(),
+                    per_row(grad_losses_), losses});
       }
     });
   }
 
   void find_input_gradient(Sequence& sequence, const Chunk& chunk, const Tensor& out) const {
-    GemmProblem problem =
-        product_of(chunk.logits, transposed(*view_rows(weight_)),
-                   from_row(output_rows(out), chunk.first_row), chunk.rows, features(), classes());
-    problem.epilogue.alpha = 1 / gradient_scale();
-    sequence.multiply(problem);
+    multiply(sequence, chunk, [&](int64_t rows) {
+      GemmProblem problem =
+          product_of(chunk.logits, transposed(*view_rows(weight_)),
+                     from_row(output_rows(out), chunk.first_slot), rows, features(), classes());
+      problem.epilogue.alpha = 1 / gradient_scale();
+      return problem;
+    });
   }
 
   void add_weight_gradient(Sequence& sequence, const Chunk& chunk, const Tensor& out,
                            const Tensor* bias) const {
-    GemmProblem problem = weight_gradient(chunk.logits, chunk.x, out, chunk.rows);
-    problem.epilogue.alpha = 1 / gradient_scale();
-    if (chunk.first_row > 0) problem.epilogue.addend = problem.epilogue.out;
-    if (bias != nullptr) {
-      problem.row_sums = {bias->data, bias->dtype, bias->strides[0], problem.row_sums.of_b,
-                          chunk.first_row > 0};
-    }
-    sequence.multiply(problem);
+    const bool accumulates = chunk.first_slot > 0;
+    multiply(sequence, chunk, [&](int64_t rows) {
+      GemmProblem problem = weight_gradient(chunk.logits, chunk.x, out, rows);
+      problem.epilogue.alpha = 1 / gradient_scale();
+      if (accumulates) problem.epilogue.addend = problem.epilogue.out;
+      if (bias != nullptr) {
+        problem.row_sums = {bias->data, bias->dtype, bias->strides[0], problem.row_sums.of_b,
+                            accumulates};
+      }
+      return problem;
+    });
   }
 
   const Tensor &x_, &weight_, &target_;

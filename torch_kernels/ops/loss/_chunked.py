@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_kernels._torch_compat import assert_async
+from torch_kernels.ops._core._operands import can_read
 from torch_kernels.ops.gemm._matmul_gradients import as_matrix
 from torch_kernels.ops.loss._cross_entropy import (
     MEAN,
@@ -57,9 +58,11 @@ def chunked_gradients(
     rows, targets = as_matrix(x), target.reshape(-1).long()
     counted = is_counted(targets, ignore_index)
     _check_range(targets, counted, classes, ignore_index)
+    # On a GPU, finding them would make the host wait.
+    kept = counted.nonzero().squeeze(1) if counted.is_cpu and can_read(counted) else None
 
     weight, bias = _with_aligned_classes(weight, bias)
-    losses = x.new_empty(target.shape, dtype=wide)
+    losses = x.new_zeros(target.shape, dtype=wide)
     grad_x = x.new_zeros(x.shape if needs_x else 0, dtype=wide)
     stored = weight.mT if transposed else weight
     grad_stored = x.new_zeros(stored.shape if needs_weight else 0, dtype=wide)
@@ -74,9 +77,10 @@ def chunked_gradients(
     factors = scale * row_weights(counted.view(target.shape), grad_losses, wide).reshape(-1, 1)
 
     step = _rows_per_chunk(len(rows), classes)
-    for start in range(0, len(rows), step):
-        chunk = slice(start, start + step)
-        values = F.linear(rows[chunk], weight, bias)[:, :classes].to(wide).log_softmax(-1)
+    for start in range(0, len(rows if kept is None else kept), step):
+        chunk = slice(start, start + step) if kept is None else kept[start : start + step]
+        inputs = rows[chunk]
+        values = F.linear(inputs, weight, bias)[:, :classes].to(wide).log_softmax(-1)
         losses.view(-1)[chunk] = row_losses(values, targets[chunk], counted[chunk], label_smoothing)
         if needs_x or needs_weight or needs_bias:
             columns = target_columns(targets[chunk], counted[chunk])
@@ -86,11 +90,13 @@ def chunked_gradients(
             remaining = 1.0 if needs_bias else factors[chunk]
             values = _weighted(values, remaining, operand_dtype, len(weight))
         if needs_x:
-            _add_product(as_matrix(grad_x)[chunk], values, weight_operand, 1 / scale)
+            grad_inputs = inputs.new_zeros(inputs.shape, dtype=wide)
+            _add_product(grad_inputs, values, weight_operand, 1 / scale)
+            as_matrix(grad_x)[chunk] = grad_inputs
         if needs_weight and transposed:
-            _add_product(grad_stored, rows[chunk].to(operand_dtype).mT, values, 1 / scale)
+            _add_product(grad_stored, inputs.to(operand_dtype).mT, values, 1 / scale)
         elif needs_weight:
-            _add_product(grad_stored, values.mT, rows[chunk].to(operand_dtype), 1 / scale)
+            _add_product(grad_stored, values.mT, inputs.to(operand_dtype), 1 / scale)
         del values  # Before the next chunk's are allocated.
 
     if x.is_cpu or x.is_cuda:  # Where float64 exists, the mean is rounded only once.

@@ -123,6 +123,7 @@ class Launch {
     params.prefetch_blocks = config().prefetch;
     params.alpha = first.epilogue.alpha;
     params.beta = first.epilogue.beta;
+    params.condition = first.condition;
     params.epilogue = first.epilogue;
   }
 

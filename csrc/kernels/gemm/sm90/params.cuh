@@ -3,7 +3,7 @@
 
 #include <cuda.h>
 
-#include "kernels/common/device.h"
+#include "kernels/common/launch.cuh"
 #include "kernels/gemm/plan/schedule.h"
 
 namespace tk::gemm {
@@ -41,8 +41,18 @@ struct KernelParams {
   Divisor inner_batch;
   int prefetch_blocks;
   float alpha, beta;
+  Condition condition;
 
   Epilogue epilogue;
+
+  // For a whole warp, after the set-up: any earlier, it would delay every small product.
+  TK_DEVICE bool is_called_off() const {
+    if (condition.value == nullptr) return false;
+    let_next_kernel_start();
+    wait_for_previous_kernel();
+    // Unless it is known to be uniform, the main loop loses its uniform registers.
+    return __any_sync(~0u, __ldcg(condition.value) != condition.expected);
+  }
 
   TK_HOST_DEVICE BatchIndex batch_index(int batch) const {
     return {inner_batch.remainder(batch), inner_batch.quotient(batch)};

@@ -61,6 +61,7 @@ class PersistentKernel {
       const Work first = work(0);
       const WarpOrigin origin = Scheduler::origin(block_, first.tile);
       wait_for_barriers();
+      if (Form::kBit == kPlain && params_.is_called_off()) return;
       if constexpr (kNeedsMoreRegisters) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
       if (warp == 0) {
         if (!is_idle && cute::elect_one_sync()) run_producer(first, origin);
@@ -72,6 +73,7 @@ class PersistentKernel {
       }
     } else {
       wait_for_barriers();
+      if (Form::kBit == kPlain && params_.is_called_off()) return;
       if constexpr (kNeedsMoreRegisters) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
       run_consumer(warp - kWarpsPerWarpgroup);
     }

@@ -45,6 +45,7 @@ class SkinnyKernel {
     if (warp == 0 && cute::elect_one_sync()) pipeline_.initialise(kWarpsPerWarpgroup);
 
     __syncthreads();
+    if (!kIsJoined && params_.is_called_off()) return;
     if (warp < kWarpsPerWarpgroup) {
       run_consumer(warp);
     } else if (cute::elect_one_sync()) {
