@@ -77,6 +77,10 @@ def test_ddp(ranks, optimized_first, is_split):
     ranks.run(parallel_models.ddp_trains, optimized_first, is_split)
 
 
+def test_ddp_skips_padding(ranks):
+    ranks.run(parallel_models.ddp_skips_padding)
+
+
 @pytest.mark.parametrize(
     ("optimized_first", "per_layer"), [(True, True), (False, True), (True, False)]
 )

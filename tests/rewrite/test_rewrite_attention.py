@@ -218,7 +218,9 @@ NEAR_MISSES = {
 
 @pytest.mark.parametrize("name", CASES | NEAR_MISSES)
 def test_values_gradients_and_counts(name):
-    check_compiled((CASES | NEAR_MISSES)[name])
+    own = (CASES | NEAR_MISSES)[name]
+    later = ["documents: offsets in the place of a mask"] * (name == "several sequences")
+    check_compiled(own._replace(replaced=own.replaced + later))
 
 
 @pytest.mark.parametrize("name", CASES)

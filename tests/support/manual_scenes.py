@@ -82,6 +82,7 @@ SCENES = {
         ),
         Scene(_HEADS, "allclose(last, F.scaled_dot_product_attention(q, k, v), atol=1e-5)"),
         Scene(_TOKENS, "last.shape == q.shape"),
+        Scene("from torch_kernels import attention", "allclose(last[100], v[100], atol=1e-5)"),
         Scene(
             "k_cache, k, filled = randn(2, 4, 16, 8), randn(2, 4, 1, 8), torch.tensor([3, 9])",
             "torch.equal(k_cache[1, :, 9], k[1, :, 0])",
@@ -239,6 +240,7 @@ SCENES = {
         ),
         Scene(_LLAMA, "out.logits.isfinite().all()", _SLOW),
     ],
+    "docs/padding.md": [Scene(_MODEL, "model is stock")],
     "docs/python_kernels.md": [
         Scene("", "allclose(out, F.conv2d(image[None], weight[None, None])[0], atol=1e-5)", _SLOW),
         Scene("once = out.clone()", "allclose(out, 2 * once, atol=1e-5)", _SLOW, continues=True),

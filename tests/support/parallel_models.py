@@ -1,6 +1,7 @@
 """Optimised models under DDP, FSDP2 and tensor parallelism. Each check runs on every rank."""
 
 import collections
+import contextlib
 import copy
 from unittest import mock
 
@@ -18,6 +19,7 @@ from torch.distributed.tensor.parallel import (
 )
 from torch.testing import assert_close
 
+from tests.support.padded import MASKS, reasons
 from tests.support.sharded_ops import R, S
 from torch_kernels.frontend.optimize._optimize import optimize_with
 from torch_kernels.rewrite._backend import Backend
@@ -31,9 +33,9 @@ class Attention(nn.Module):
         super().__init__()
         self.q, self.k, self.v, self.out = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
 
-    def forward(self, x):
+    def forward(self, x, mask=None):
         q, k, v = (p(x).unflatten(2, (-1, HEAD)).transpose(1, 2) for p in (self.q, self.k, self.v))
-        heads = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        heads = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None)
         return self.out(heads.transpose(1, 2).flatten(2))
 
 
@@ -107,19 +109,54 @@ def _assert_both_blocks_are_fused(backend):
     assert replaced["layer_norm"] + replaced["add_layer_norm"] == 4, replaced
 
 
+@contextlib.contextmanager
+def _buckets_of(size):
+    """Gives DDP's options. Dynamo takes the first bucket to be the smallest."""
+    with mock.patch.object(torch.distributed, "_DEFAULT_FIRST_BUCKET_BYTES", size):
+        yield {"bucket_cap_mb": size / 2**20}
+
+
+def _compiled_parts():
+    return torch._dynamo.utils.counters["aot_autograd"]["total"]
+
+
 def ddp_trains(mesh, optimized_first, is_split):
-    (model, single), backend = _models(2), _backend()
+    (model, single), backend, parts = _models(2), _backend(), _compiled_parts()
     if optimized_first:
         optimize_with(model, backend)
-    # Dynamo splits a graph where DDP's buckets end, and takes the first to be the smallest.
-    bucket_bytes = 2**16 if is_split else 2**24
-    with mock.patch.object(torch.distributed, "_DEFAULT_FIRST_BUCKET_BYTES", bucket_bytes):
-        model = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=bucket_bytes / 2**20)
+    with _buckets_of(2**16 if is_split else 2**24) as options:
+        model = nn.parallel.DistributedDataParallel(model, **options)
         if not optimized_first:
             optimize_with(model, backend)
         _assert_data_parallel(mesh, model, single)
-    assert (len(backend.graphs) > 1) == is_split
+    assert (_compiled_parts() - parts > 1) == is_split
     _assert_both_blocks_are_fused(backend)
+
+
+class Pooled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(Attention() for _ in range(3))
+
+    def forward(self, x, mask):
+        for layer in self.layers:
+            x = x + layer(x, mask[:, None, None, :])
+        return (x * mask[..., None]).square().mean()
+
+
+def ddp_skips_padding(mesh):
+    """Each rank has another number of tokens."""
+    single, backend, parts = Pooled().double(), _backend(), _compiled_parts()
+    with _buckets_of(2**14) as options:
+        model = nn.parallel.DistributedDataParallel(copy.deepcopy(single), **options)
+        optimize_with(model, backend)
+        for mask in MASKS["left"].bool(), MASKS["holes"][:, :30].bool():
+            x = torch.randn(*mask.shape, WIDTH, dtype=torch.float64)
+            model(*(t.chunk(mesh.size())[mesh.get_local_rank()] for t in (x, mask))).backward()
+            single(x, mask).backward()
+    assert_close(*([p.grad for p in each.parameters()] for each in (model, single)))
+    assert reasons(backend) == [None, None]
+    assert _compiled_parts() - parts > 2
 
 
 def fsdp_trains(mesh, optimized_first, per_layer):

@@ -9,22 +9,30 @@ import torch
 from torch import fx
 
 from torch_kernels._torch_compat import (
+    FakeTensor,
     InductorWrapper,
     OpOverloadPacket,
     enter_dual_level,
     lookup_backend,
+    tree_leaves,
 )
 from torch_kernels.ops.fp8.linear import Precision, check_precision
+from torch_kernels.rewrite._buckets import compile_by_bucket
 from torch_kernels.rewrite._finding import Finding
-from torch_kernels.rewrite._inductor import compile_with_inductor
+from torch_kernels.rewrite._inductor import CUDA_GRAPHS, compile_with_inductor
 from torch_kernels.rewrite._pass import rewrite
 from torch_kernels.rewrite._sdpa_guard import guard_sdpa_backends, has_attention
 from torch_kernels.rewrite._streams import run_on_streams, uses_streams
 from torch_kernels.rewrite._target import Target
 from torch_kernels.rewrite.graph._composites import inline_composites
 from torch_kernels.rewrite.graph._effects import Mode, bodies_of
+from torch_kernels.rewrite.graph._nodes import value
 from torch_kernels.rewrite.graph._to_aten import to_aten
+from torch_kernels.rewrite.padding._counts import Counts, PaddingSeen
+from torch_kernels.rewrite.padding._skipping import skip_padding
 
+# In a node's `meta`: the caller gets this output, but does not read its padded positions.
+UNSEEN = "has_unseen_padding"
 _TRANSFORM_MODULES = ("torch._C._functorch", "torch._functorch.predispatch")
 _DUAL_LEVELS = (enter_dual_level,)
 _FAILED = "Inductor failed"
@@ -34,15 +42,22 @@ class Backend:
     """Compiles with `compiler`, a backend's name, and keeps the findings of each graph."""
 
     __name__ = "torch_kernels"
+    skips_padding: bool | None = None  # For a model that was saved without it.
 
     def __init__(
         self,
         target: Target = Target.DEVICE,
         compiler: str = "inductor",
         precision: Precision | None = None,
+        skips_padding: bool | None = None,
     ) -> None:
         self.target, self.compiler, self.precision = target, compiler, precision
+        self.skips_padding = skips_padding
         self.graphs: list[list[Finding]] = []
+
+    @functools.cached_property
+    def padding(self) -> PaddingSeen:
+        return PaddingSeen()
 
     def __call__(
         self,
@@ -54,6 +69,8 @@ class Backend:
     ) -> Callable[..., Any]:
         settings = InductorWrapper(mode, options, None).config
         had_attention = has_attention(module)
+        outputs = enumerate(tree_leaves(module.graph.output_node().args))
+        unseen = {index for index, x in outputs if isinstance(x, fx.Node) and UNSEEN in x.meta}
         if reason := _why_unreadable(module):
             findings = [Finding("graph", "", "", reason)]
         else:
@@ -62,10 +79,42 @@ class Backend:
             findings = rewrite(module, self.target, self.precision)
         if had_attention or any(each.pattern == "attention" for each in findings):
             guard_sdpa_backends()
-        compiled = self._compile(module, list(example_inputs), settings, findings)
+        inputs = list(example_inputs)
+        # Where Dynamo has split the graph for DDP, it will call each part on fake tensors.
+        is_part = any(isinstance(each, FakeTensor) for each in inputs)
+        if uses_streams(module):
+            findings.append(
+                Finding("graph", "", "", "it uses streams, which Inductor would not keep")
+            )
+            compiled: Callable[..., Any] = functools.partial(run_on_streams, module)
+        elif reason or is_part or self.skips_padding is False:
+            compiled = self._compile(module, inputs, settings, findings)
+        else:
+            compiled = self._compile_packed(module, inputs, settings, findings, unseen)
         # Only now: the compiler may have Dynamo trace again, and then call us again.
         self.graphs.append(findings)
         return compiled
+
+    def _compile_packed(
+        self,
+        module: fx.GraphModule,
+        inputs: list[Any],
+        settings: dict[str, Any],
+        findings: list[Finding],
+        unseen: set[int],
+    ) -> Callable[..., Any]:
+        counts = Counts(self.padding, is_coarse=bool(settings.get(CUDA_GRAPHS)))
+        with counts.taking_guards():
+            always = bool(self.skips_padding and unseen)
+            findings += skip_padding(module, self.target, counts, unseen, always=always)
+            added = module.graph.find_nodes(op="placeholder")[len(inputs) :]
+            if not added:
+                return self._compile(module, inputs, settings, findings)
+            once = settings | {CUDA_GRAPHS: False}
+            compiler = functools.partial(self._compile, settings=once, findings=findings)
+            count = counts.counter(module, inputs, compiler)
+            compiled = self._compile(module, [*inputs, *map(value, added)], settings, findings)
+        return lambda *args: compiled(*args, *count(*args))
 
     def _compile(
         self,
@@ -74,16 +123,13 @@ class Backend:
         settings: dict[str, Any],
         findings: list[Finding],
     ) -> Callable[..., Any]:
-        if uses_streams(module):
-            findings.append(
-                Finding("graph", "", "", "it uses streams, which Inductor would not keep")
-            )
-            return functools.partial(run_on_streams, module)
+        compiler = lookup_backend(self.compiler)
         if self.compiler == "inductor":
             on_failure = functools.partial(self._report_failure, findings)
-            return compile_with_inductor(module, inputs, settings, on_failure)
-        compiled: Callable[..., Any] = lookup_backend(self.compiler)(module, inputs)
-        return compiled
+            compiler = functools.partial(
+                compile_with_inductor, settings=settings, on_failure=on_failure
+            )
+        return compile_by_bucket(module, inputs, compiler)
 
     def _report_failure(self, findings: list[Finding], error: Exception) -> None:
         cause = f"{type(error).__name__}: {error}".strip()

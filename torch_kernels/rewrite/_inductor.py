@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import fx
 
 from torch_kernels._torch_compat import (
@@ -17,11 +18,16 @@ from torch_kernels._torch_compat import (
     dynamo_errors,
     inductor_config,
     is_builtin,
+    set_grad_enabled,
     view_to_reshape,
+    without_autograd,
 )
+from torch_kernels.ops._core._autograd import is_transformed
 from torch_kernels.ops._core._compile_cache import extend_cache_key
 from torch_kernels.ops._core._inductor import declare_opaque
 from torch_kernels.rewrite._embedding import decompositions
+
+CUDA_GRAPHS = "triton.cudagraphs"
 
 OnFailure = Callable[[Exception], None]
 
@@ -37,6 +43,9 @@ def compile_with_inductor(
         table = decompositions()  # Some settings choose among them.
         extend_cache_key()
     _declare_custom_ops(module)
+    is_inference = not torch.is_grad_enabled() and not module.graph.find_nodes(
+        op="call_function", target=set_grad_enabled
+    )
     inner = functools.partial(_compile_pass, on_failure)
     with _catching() as failures:
         compiled: Any = compile_fx(module, inputs, inner, settings, table)
@@ -44,7 +53,17 @@ def compile_with_inductor(
         # An error that is the model's own comes again here.
         compiled = aot_eager(module, inputs)
         on_failure(*failures)
+    elif is_inference and not settings.get(CUDA_GRAPHS):
+        compiled = functools.partial(_run_without_autograd, compiled)
     return compiled  # type: ignore[no-any-return]
+
+
+def _run_without_autograd(compiled: Callable[..., Any], *args: Any) -> Any:
+    """Spares each of our ops its Python kernel, which takes a quarter of its time on the host."""
+    if is_transformed():
+        return compiled(*args)
+    with without_autograd():
+        return compiled(*args)
 
 
 def _compile_pass(

@@ -15,6 +15,7 @@ from torch_kernels.rewrite._target import Target
 from torch_kernels.rewrite.graph._effects import Mode, bodies_of
 from torch_kernels.rewrite.graph._graph import Graph
 from torch_kernels.rewrite.graph._nodes import arguments
+from torch_kernels.rewrite.graph._regions import CHECKPOINTS
 from torch_kernels.rewrite.graph._tidy import tidy
 from torch_kernels.rewrite.patterns import (
     activation,
@@ -76,8 +77,7 @@ _PATTERNS: list[tuple[str | None, Callable[[Graph, Node], None]]] = [
 
 # The higher-order operators whose bodies we rewrite. All pass their last arguments on to it.
 _WRAPPERS = (
-    "tag_activation_checkpoint",
-    "wrap_activation_checkpoint",
+    *CHECKPOINTS,
     "wrap_with_autocast",
     "wrap_with_set_grad_enabled",
     "invoke_subgraph",

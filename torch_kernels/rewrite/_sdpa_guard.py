@@ -4,7 +4,15 @@ from typing import Any
 
 from torch import fx
 
-from torch_kernels._torch_compat import GlobalStateSource, current_sdpa_backends, install_guard
+from torch_kernels._torch_compat import (
+    GlobalStateSource,
+    install_guard,
+    is_cudnn_sdpa_enabled,
+    is_efficient_sdpa_enabled,
+    is_flash_sdpa_enabled,
+    is_math_sdpa_enabled,
+    is_overrideable_sdpa_enabled,
+)
 
 
 def has_attention(module: fx.GraphModule) -> bool:
@@ -13,8 +21,14 @@ def has_attention(module: fx.GraphModule) -> bool:
     return any("attention" in str(node.target) for node in calls)
 
 
+def _enabled_backends() -> tuple[Any, ...]:
+    """For every call, where PyTorch's own list of them would take 5 us."""
+    fused = is_cudnn_sdpa_enabled(), is_flash_sdpa_enabled(), is_efficient_sdpa_enabled()
+    return fused, is_math_sdpa_enabled(), is_overrideable_sdpa_enabled()
+
+
 def guard_sdpa_backends() -> None:
-    names = {"sdpa_backends": current_sdpa_backends, "traced": current_sdpa_backends()}
+    names = {"sdpa_backends": _enabled_backends, "traced": _enabled_backends()}
 
     def add(builder: Any, guard: Any) -> None:
         code, cause = "sdpa_backends() == traced", "sdpa_kernel enables other backends"

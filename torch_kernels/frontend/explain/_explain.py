@@ -5,13 +5,14 @@ import functools
 import inspect
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import astuple, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from torch_kernels.frontend.explain._report import Calls, History, Report
+from torch_kernels.frontend.explain._report import Calls, History, Padding, Report
 from torch_kernels.frontend.explain._state import (
     Entries,
     entries_of,
@@ -83,6 +84,7 @@ def _compare(
     # As in `optimize`, what only compiling needs is imported here.
     from torch_kernels.frontend.explain._gpu import measure
     from torch_kernels.rewrite._backend import Backend
+    from torch_kernels.rewrite.padding._skipping import RETURNS_PADDING
 
     gpus, settings = _gpus(modules, inputs), _earlier_settings(modules)
     runners: list[Runner] = []
@@ -98,7 +100,8 @@ def _compare(
             return numbers_in(call(copied(inputs)))
 
     target, compiler = (Target.DEVICE, "inductor") if gpus else (Target.HOPPER, "eager")
-    backend = Backend(target, compiler, precision)
+    skips = next((each.compilation.backend.skips_padding for each in _runners(modules)), None)
+    backend = Backend(target, compiler, precision, skips)
     # An earlier `optimize` may lie out of reach, under another library's wrapper.
     stance = "force_eager" if settings else "default"
     stock = functools.partial(_calling, function, _stock_entries(modules), stance)
@@ -117,19 +120,37 @@ def _compare(
             findings += (Finding("linear_cross_entropy", "", "fused_loss", None),)
         difference = largest_difference(expected, actual)
         del actual
-        paths = _generations(runners)
-        report = Report(name, findings, len(backend.graphs), difference, generations=paths)
-        if not gpus:
-            return report
-        time_ms, peak_bytes = measure(stock, ours, inputs, gpus)
-    if is_random:
+        paths, padding = _generations(runners), _padding([backend])
+        report = Report(
+            name, findings, len(backend.graphs), difference, generations=paths, padding=padding
+        )
+        if gpus:
+            time_ms, peak_bytes = measure(stock, ours, inputs, gpus)
+            gpu = torch.cuda.get_device_name(gpus[0])
+            report = replace(report, gpu=gpu, time_ms=time_ms, peak_memory_bytes=peak_bytes)
+    if padding is None and any(each.reason == RETURNS_PADDING for each in findings):
+        with leaving_no_trace(modules, gpus):
+            numbers(
+                optimized(
+                    skipping := Backend(Target.ANY_DTYPE, "eager", precision, skips_padding=True)
+                )
+            )
+            report = replace(report, padding=_padding([skipping], is_skipped=False))
+    if gpus and is_random:
         # Inductor draws other numbers from the same seed, and their effect would hide ours.
         with leaving_no_trace(modules, gpus):
-            drawing_alike = optimized(Backend(target, "eager", precision))
-            difference = largest_difference(expected, numbers(drawing_alike))
-    gpu = torch.cuda.get_device_name(gpus[0])
-    measured = difference, gpu, time_ms, peak_bytes
-    return Report(name, report.findings, report.graphs, *measured, generations=paths)
+            drawing_alike = optimized(Backend(target, "eager", precision, False))
+            report = replace(
+                report, difference=largest_difference(expected, numbers(drawing_alike))
+            )
+    return report
+
+
+def _padding(backends: Sequence["Backend"], *, is_skipped: bool = True) -> Padding | None:
+    tokens, padded, flops = map(
+        sum, zip(*(astuple(each.padding) for each in backends), strict=True)
+    )
+    return Padding(tokens, padded / tokens, flops, is_skipped) if tokens else None
 
 
 def _history(name: str, runners: list["Runner"]) -> History:
@@ -143,7 +164,8 @@ def _history(name: str, runners: list["Runner"]) -> History:
             calls[module] = Calls(compiled + tally.compiled_calls, eager + tally.eager_calls)
     latest = tuple(itertools.chain(*(each.latest_graphs for each in compilations)))
     findings = tuple(itertools.chain(*(graph.findings for graph in latest)))
-    return History(name, findings, graphs, calls, latest, generations=_generations(runners))
+    paths, padding = _generations(runners), _padding([each.backend for each in compilations])
+    return History(name, findings, graphs, calls, latest, generations=paths, padding=padding)
 
 
 def _generations(runners: list["Runner"]) -> dict[str, int]:

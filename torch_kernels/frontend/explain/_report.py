@@ -34,6 +34,27 @@ class Calls(NamedTuple):
     eager: int
 
 
+class Padding(NamedTuple):
+    """Of the batches whose tokens were counted.
+
+    Attributes:
+        tokens: All, the padded ones included.
+        share: Of those that no result depends on, or under `skip_padding=True` would.
+        flops: What leaving them out saves in the products of the forward pass.
+        is_skipped: Otherwise that takes `skip_padding=True`.
+    """
+
+    tokens: int
+    share: float
+    flops: int
+    is_skipped: bool
+
+    def __str__(self) -> str:
+        saves = "Skipping it saves" if self.is_skipped else "skip_padding=True would save"
+        seen = f"Padding: {self.share:.0%} of {self.tokens:,} tokens."
+        return f"{seen} {saves} {self.flops / 1e9:.3g} GFLOP."
+
+
 class CompiledGraph(NamedTuple):
     """One compilation.
 
@@ -55,6 +76,7 @@ class _Findings:
     graphs: int
     # The calls of `generate`: "our loop", or "transformers' loop: " and why.
     generations: dict[str, int] = field(default_factory=dict, kw_only=True)
+    padding: Padding | None = field(default=None, kw_only=True)
 
     @property
     def replaced(self) -> Counter[str]:
@@ -70,7 +92,9 @@ class _Findings:
         title += f", in {self.graphs} graph{'' if self.graphs == 1 else 's'}"
         paths = [("generate", count, path) for path, count in self.generations.items()]
         loops = _table("Called", "On", paths) if paths else []
-        sections = [[title], loops, *before, self._replaced_table(), self._left_table(), after]
+        padding = [str(self.padding)] if self.padding and self.padding.share else []
+        tables = self._replaced_table(), self._left_table()
+        sections = [[title], loops, *before, *tables, padding, after]
         return "\n\n".join("\n".join(map(as_text, lines)) for lines in sections if lines)
 
     def _replaced_table(self) -> list[str]:

@@ -36,7 +36,12 @@ ATTRIBUTES = (
 
 
 def optimize(
-    model: Model, *, fused_loss: bool = False, precision: Precision | None = None, **options: Any
+    model: Model,
+    *,
+    fused_loss: bool = False,
+    precision: Precision | None = None,
+    skip_padding: bool | None = None,
+    **options: Any,
 ) -> Model:
     """Compiles `model` in place, onto our kernels wherever they are at least as fast.
 
@@ -50,13 +55,18 @@ def optimize(
             computes its loss without forming the logits, and returns `logits=None`.
         precision: With `"fp8"`, calls under `torch.no_grad()` round the inputs and the weights of
             linear layers to FP8. That changes the results by more than any other rewrite.
+        skip_padding: By default padded tokens are not computed wherever no result can show that.
+            With True they never are, and the results are zeros there. With False they always are.
         options: Those of `torch.compile`: `mode`, `dynamic`, `fullgraph` and `options`.
     """
     # Here, so that `import torch_kernels` does not wait for the pass.
     from torch_kernels.rewrite._backend import Backend
 
     check_precision("optimize", precision)
-    return optimize_with(model, Backend(precision=precision), fused_loss=fused_loss, **options)
+    if not isinstance(skip_padding, bool | None):
+        raise TypeError(f"optimize: skip_padding is {skip_padding!r}, but must be a bool or None")
+    backend = Backend(precision=precision, skips_padding=skip_padding)
+    return optimize_with(model, backend, fused_loss=fused_loss, **options)
 
 
 def optimize_with(

@@ -12,7 +12,7 @@ def check_options(options: dict[str, Any]) -> None:
 
     for name in options:
         if name not in _NAMES:
-            choices = ", ".join(("fused_loss", "precision", *_NAMES))
+            choices = ", ".join(("fused_loss", "precision", "skip_padding", *_NAMES))
             raise TypeError(f"optimize: {name!r} is not an option; the options are {choices}")
     mode, settings = options.get("mode"), options.get("options")
     if mode is not None and settings is not None:

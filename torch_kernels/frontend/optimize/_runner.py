@@ -18,6 +18,7 @@ from torch_kernels.frontend.optimize._hooks import has_global_hook_since, has_in
 from torch_kernels.frontend.optimize._options import without_cuda_graphs
 from torch_kernels.frontend.optimize._record import Compilation, RecordingBackend
 from torch_kernels.frontend.optimize._tracing import TracingSettings, this_thread
+from torch_kernels.frontend.optimize._unseen import mark_unseen
 from torch_kernels.frontend.transformers import _models as transformers
 from torch_kernels.frontend.transformers._fused_loss import FusedLoss, settle
 
@@ -91,11 +92,13 @@ class Runner:
 
         call, tally = self._settings.call, self._tally
         graph_runs = tally.graph_runs
+        # A layer's results go to code that we do not see.
+        skips = False if self.layers else self.compilation.backend.skips_padding
         if loss is None:
-            output = call(compiled, model, previous, args, kwargs, False)
+            output = call(compiled, model, previous, args, kwargs, False, skips)
         else:
             output = loss.run(
-                model, lambda twin: call(compiled, twin, previous, args, kwargs, True)
+                model, lambda twin: call(compiled, twin, previous, args, kwargs, True, skips)
             )
         if tally.graph_runs != graph_runs:
             tally.compiled_calls += 1
@@ -174,10 +177,14 @@ def _entry(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     defers_logits: bool,
+    skips_padding: bool | None,
 ) -> Any:
     """The frame that Dynamo compiles. It would start none in a forward of torch.nn's own."""
     output = _stock_forward(self, previous, args, kwargs)
-    return settle(output) if defers_logits else output
+    result = settle(output) if defers_logits else output
+    if skips_padding is not False:
+        mark_unseen(result[0] if defers_logits else result, only_caches=not skips_padding)
+    return result
 
 
 def _stock_forward(

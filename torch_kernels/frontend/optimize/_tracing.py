@@ -10,6 +10,7 @@ from torch import nn
 from torch_kernels._torch_compat import dynamo_config
 from torch_kernels.frontend.optimize._encoder import has_fast_path, hide_fast_path
 from torch_kernels.frontend.transformers._models import logger_methods, needless_hooks
+from torch_kernels.rewrite._buckets import deferred_split
 
 _IGNORED = "ignore_logging_functions"
 if not hasattr(dynamo_config, _IGNORED):  # torch 2.10
@@ -44,10 +45,12 @@ class TracingSettings:
         self._apply = dynamo_config._make_closure_patcher(
             **{_IGNORED: ours},
             # DDP's all-reduces overlap the backward pass between two layers as it is.
-            **({"optimize_ddp": False} if layers > 1 else {}),
+            optimize_ddp=False if layers > 1 else deferred_split(),
             **({"accumulated_recompile_limit": limit} if _exceeds_total(limit) else {}),
             recompile_limit=max(dynamo_config.recompile_limit, limit),
             skip_nnmodule_hook_guards=dynamo_config.skip_nnmodule_hook_guards and not guard_hooks,
+            # Its marks for the profiler cost every call 7 us.
+            record_runtime_overhead=False,
             # Llama's attention sets a Python variable, which a checkpoint could not otherwise hold.
             skip_fwd_side_effects_in_bwd_under_checkpoint=True,
         )

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 _T5 = "T5ForConditionalGeneration", "T5Model", "MT5ForConditionalGeneration", "MT5Model"
 _T5_CACHE_POSITION = 5
@@ -92,6 +92,18 @@ def given_cache(kwargs: dict[str, Any]) -> Any:
         if name in kwargs and hasattr(kwargs[name], "is_compileable"):
             return kwargs[name]
     return None
+
+
+def cached_tensors(cache: Any) -> list[Tensor]:
+    """The keys and values of a cache that grows. Empty for any other object."""
+    if type(cache).__name__ == "EncoderDecoderCache":
+        return cached_tensors(cache.self_attention_cache) + cached_tensors(
+            cache.cross_attention_cache
+        )
+    if type(cache).__name__ != "DynamicCache":
+        return []
+    held = [getattr(layer, name, None) for layer in cache.layers for name in ("keys", "values")]
+    return [each for each in held if isinstance(each, Tensor)]
 
 
 def is_unallocated(cache: Any) -> bool:

@@ -11,6 +11,8 @@ from torch_kernels.ops._core._autograd import Derivative, Gradients, always, is_
 from torch_kernels.ops._core._batching import is_any_mapped, map_reference, mapped_rows
 from torch_kernels.ops._core._registration import Cast, register
 from torch_kernels.ops._core._row import NativeRow
+from torch_kernels.ops._core._sharding import broadcast_labels, row_labels, sharding_rule
+from torch_kernels.ops._core._sharding_plan import Rule
 from torch_kernels.ops.activation import NONE, Activation, activate, activation_code
 from torch_kernels.ops.gemm._layer import with_residual
 from torch_kernels.ops.gemm.linear import linear_row
@@ -143,3 +145,13 @@ register(
     fake=_fake,
     divert=_divert,
 )
+
+
+@sharding_rule("quantized_linear")
+def _quantized_linear_rule(*args: Any) -> Rule:
+    args = _complete(args)
+    if args[_OFFSETS] is not None:
+        return Rule()
+    out = *row_labels(args[_X]), None
+    inputs = [out, *[()] * (_RESIDUAL - 1), broadcast_labels(args[_RESIDUAL], out)]
+    return Rule(inputs, [out], row_labels(args[_X]))

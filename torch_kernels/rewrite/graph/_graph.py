@@ -1,7 +1,8 @@
 """Edits a graph for the patterns, and refuses any edit that could change what it computes."""
 
+import contextlib
 import operator
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -116,6 +117,13 @@ class Graph:
         self._pending.append(node)
         return node
 
+    def insert(self, place: Node, like: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
+        """As `call` by a pattern that was given `like`, but it goes before `place` at once."""
+        self._subject = like
+        node = self.call(op, *args, **kwargs)
+        place.prepend(self._pending.pop())
+        return node
+
     def call_shared(self, op: Any, *args: Any, **kwargs: Any) -> Node:
         """As `call`, but reuses an earlier node. No argument may be written in place."""
         key = op, self.mode, args, *kwargs.items()
@@ -183,24 +191,35 @@ class Graph:
         args, kwargs = map_arg((args, kwargs or {}), lambda each: _checked(value(each)))
         if op is operator.getitem:
             return op(*args)
-        key = op, self.mode.autocast, str(map_aggregate((args, kwargs), _describe))
+        key = op, self.mode.autocast, self.describe((args, kwargs))
         # A view's value must share its own input's storage.
         if key not in self._values or getattr(op, "is_view", False):
-            fake_mode = maybe_get_fake_mode(_first_tensor(value(self._subject)))
-            if fake_mode is None:
-                raise Declined("it was not traced with fake tensors")
-            try:
-                # Without the Python dispatcher, some C++ operators would fix a dynamic size.
-                with (
-                    fake_mode,
-                    enable_python_dispatcher(),
-                    self.mode.autocasting(),
-                    torch.no_grad(),
-                ):
-                    self._values[key] = op(*args, **kwargs)
-            except RuntimeError as error:
-                raise Declined(str(error).partition("\n")[0]) from error
+            with self.faking(self._subject):
+                self._values[key] = op(*args, **kwargs)
         return self._values[key]
+
+    @staticmethod
+    def describe(args: Any) -> str:
+        """All of them that a result's sizes, strides and dtype can depend on."""
+        return str(map_aggregate(map_arg(args, value), _describe))
+
+    @contextlib.contextmanager
+    def faking(self, like: Node) -> Iterator[None]:
+        """For calls on the nodes' values, in the mode of `like`. One that fails declines."""
+        fake_mode = maybe_get_fake_mode(_first_tensor(value(like)))
+        if fake_mode is None:
+            raise Declined("it was not traced with fake tensors")
+        try:
+            # Without the Python dispatcher, some C++ operators would fix a dynamic size.
+            with (
+                fake_mode,
+                enable_python_dispatcher(),
+                self.modes[like].autocasting(),
+                torch.no_grad(),
+            ):
+                yield
+        except RuntimeError as error:
+            raise Declined(str(error).partition("\n")[0]) from error
 
     def _fitted(self, old: Node, new: Node, rearranged: dict[Node, Tensor]) -> Node:
         """`new`, with the strides of `old` unless none of its users can tell."""

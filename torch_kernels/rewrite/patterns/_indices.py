@@ -32,7 +32,7 @@ _ZEROS = (aten.zeros, aten.new_zeros, aten.zeros_like)
 _COPIES = (aten.to, aten._to_copy, aten.contiguous, aten.clone, aten.expand)
 _WIDE_INTEGERS = (torch.int32, torch.int64)
 # `a op b` is `sign * (a - b) - margin >= 0`.
-_ORDERS = {aten.ge: (1, 0), aten.gt: (1, 1), aten.le: (-1, 0), aten.lt: (-1, 1)}
+ORDERS = {aten.ge: (1, 0), aten.gt: (1, 1), aten.le: (-1, 0), aten.lt: (-1, 1)}
 
 
 class Affine(NamedTuple):
@@ -80,11 +80,11 @@ def bound(graph: Graph, node: Node) -> Affine | None:
     """What is at least 0 exactly where a tensor is true."""
     if graph.is_written(node):
         return None
-    if op_of(node) in _ORDERS:
+    if op_of(node) in ORDERS:
         left, right = (affine(graph, each) for each in operands(node))
         if left is None or right is None:
             return None
-        sign, margin = _ORDERS[op_of(node)]
+        sign, margin = ORDERS[op_of(node)]
         return _constant(-margin).plus(left.plus(right, -1), sign)
     if calls(node, aten.tril, aten.triu) and _is_ones(graph, source(node)):
         sign = 1 if calls(node, aten.tril) else -1

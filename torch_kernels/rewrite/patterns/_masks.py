@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from torch_kernels.ops.attention._meaning import UNLIMITED
+from torch_kernels.ops.attention._meaning import UNLIMITED, Call
 from torch_kernels.rewrite.graph._graph import Graph
 from torch_kernels.rewrite.graph._nodes import (
     aten,
@@ -64,6 +64,41 @@ def simplified(graph: Graph, mask: Node | None, queries: Any, keys: Any) -> Mask
             if found == Masking() and _are_of_keys(rest):
                 return Masking(_last_row(graph, mask))
     return Masking(_readable(graph, mask))
+
+
+def other_terms(graph: Graph, call: Call, length: Any) -> list[Node] | None:
+    """The terms of a square call's boolean mask that its own bounds do not imply."""
+    mask: Any = call.attn_mask
+    if dtype(mask) != torch.bool:
+        return None
+    terms = _terms(graph, mask)
+    found, rest = _bounds(terms, length, length)
+    is_implied = found.is_causal <= call.is_causal and found.window_left in (
+        UNLIMITED,
+        call.window_left,
+    )
+    return [term for _, term in (rest if is_implied else terms)]
+
+
+def key_mask_terms(graph: Graph, call: Call, length: Any) -> list[Node] | None:
+    """`other_terms`, if each has one value for each key of each sequence, or of all."""
+    terms = other_terms(graph, call, length)
+    are_of_keys = terms and all(_is_of_keys(x) and equal(shape(x)[-1:], [length]) for x in terms)
+    return terms if are_of_keys else None
+
+
+def terms_of_keys(graph: Graph, mask: Node) -> list[Node]:
+    """Terms that are the same for all heads and queries, and true wherever the mask is."""
+    found = []
+    for _, term in _terms(graph, mask):
+        is_row = calls(term, aten.slice) and operands(term)[1] in (_QUERIES, rank(term) - 2)
+        inner = terms_of_keys(graph, source(term)) if is_row and rank(term) > 1 else []
+        found += inner or [term] * _is_of_keys(term)
+    return found
+
+
+def _is_of_keys(term: Node) -> bool:
+    return all(equal(size, 1) for size in shape(term)[-3:-1])
 
 
 def _from_boolean(graph: Graph, mask: Node, queries: Any, keys: Any) -> Masking:

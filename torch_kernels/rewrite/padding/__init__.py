@@ -1,0 +1,1 @@
+"""Runs what treats tokens one by one on only those that a result depends on."""
