@@ -5,10 +5,14 @@
 #include <cuda.h>
 #include <cuda_runtime.h>
 
+#include <cstdint>
+
 namespace tk {
 
 void check(cudaError_t status, const char* action);
 void check(CUresult status, const char* action);
+// Not inline: the streams that format its message would slow every kernel's compilation.
+[[noreturn]] void refuse_grid(int64_t blocks);
 
 int device_attribute(cudaDeviceAttr name, int ordinal);
 

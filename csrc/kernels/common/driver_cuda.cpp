@@ -44,6 +44,10 @@ void check(CUresult status, const char* action) {
   throw Error(TK_CUDA_ERROR, concat(action, " failed: ", text ? text : "unknown driver error"));
 }
 
+void refuse_grid(int64_t blocks) {
+  throw Error(TK_UNSUPPORTED, concat("it needs ", blocks, " blocks, past CUDA's limit"));
+}
+
 int device_attribute(cudaDeviceAttr name, int ordinal) {
   int value = 0;
   check(cudaDeviceGetAttribute(&value, name, ordinal), "reading a device attribute");

@@ -7,7 +7,6 @@
 
 #include "kernels/common/device.h"
 #include "kernels/common/driver.cuh"
-#include "kernels/common/error.h"
 #include "kernels/common/integer.h"
 
 namespace tk {
@@ -46,9 +45,7 @@ void allow_all_shared_memory(const Device& device) {
 
 template <auto kKernel, class Params>
 void launch(const Queue& queue, const Grid& grid, const Params& params) {
-  if (grid.blocks > kMaxBlocks) {
-    throw Error(TK_UNSUPPORTED, concat("it needs ", grid.blocks, " blocks, past CUDA's limit"));
-  }
+  if (grid.blocks > kMaxBlocks) refuse_grid(grid.blocks);
   if (grid.shared_bytes > 0) allow_all_shared_memory<kKernel>(queue.device);
 
   cudaLaunchAttribute attributes[2];

@@ -1,9 +1,7 @@
 // A call's scratch memory, which arrives holding anything.
 #pragma once
 
-#include <atomic>
 #include <cstddef>
-#include <random>
 
 #include "kernels/common/integer.h"
 
@@ -32,13 +30,6 @@ class ScratchLayout {
 
 // A mark that a launch writes to tell its own values from stale memory, which matches n of its bits
 // with a chance of 2^-n. Tokens are odd, so never a cleared mark.
-inline uint64_t next_token() {
-  constexpr uint64_t kStep = 2 * 0x9e3779b97f4a7c15;
-  static std::atomic<uint64_t> token = [] {
-    std::random_device random;
-    return uint64_t{random()} << 32 | random() | 1;
-  }();
-  return token.fetch_add(kStep, std::memory_order_relaxed);
-}
+uint64_t next_token();
 
 }  // namespace tk

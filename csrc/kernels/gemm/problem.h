@@ -44,6 +44,10 @@ inline bool has_aligned_rows(const Matrix& matrix) {
          strides * size_of(matrix.dtype) % kVectorBytes == 0;
 }
 
+inline bool has_whole_vectors(const Matrix& matrix, int64_t columns) {
+  return has_aligned_rows(matrix) && columns * size_of(matrix.dtype) % kVectorBytes == 0;
+}
+
 // Whether an operand is read along K. If neither dimension is contiguous, its copy is.
 inline bool is_k_major(const Matrix& operand) {
   return operand.row_stride != 1 || operand.column_stride == 1;

@@ -119,10 +119,6 @@ __global__ void __launch_bounds__(kRowThreads) return_rows(const __grid_constant
   });
 }
 
-bool has_whole_vectors(const Matrix& matrix, int64_t columns) {
-  return has_aligned_rows(matrix) && columns * size_of(matrix.dtype) % kVectorBytes == 0;
-}
-
 }  // namespace
 
 void launch_slot_assignment(const Queue& queue, const SlotAssignment& assignment) {

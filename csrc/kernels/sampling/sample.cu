@@ -116,7 +116,7 @@ class Row {
       for (int i = threadIdx.x; i < candidates_; i += kThreads) function(shared_.candidates[i]);
       return;
     }
-#pragma unroll 4
+#pragma unroll(sizeof(T) < sizeof(double) ? 4 : 1)
     for (int first = threadIdx.x * kWidth; first < p_.vocabulary; first += kThreads * kWidth) {
       const auto logits = *reinterpret_cast<const Packed<T, kWidth>*>(logits_ + first);
 #pragma unroll

@@ -174,7 +174,8 @@ class Loss {
     for (int64_t end = chunk.grain; end < chunk.rows + chunk.grain; end += chunk.grain) {
       const int rows = std::min(end, chunk.rows);
       GemmProblem problem = product(rows);
-      problem.condition = {chunk.slots.used, rows};
+      const bool always_runs = chunk.first_slot == 0 && chunk.grain >= chunk.rows;
+      if (!always_runs) problem.condition = {chunk.slots.used, rows};
       sequence.multiply(problem);
     }
   }

@@ -31,8 +31,9 @@ FormBit form_of(Fusion fusion) {
 
 bool is_built_for(const Workload& workload, const Tile& tile) {
   const bool needs_persistent = workload.sums_rows || workload.fusion == Fusion::kSharedOutput;
-  return (tile.forms & form_of(workload.fusion)) &&
-         !(needs_persistent && tile.kind == Kind::kSkinny);
+  const FormBit form = form_of(workload.fusion);
+  return (tile.forms & form) && !(needs_persistent && tile.kind == Kind::kSkinny) &&
+         (!workload.has_condition || takes_condition(form, tile.m, tile.n));
 }
 
 Workload in_whole_tiles(Workload workload, const Config& config) {
@@ -171,7 +172,7 @@ Plan complete(Config config, const Workload& workload, const Device& device) {
 // Searching costs more than a launch, so each thread remembers its recent choices.
 struct Planner {
   static constexpr size_t kCapacity = 4096;
-  using Key = std::array<int64_t, 20>;
+  using Key = std::array<int64_t, 21>;
   std::map<Key, Plan> plans;
   std::optional<Config> forced;
 };
@@ -223,6 +224,7 @@ Workload workload_of(const FusedGemm& gemm, const GemmOptions& options) {
   workload.block = options.block;
   workload.fusion = gemm.fusion;
   workload.sums_rows = first.row_sums.data != nullptr;
+  workload.has_condition = first.condition.value != nullptr;
   Extents& extents = workload.extents;
   switch (gemm.fusion) {
     case Fusion::kGate:
@@ -281,6 +283,7 @@ const Plan& plan_for(const Workload& workload, const Device& device) {
                             workload.block.n,
                             static_cast<int>(workload.fusion),
                             workload.sums_rows,
+                            workload.has_condition,
                             workload.part_columns[0],
                             workload.part_columns[1],
                             workload.part_columns[2],

@@ -67,6 +67,11 @@ TK_HOST_DEVICE constexpr bool can_split_k(FormBit form, int tile_columns) {
   return !(form & kGrouped) && (form != kGateGradient || tile_columns <= 128);
 }
 
+// The test would show in the few microseconds of a product on smaller tiles.
+TK_HOST_DEVICE constexpr bool takes_condition(FormBit form, int tile_rows, int tile_columns) {
+  return form == kPlain && tile_rows * tile_columns > 128 * 128;
+}
+
 // clang-format off
 inline constexpr Tile kTiles[] = {
     // kind              m    n    consumers  stages  staging buffers  forms

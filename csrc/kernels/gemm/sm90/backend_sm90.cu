@@ -6,6 +6,7 @@
 #include "kernels/gemm/sm90/forms/joined.cuh"
 #include "kernels/gemm/sm90/forms/plain.cuh"
 #include "kernels/gemm/sm90/forms/scaled.cuh"
+#include "kernels/gemm/sm90/skinny.cuh"
 
 namespace tk::gemm {
 namespace {

@@ -208,7 +208,7 @@ struct DenseEpilogue {
     params.accumulates = params.out_is_aligned && epilogue.accumulates();
     if (params.accumulates) params.epilogue.addend = {};
     // A part of a vector is read as a whole one, which may end past the tensor.
-    params.addend_is_aligned = Launch::is_whole_vectors(params.epilogue.addend, params.n);
+    params.addend_is_aligned = has_whole_vectors(params.epilogue.addend, params.n);
   }
 };
 

@@ -103,15 +103,11 @@ class Launch {
     return describe_operand(map, *b[part], tile().n / matrices, config().cluster_m);
   }
 
-  static bool is_whole_vectors(const Matrix& matrix, int64_t columns) {
-    return has_aligned_rows(matrix) && columns * size_of(matrix.dtype) % kVectorBytes == 0;
-  }
-
   // Returns whether TMA can write the matrix, which it does in whole vectors.
   bool describe_output(CUtensorMap& map, const Matrix& matrix, int64_t columns,
                        bool is_padded = false) const {
     const int64_t written = round_up(columns, kVectorBytes / size_of(matrix.dtype));
-    if (!is_whole_vectors(matrix, is_padded ? written : columns)) return false;
+    if (!has_whole_vectors(matrix, is_padded ? written : columns)) return false;
     encode(map, matrix, first.m, written, kChunkRows);
     return true;
   }
@@ -123,7 +119,6 @@ class Launch {
     params.prefetch_blocks = config().prefetch;
     params.alpha = first.epilogue.alpha;
     params.beta = first.epilogue.beta;
-    params.condition = first.condition;
     params.epilogue = first.epilogue;
   }
 
@@ -136,6 +131,7 @@ class Launch {
     params.cluster_n = config().cluster_n;
     params.schedule = plan.schedule;
     params.partials = partials().place(scratch_);
+    params.condition = first.condition;
     params.row_sums = first.row_sums;
     params.row_sum_partials = row_sum_partials().place(scratch_);
   }

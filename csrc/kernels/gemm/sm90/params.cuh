@@ -3,7 +3,7 @@
 
 #include <cuda.h>
 
-#include "kernels/common/launch.cuh"
+#include "kernels/common/device.h"
 #include "kernels/gemm/plan/schedule.h"
 
 namespace tk::gemm {
@@ -41,18 +41,8 @@ struct KernelParams {
   Divisor inner_batch;
   int prefetch_blocks;
   float alpha, beta;
-  Condition condition;
 
   Epilogue epilogue;
-
-  // For a whole warp, after the set-up: any earlier, it would delay every small product.
-  TK_DEVICE bool is_called_off() const {
-    if (condition.value == nullptr) return false;
-    let_next_kernel_start();
-    wait_for_previous_kernel();
-    // Unless it is known to be uniform, the main loop loses its uniform registers.
-    return __any_sync(~0u, __ldcg(condition.value) != condition.expected);
-  }
 
   TK_HOST_DEVICE BatchIndex batch_index(int batch) const {
     return {inner_batch.remainder(batch), inner_batch.quotient(batch)};
@@ -70,6 +60,7 @@ struct PersistentParams : KernelParams {
   Partials partials;
   RowSums row_sums;
   Partials row_sum_partials;
+  Condition condition;
   CUtensorMap a_map, b_map, preactivation_map, out_map;
 };
 
@@ -112,11 +103,8 @@ struct Parts {
 
 struct JoinedSkinnyParams : SkinnyParams, Parts {};
 
-// These are instantiated in several files, so that they compile in parallel.
+// It is instantiated in several files, so that those compile in parallel.
 template <DType kDType, Kind kKind, class Form>
 void launch_persistent(const Queue& queue, int tile_index, const typename Form::Params& params);
-
-template <class Params>
-void launch_skinny(const Queue& queue, DType dtype, int tile_index, const Params& params);
 
 }  // namespace tk::gemm

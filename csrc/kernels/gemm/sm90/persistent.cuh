@@ -61,7 +61,7 @@ class PersistentKernel {
       const Work first = work(0);
       const WarpOrigin origin = Scheduler::origin(block_, first.tile);
       wait_for_barriers();
-      if (Form::kBit == kPlain && params_.is_called_off()) return;
+      if (is_called_off()) return;
       if constexpr (kNeedsMoreRegisters) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
       if (warp == 0) {
         if (!is_idle && cute::elect_one_sync()) run_producer(first, origin);
@@ -73,7 +73,7 @@ class PersistentKernel {
       }
     } else {
       wait_for_barriers();
-      if (Form::kBit == kPlain && params_.is_called_off()) return;
+      if (is_called_off()) return;
       if constexpr (kNeedsMoreRegisters) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
       run_consumer(warp - kWarpsPerWarpgroup);
     }
@@ -96,6 +96,16 @@ class PersistentKernel {
   // Small tiles fit an even share of the registers, and start sooner without the exchange.
   static constexpr bool kNeedsMoreRegisters =
       (Sums::kBlocks + Operands::kExtraBlocks) * Sums::kValuesPerBlock > 64;
+
+  // For a whole warp, after the set-up: any earlier, it would delay the first loads.
+  TK_DEVICE bool is_called_off() const {
+    const Condition& condition = params_.condition;
+    if (!takes_condition(Form::kBit, Tile::kM, Tile::kN) || condition.value == nullptr)
+      return false;
+    wait_for_previous_kernel();
+    // Unless it is known to be uniform, the main loop loses its uniform registers.
+    return __any_sync(kAllLanes, __ldcg(condition.value) != condition.expected);
+  }
 
   TK_DEVICE bool sums_rows() const {
     return Form::Epilogue::kTakesRowSums && params_.row_sums.data != nullptr;

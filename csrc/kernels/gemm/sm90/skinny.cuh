@@ -4,6 +4,7 @@
 // The blocks of a cluster each take a part of K, and add their sums through distributed shared
 // memory in a fixed order. A block leaves room for a second on its SM, so that the next kernel can
 // start fetching its weights while this one finishes.
+#pragma once
 
 #include "kernels/common/launch.cuh"
 #include "kernels/gemm/element_epilogue.cuh"
@@ -11,7 +12,6 @@
 #include "kernels/gemm/sm90/mainloop.cuh"
 
 namespace tk::gemm {
-namespace {
 
 template <class Element, class Tile, class Params>
 class SkinnyKernel {
@@ -45,7 +45,6 @@ class SkinnyKernel {
     if (warp == 0 && cute::elect_one_sync()) pipeline_.initialise(kWarpsPerWarpgroup);
 
     __syncthreads();
-    if (!kIsJoined && params_.is_called_off()) return;
     if (warp < kWarpsPerWarpgroup) {
       run_consumer(warp);
     } else if (cute::elect_one_sync()) {
@@ -165,7 +164,7 @@ __global__ void __launch_bounds__(SkinnyKernel<Element, Tile, Params>::kThreads,
 }
 
 template <class Element, class Params>
-void launch_as(const Queue& queue, int tile_index, const Params& params) {
+void launch_skinny_as(const Queue& queue, int tile_index, const Params& params) {
   constexpr FormBit kForm = std::is_same_v<Params, SkinnyParams> ? kPlain : kJoined;
   dispatch_tile<Kind::kSkinny, kForm>(tile_index, [&](auto tile) {
     using Tile = decltype(tile);
@@ -179,18 +178,13 @@ void launch_as(const Queue& queue, int tile_index, const Params& params) {
   });
 }
 
-}  // namespace
-
 template <class Params>
 void launch_skinny(const Queue& queue, DType dtype, int tile_index, const Params& params) {
   if (dtype == DType::kFloat16) {
-    launch_as<__half>(queue, tile_index, params);
+    launch_skinny_as<__half>(queue, tile_index, params);
   } else {
-    launch_as<__nv_bfloat16>(queue, tile_index, params);
+    launch_skinny_as<__nv_bfloat16>(queue, tile_index, params);
   }
 }
-
-template void launch_skinny(const Queue&, DType, int, const SkinnyParams&);
-template void launch_skinny(const Queue&, DType, int, const JoinedSkinnyParams&);
 
 }  // namespace tk::gemm

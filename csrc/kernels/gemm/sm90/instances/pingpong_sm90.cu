@@ -3,6 +3,8 @@
 
 namespace tk::gemm {
 
+template void launch_persistent<DType::kBFloat16, Kind::kPingPong, PlainForm>(
+    const Queue&, int, const PlainForm::Params&);
 template void launch_persistent<DType::kFloat16, Kind::kPingPong, PlainForm>(
     const Queue&, int, const PlainForm::Params&);
 

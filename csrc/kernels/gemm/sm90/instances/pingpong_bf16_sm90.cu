@@ -1,9 +1,0 @@
-#include "kernels/gemm/sm90/forms/plain.cuh"
-#include "kernels/gemm/sm90/persistent.cuh"
-
-namespace tk::gemm {
-
-template void launch_persistent<DType::kBFloat16, Kind::kPingPong, PlainForm>(
-    const Queue&, int, const PlainForm::Params&);
-
-}  // namespace tk::gemm
