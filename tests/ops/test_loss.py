@@ -83,9 +83,10 @@ def test_any_number_of_counted_rows(counted, features, device):
         )
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.hopper)])
-def test_an_ignored_row_is_in_no_product(device):
-    x, weight, target, bias = head(Maker(device, torch.bfloat16), 700, 24, 67)
+@dtypes(torch.bfloat16, torch.float32)
+def test_an_ignored_row_is_in_no_product(dtype, device, monkeypatch):
+    monkeypatch.setattr("torch_kernels.ops.loss._chunked._WORTH_A_WAIT", 0)
+    x, weight, target, bias = head(Maker(device, dtype), 700, 24, 67)
     target[::2] = -100
     spoilt = x.masked_fill((target == -100).unsqueeze(1), torch.nan)
     one = [x.new_ones(())]

@@ -19,6 +19,8 @@ from torch_kernels.ops.loss._cross_entropy import (
 
 # Fewer logits than this are not worth another round of launches.
 _FEW_LOGITS = 2**22
+# Multiply-adds of one product that repay a wait for the counted rows: a millisecond on a GPU.
+_WORTH_A_WAIT = 10**11
 # In half precision, a row of 16 bytes and one of a cache line.
 _ALIGNED_CLASSES, _PADDED_CLASSES = 8, 64
 # A probability of 1e-5 would be subnormal in float16. The products undo the scale.
@@ -58,8 +60,8 @@ def chunked_gradients(
     rows, targets = as_matrix(x), target.reshape(-1).long()
     counted = is_counted(targets, ignore_index)
     _check_range(targets, counted, classes, ignore_index)
-    # On a GPU, finding them would make the host wait.
-    kept = counted.nonzero().squeeze(1) if counted.is_cpu and can_read(counted) else None
+    finds_rows = can_read(counted) and (x.is_cpu or x.numel() * classes >= _WORTH_A_WAIT)
+    kept = counted.nonzero().squeeze(1) if finds_rows else None
 
     weight, bias = _with_aligned_classes(weight, bias)
     losses = x.new_zeros(target.shape, dtype=wide)
@@ -89,7 +91,9 @@ def chunked_gradients(
                 grad_bias.add_(values.mul_(factors[chunk]).sum(0), alpha=1 / scale)
             remaining = 1.0 if needs_bias else factors[chunk]
             values = _weighted(values, remaining, operand_dtype, len(weight))
-        if needs_x:
+        if needs_x and kept is None:
+            _add_product(as_matrix(grad_x)[chunk], values, weight_operand, 1 / scale)
+        elif needs_x:
             grad_inputs = inputs.new_zeros(inputs.shape, dtype=wide)
             _add_product(grad_inputs, values, weight_operand, 1 / scale)
             as_matrix(grad_x)[chunk] = grad_inputs
