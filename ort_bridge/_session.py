@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ort_bridge import _cuda
+from ort_bridge._every_token import with_every_token
 from ort_bridge._library import register_custom_ops, why_no_gpu_kernels
 from ort_bridge._optional import require
 
@@ -45,6 +46,8 @@ def create_session(path: Model, device: str = "auto", **options: Any) -> Any:
         no_gpu = _cuda.why_no_gpu(int(cuda_options.get("device_id", 0)))
         reason = no_gpu or _cuda.why_no_provider(onnxruntime)
         if reason is None:
+            if cuda_options.get("enable_cuda_graph", "0") not in ("0", "false", "False"):
+                path = with_every_token(path, session_options)
             if session := _on_cuda(onnxruntime, path, session_options, cuda_options):
                 return session
             reason = _cuda.why_provider_failed(onnxruntime)

@@ -15,12 +15,14 @@ from torch.onnx.verification import verify_onnx_program
 from ort_bridge.exporting._bodies import OLDEST_OPSET, bare_nodes, check_opset, complete
 from ort_bridge.exporting._capture import capture, plain_attention
 from ort_bridge.exporting._packing import pack_weights
+from ort_bridge.exporting._prefix import PREFIX_TRANSLATION, name_prefixes
 from ort_bridge.exporting._saving import save_model
 from ort_bridge.exporting._translation import translation_table
 from torch_kernels._files import check_writable
 from torch_kernels._torch_compat import tree_map_only
 from torch_kernels.ops._core._registration import ROWS
 from torch_kernels.rewrite.export._program import rewritten
+from torch_kernels.rewrite.padding._skipping import check_skip_padding
 
 # What torch.onnx.export's own verification accepts.
 _VERIFIED_ABSOLUTE_ERROR = 1e-4
@@ -35,6 +37,7 @@ def export(
     dtype: torch.dtype | None = None,
     external_data: bool = False,
     optimize: bool = True,
+    skip_padding: bool | None = None,
     **options: Any,
 ) -> torch.onnx.ONNXProgram:
     """Writes an ONNX file that runs anywhere, and on our kernels where our library is loaded.
@@ -48,6 +51,8 @@ def export(
             has them there.
         optimize: Moves the model's own computations onto our ops. False turns that off, and
             PyTorch's ONNX optimiser too.
+        skip_padding: As for `torch_kernels.optimize`: True also where an output shows the padding,
+            which is then zeros, and False nowhere.
         **options: Those of `torch.onnx.export`, such as `dynamic_shapes` and `input_names`.
 
     Returns:
@@ -57,11 +62,16 @@ def export(
         raise ValueError(
             "export: dynamo is False, but our ops need the torch.export-based exporter"
         )
+    check_skip_padding("export", skip_padding, is_rewritten=optimize)
     path = Path(path)
     check_writable(path)
     if dtype is not None:
         model, args, options["kwargs"] = _converted(model, args, options.get("kwargs"), dtype)
-    table = translation_table() | (options.pop("custom_translation_table", None) or {})
+    table = (
+        translation_table()
+        | PREFIX_TRANSLATION
+        | (options.pop("custom_translation_table", None) or {})
+    )
     # PyTorch would verify the nodes before they have bodies.
     verify = options.pop("verify", False)
     options.setdefault("verbose", False)
@@ -74,8 +84,9 @@ def export(
         # PyTorch traces it again. Its views need the strides of the first time, and in grad mode
         # our attention would be traced as SDPA.
         with contextlib.nullcontext() if original is model else plain_attention(), torch.no_grad():
-            program = _translate(rewritten(original), args, options)
+            program = _translate(rewritten(original, skip_padding), args, options)
         pack_weights(program.model)
+        name_prefixes(program.model)
     _check_writes(program.exported_program)
     if options.get("opset_version") is not None and bare_nodes(program.model):
         check_opset(options["opset_version"])

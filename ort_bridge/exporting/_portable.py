@@ -15,15 +15,18 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ort_bridge.exporting._call import Call
-from torch_kernels._torch_compat import silu_backward
+from torch_kernels._torch_compat import silu_backward, tree_leaves
 from torch_kernels.ops.vision._channels import per_channel
+from torch_kernels.rewrite.export._references import run_reference
 
 
 def run_portably(
     call: Call, tensors: Sequence[Tensor], output_dtypes: Sequence[torch.dtype]
 ) -> list[Tensor]:
+    names = (parameter.name for parameter in call.node_type.parameters)
     with _PortableFunctions():
-        outputs = call.node_type.run(*map(_without_bfloat16, call.bind(tensors)))
+        arguments = dict(zip(names, map(_without_bfloat16, call.bind(tensors)), strict=True))
+        outputs = tree_leaves(run_reference(call.node_type.reference, arguments))
     return [out.to(dtype) for out, dtype in zip(outputs, output_dtypes, strict=True)]
 
 

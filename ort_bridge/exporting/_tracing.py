@@ -14,6 +14,7 @@ from torch import Tensor
 from ort_bridge._format import DOMAIN
 from ort_bridge.exporting._call import Call, Symbol
 from ort_bridge.exporting._portable import exact_translations, run_portably
+from ort_bridge.exporting._prefix import PREFIX_TRANSLATION
 from ort_bridge.exporting._sizes import sizes_to_trace
 from torch_kernels._torch_compat import check_size
 
@@ -76,7 +77,7 @@ def _trace(calls: Sequence[Call], opset: int) -> list[onnx.FunctionProto]:
     program = torch.onnx.export(
         exported,
         opset_version=opset,
-        custom_translation_table=exact_translations(),
+        custom_translation_table=exact_translations() | PREFIX_TRANSLATION,
         optimize=False,
         verbose=False,
     )

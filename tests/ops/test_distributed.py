@@ -81,6 +81,10 @@ def test_ddp_skips_padding(ranks):
     ranks.run(parallel_models.ddp_skips_padding)
 
 
+def test_fsdp2_skips_padding(ranks):
+    ranks.run(parallel_models.fsdp_skips_padding)
+
+
 @pytest.mark.parametrize(
     ("optimized_first", "per_layer"), [(True, True), (False, True), (True, False)]
 )

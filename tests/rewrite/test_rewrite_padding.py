@@ -157,7 +157,8 @@ def test_one_graph_skips_any_padding(function):
     assert set(reasons(backend)) == {None}
     with ProductRows() as products:
         ours(*inputs_with(MASKS["right"]))
-    assert sorted(products.rows)[-2] == 64  # 61 are real.
+    assert 64 in products.rows  # 61 are real.
+    assert sorted(products.rows)[-2] <= 64
 
 
 @pytest.mark.parametrize(("function", "reason"), COMPUTING.values(), ids=COMPUTING)

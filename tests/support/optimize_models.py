@@ -17,7 +17,7 @@ from torch_kernels.rewrite._target import Target
 transformers = pytest.importorskip("transformers")
 
 VOCABULARY = 53
-_SIZES = {
+SIZES = {
     "vocab_size": VOCABULARY,
     "hidden_size": 16,
     "num_hidden_layers": 1,
@@ -64,7 +64,7 @@ def tiny(name, **settings):
     """In float64, where the rewritten model must agree with the stock one."""
     class_name, defaults = _MODELS[name]
     model_class = getattr(transformers, class_name)
-    return model_class(model_class.config_class(**_SIZES | defaults | settings)).double()
+    return model_class(model_class.config_class(**SIZES | defaults | settings)).double()
 
 
 def with_lora(model, targets=("q_proj", "v_proj")):

@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -30,9 +31,9 @@ class ProductRows(TorchDispatchMode):
 
     _NAMES = ("linear", "mlp", "gated_mlp", "multi_linear_2", "multi_linear_3", "mm", "addmm")
 
-    def __init__(self):
+    def __init__(self, names=_NAMES):
         super().__init__()
-        self.rows = []
+        self.names, self.rows = names, []
 
     @classmethod
     def ignore_compile_internals(cls):
@@ -40,10 +41,32 @@ class ProductRows(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **kwargs or {})
-        if op.__name__.partition(".")[0].strip("_").removesuffix("_forward") in self._NAMES:
+        if op.__name__.partition(".")[0].strip("_").removesuffix("_forward") in self.names:
             first = result if isinstance(result, torch.Tensor) else result[0]
             self.rows.append(math.prod(first.shape[:-1]))
         return result
+
+
+def small_bert(class_name="BertModel"):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 128, "num_attention_heads": 2, "num_hidden_layers": 1}
+    config = transformers.BertConfig(vocab_size=100, intermediate_size=256, **sizes)
+    return getattr(transformers, class_name)(config).eval()
+
+
+def ragged_batches():
+    """Token ids and a mask: of each kind, of padding alone, and of one token."""
+    masks = [*MASKS.values(), torch.zeros(2, 5).long(), torch.ones(1, 1).long()]
+    return [(torch.randint(100, mask.shape), mask) for mask in masks]
+
+
+def assert_berts_states(found, stock, ids, mask):
+    """Zeros at the padding, and a pooled output that is the stock one even there."""
+    with torch.no_grad():
+        states, pooled = stock(ids, mask).to_tuple()
+    found = [x.float().cpu() for x in found]
+    torch.testing.assert_close(found, [states * mask[..., None], pooled], rtol=0.01, atol=0.01)
+    assert not found[0][mask == 0].any()
 
 
 def reasons(backend):

@@ -159,6 +159,27 @@ def ddp_skips_padding(mesh):
     assert _compiled_parts() - parts > 2
 
 
+def fsdp_skips_padding(mesh):
+    from tests.support.optimize_models import VOCABULARY, tiny
+
+    single, backend = tiny("llama", num_hidden_layers=2, use_cache=False).train(), _backend()
+    model = copy.deepcopy(single)
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=mesh)
+    optimize_with(model, backend, fused_loss=True)
+    ids = torch.randint(3, VOCABULARY, MASKS["left"].shape)
+    inputs = {"input_ids": ids, "attention_mask": MASKS["left"]}
+    inputs["labels"] = ids.masked_fill(MASKS["left"] == 0, -100)
+    own = {name: x.chunk(mesh.size())[mesh.get_local_rank()] for name, x in inputs.items()}
+    for _ in range(2):
+        model(**own, num_items_in_batch=10).loss.backward()
+        single(**inputs, num_items_in_batch=10 * mesh.size()).loss.backward()
+    found = ([_whole(p.grad) for p in each.parameters()] for each in (model, single))
+    assert_close(*found, rtol=1e-4, atol=1e-6)
+    assert reasons(backend) == [None]
+    assert backend.padding.flops_saved > 0
+
+
 def fsdp_trains(mesh, optimized_first, per_layer):
     (model, single), backend = _models(2), _backend()
     if optimized_first:

@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from torch_kernels.decode._fusion import Fusion
+from torch_kernels.decode._padding import repays_packing, without_padding
 from torch_kernels.decode._trace import Inputs, Site, Trace, attend
 from torch_kernels.ops.fp8.linear import Precision
 from torch_kernels.ops.gemv.quantized import MOST_UNPACKED_ROWS
@@ -36,6 +37,7 @@ class Program:
         sites: Sequence[Site],
         device: torch.device,
         precision: Precision | None = None,
+        skips_padding: bool = True,
     ) -> None:
         self.sites, self.device, self.holds_at = sites, device, trace.holds_at
         self._module = self._for_long_prompts = trace.module
@@ -46,11 +48,30 @@ class Program:
             self._of_precision = [each for each in found if each.pattern == "scaled_gemm"]
         self._left = [each for each in rewrite(trace.module, Target.DECODE) if each.reason]
         _require_served(trace.module.graph, sites, device)
+        attentions = trace.module.graph.find_nodes(op="call_function", target=attend)
+        is_plain = all(node.args[3] is None for node in attentions)
+        self._may_pack = skips_padding and is_plain and not any(site.is_cross for site in sites)
+        self._packed: dict[fx.GraphModule, fx.GraphModule | None] = {}
         self._prompts: dict[fx.GraphModule, fx.GraphModule] = {}
         self._steps: dict[tuple[bool, bool], fx.GraphModule] = {}
 
-    def prompt(self, tokens: int) -> Function:
-        module = self._for_long_prompts if tokens > MOST_UNPACKED_ROWS else self._module
+    def run_prompt(
+        self, cache: Any, weights: Sequence[Tensor], inputs: Inputs, starts: Tensor | None
+    ) -> Tensor:
+        """`starts` is where each sequence's padding ends, counted from the first of the tokens."""
+        tokens = inputs.tokens
+        module = self._for_long_prompts if tokens.numel() > MOST_UNPACKED_ROWS else self._module
+        if starts is not None and self._may_pack and repays_packing(module, tokens, starts):
+            if module not in self._packed:
+                self._packed[module] = without_padding(module)
+            if (packed := self._packed[module]) is not None:
+                slots = torch.arange(tokens.shape[1], device=tokens.device)
+                return self._prompt(packed)(
+                    cache, *weights, *inputs, slots >= starts.view(-1, 1, 1, 1)
+                )
+        return self._prompt(module)(cache, *weights, *inputs)
+
+    def _prompt(self, module: fx.GraphModule) -> Function:
         if module not in self._prompts:
             graph, cache = _with_cache(module.graph)
             for node in graph.find_nodes(op="call_function", target=attend):

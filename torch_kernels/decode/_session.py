@@ -77,8 +77,9 @@ class Session:
         positions = tokens if prompt.positions is None else prompt.positions
         source = tokens if prompt.source is None else prompt.source
         inputs = Inputs(tokens, positions, offset, offset.expand(prompt.length), source)
+        starts = None if prompt.starts is None else prompt.starts - prompt.past_length
         with below_autograd():
-            return program.prompt(tokens.numel())(self.cache, *weights, *inputs)
+            return program.run_prompt(self.cache, weights, inputs, starts)
 
     def step(self, tokens: Tensor) -> Tensor:
         """The next step overwrites the logits."""

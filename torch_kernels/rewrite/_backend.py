@@ -29,7 +29,8 @@ from torch_kernels.rewrite.graph._effects import Mode, bodies_of
 from torch_kernels.rewrite.graph._nodes import value
 from torch_kernels.rewrite.graph._to_aten import to_aten
 from torch_kernels.rewrite.padding._counts import Counts, PaddingSeen
-from torch_kernels.rewrite.padding._skipping import skip_padding
+from torch_kernels.rewrite.padding._skipping import PADDING, TOO_SMALL, Options, skip_padding
+from torch_kernels.rewrite.padding._stream import run_closed, take_stream
 
 # In a node's `meta`: the caller gets this output, but does not read its padded positions.
 UNSEEN = "has_unseen_padding"
@@ -71,6 +72,8 @@ class Backend:
         had_attention = has_attention(module)
         outputs = enumerate(tree_leaves(module.graph.output_node().args))
         unseen = {index for index, x in outputs if isinstance(x, fx.Node) and UNSEEN in x.meta}
+        stream, streamed = take_stream(module)
+        skipping = Options(unseen | streamed, bool(self.skips_padding and unseen), stream)
         if reason := _why_unreadable(module):
             findings = [Finding("graph", "", "", reason)]
         else:
@@ -90,7 +93,10 @@ class Backend:
         elif reason or is_part or self.skips_padding is False:
             compiled = self._compile(module, inputs, settings, findings)
         else:
-            compiled = self._compile_packed(module, inputs, settings, findings, unseen)
+            compiled = self._compile_packed(module, inputs, settings, findings, skipping)
+        reasons = {each.reason for each in findings if each.pattern == PADDING}
+        if stream is not None and reasons and reasons <= {None, TOO_SMALL}:
+            compiled = functools.partial(run_closed, compiled)
         # Only now: the compiler may have Dynamo trace again, and then call us again.
         self.graphs.append(findings)
         return compiled
@@ -101,18 +107,17 @@ class Backend:
         inputs: list[Any],
         settings: dict[str, Any],
         findings: list[Finding],
-        unseen: set[int],
+        options: Options,
     ) -> Callable[..., Any]:
         counts = Counts(self.padding, is_coarse=bool(settings.get(CUDA_GRAPHS)))
         with counts.taking_guards():
-            always = bool(self.skips_padding and unseen)
-            findings += skip_padding(module, self.target, counts, unseen, always=always)
+            findings += skip_padding(module, self.target, counts, options)
             added = module.graph.find_nodes(op="placeholder")[len(inputs) :]
             if not added:
                 return self._compile(module, inputs, settings, findings)
             once = settings | {CUDA_GRAPHS: False}
             compiler = functools.partial(self._compile, settings=once, findings=findings)
-            count = counts.counter(module, inputs, compiler)
+            count = counts.counter(module, inputs, compiler, options.stream)
             compiled = self._compile(module, [*inputs, *map(value, added)], settings, findings)
         return lambda *args: compiled(*args, *count(*args))
 
@@ -152,9 +157,9 @@ class Backend:
 
 
 @functools.cache
-def _shared_backend(precision: Precision | None) -> Backend:
+def _shared_backend(precision: Precision | None, skips_padding: bool | None = None) -> Backend:
     """So that it warns once, not for each graph."""
-    return Backend(precision=precision)
+    return Backend(precision=precision, skips_padding=skips_padding)
 
 
 def backend(
@@ -162,12 +167,17 @@ def backend(
 ) -> Callable[..., Any]:
     """`torch.compile(model, backend="torch_kernels")`, with Inductor's `mode` and `options`.
 
-    The options may also have `precision`, as for `optimize`.
+    The options may also have `precision`, and `skip_padding=False`, as for `optimize`.
     """
     options = dict(settings.pop("options", None) or {})
     precision = options.pop("precision", None)
     check_precision("the torch_kernels backend", precision)
-    return _shared_backend(precision)(module, example_inputs, options=options or None, **settings)
+    if (skips := options.pop("skip_padding", None)) not in (None, False):
+        raise ValueError(
+            f"skip_padding is {skips!r}, but the backend takes only False; use optimize"
+        )
+    shared = _shared_backend(precision, skips)
+    return shared(module, example_inputs, options=options or None, **settings)
 
 
 def fp8_backend(

@@ -32,6 +32,7 @@ def compile(
     *,
     params: Mapping[str, Any] | None = None,
     optimize: bool = True,
+    skip_padding: bool | None = None,
 ) -> CompiledModel:
     """Compiles a model for inference, with a copy of its weights.
 
@@ -44,6 +45,8 @@ def compile(
         dynamic_shapes: As for `torch.export.export`.
         params: The weights of a Relax module, unless they are bound.
         optimize: Moves a PyTorch model's own computations onto our ops.
+        skip_padding: As for `torch_kernels.optimize`: True also where an output shows the padding,
+            which is then zeros, and False nowhere.
 
     Raises:
         NotImplementedError: TVM cannot import an operator, which the message names.
@@ -55,12 +58,14 @@ def compile(
             raise ValueError("a Relax module has its shapes; give convert_to_relax dynamic_shapes")
         if not optimize:
             raise ValueError("a Relax module has its ops; give convert_to_relax optimize=False")
+        if skip_padding is not None:
+            raise ValueError("a Relax module has its ops; give convert_to_relax skip_padding")
         mod, rebuild = model, None
     else:
         if params is not None:
             raise ValueError("params is for a Relax module; a PyTorch model has its own weights")
-        program, weights = trace(model, args, dynamic_shapes, optimize=optimize), Params()
-        builder = relax.BlockBuilder()
+        builder, weights = relax.BlockBuilder(), Params()
+        program = trace(model, args, dynamic_shapes, optimize=optimize, skip_padding=skip_padding)
         import_program(program, weights, builder, "main", None, kernels_of(target))
         mod, params = builder.finalize(), weights
         rebuild = functools.partial(_rebuild, program.call_spec.out_spec)

@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tvm import relax
 
 from torch_kernels.rewrite.export._program import rewritten
+from torch_kernels.rewrite.padding._skipping import check_skip_padding
 from tvm_bridge.importing._export import export, is_proven
 from tvm_bridge.importing._interface import INTERFACE, describe_interface
 from tvm_bridge.importing._kernels import Kernels
@@ -44,6 +45,7 @@ def convert_to_relax(
     *,
     dynamic_shapes: Any = None,
     optimize: bool = True,
+    skip_padding: bool | None = False,
 ) -> tuple[tvm.IRModule, Params]:
     """Imports a model for inference, for any target.
 
@@ -54,6 +56,7 @@ def convert_to_relax(
         input_name: The inputs' names. One name for several inputs is numbered on: input0, input1.
         dynamic_shapes: As for `torch.export.export`.
         optimize: Moves the model's own computations onto our ops.
+        skip_padding: As for `compile`, but off by default: only fixed sizes can be tuned.
 
     Returns:
         The module, and copies of the weights by their names in the model. `main` takes the inputs
@@ -67,7 +70,7 @@ def convert_to_relax(
     """
     args = _examples(model, input_shape)
     names = _input_names(input_name, len(args))
-    program = trace(model, args, dynamic_shapes, optimize=optimize)
+    program = trace(model, args, dynamic_shapes, optimize=optimize, skip_padding=skip_padding)
     builder, params = relax.BlockBuilder(), Params()
     served = filter(is_served, our_calls(program.graph_module))
     for kernels in sorted({Kernels.NONE, *map(kernels_needed_by, served)}, reverse=True):
@@ -76,18 +79,24 @@ def convert_to_relax(
 
 
 def trace(
-    model: torch.nn.Module, args: Sequence[Tensor], dynamic_shapes: Any, *, optimize: bool
+    model: torch.nn.Module,
+    args: Sequence[Tensor],
+    dynamic_shapes: Any,
+    *,
+    optimize: bool,
+    skip_padding: bool | None = None,
 ) -> ExportedProgram:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
     if not args or not all(isinstance(arg, Tensor) for arg in args):
         kinds = ", ".join(type(arg).__name__ for arg in args)
         raise TypeError(f"the example inputs are ({kinds}), but must be one or more tensors")
+    check_skip_padding("tvm_bridge", skip_padding, is_rewritten=optimize)
     # Copies, because torch.export takes a tensor that is given twice for one input.
     args = tuple(arg.detach().clone(memory_format=torch.contiguous_format) for arg in args)
     with torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
         program = export(model, args, dynamic_shapes)
-        program = expand_our_composites(rewritten(program) if optimize else program)
+        program = expand_our_composites(rewritten(program, skip_padding) if optimize else program)
     use_native_twins(program.graph_module)
     return program
 

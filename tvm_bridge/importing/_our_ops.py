@@ -8,8 +8,9 @@ from torch import fx
 
 from torch_kernels._gpu import HOPPER
 from torch_kernels.ops._core._registration import ROWS
-from torch_kernels.ops._core._row import JitRow, NativeRow
+from torch_kernels.ops._core._row import JitRow, NativeRow, Row
 from torch_kernels.ops._core._support import Backend, Operand, for_call, may_export
+from torch_kernels.rewrite.export._references import run_reference
 from tvm_bridge.importing._kernels import OLDEST_ARCH, Kernels
 
 # Of the packed functions that the native library registers.
@@ -30,7 +31,7 @@ def use_references(module: fx.GraphModule, kernels: Kernels) -> None:
     for node in our_calls(module):
         if not is_served(node) or kernels < kernels_needed_by(node):
             node.args, node.kwargs = tuple(all_arguments(node)), {}
-            node.target = _as_function(ROWS[node.target].reference)
+            node.target = _as_function(ROWS[node.target])
     for each in _graph_modules(module):
         each.recompile()
 
@@ -98,10 +99,11 @@ def _example(value: Any) -> Any:
     return Operand(value.dtype, tuple(_traced_shape(value)))
 
 
-def _as_function(reference: Callable[..., Any]) -> Callable[..., Any]:
+def _as_function(row: Row) -> Callable[..., Any]:
     """FX needs a target with a name, which a partial lacks."""
+    names = [parameter.name for parameter in row.op._schema.arguments]
 
-    def run_reference(*args: Any) -> Any:
-        return reference(*args)
+    def reference(*args: Any) -> Any:
+        return run_reference(row.reference, dict(zip(names, args, strict=True)))
 
-    return run_reference
+    return reference

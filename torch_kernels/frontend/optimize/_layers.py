@@ -29,6 +29,7 @@ from torch_kernels.frontend.optimize._options import without_cuda_graphs
 from torch_kernels.frontend.optimize._record import Compilation
 from torch_kernels.frontend.optimize._runner import Runner
 from torch_kernels.frontend.optimize._tracing import this_thread
+from torch_kernels.frontend.transformers import _wanted
 
 # A lookup has no kernel of ours, and a list with a forward computes a parametrised weight.
 _NEVER_COMPILED = nn.Embedding, nn.EmbeddingBag, nn.ModuleList, torch.jit.ScriptModule
@@ -51,7 +52,8 @@ class LayerCall(InstanceMethod):
             return layer._call_impl(*args, **kwargs)
         dynamo = eval_frame.get_eval_frame_callback()
         if dynamo:  # It has given up a frame around this one, and will compile the next.
-            compiles = self._is_stock_block and this_thread.is_in_optimized_call
+            may_skip = self.runner.layers > 1 and _wanted.this_thread.call is not None
+            compiles = (self._is_stock_block or may_skip) and this_thread.is_in_optimized_call
         elif dynamo is None and this_thread.is_in_optimized_call:  # Compiling is disabled.
             # If by a checkpoint, this must save the same tensors as it will in the backward pass.
             compiles = top_saved_tensors_default_hooks(True) is not None

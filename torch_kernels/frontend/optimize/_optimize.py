@@ -56,15 +56,15 @@ def optimize(
         precision: With `"fp8"`, calls under `torch.no_grad()` round the inputs and the weights of
             linear layers to FP8. That changes the results by more than any other rewrite.
         skip_padding: By default padded tokens are not computed wherever no result can show that.
-            With True they never are, and the results are zeros there. With False they always are.
+            True skips them also where results would, which are then zeros, and False nowhere.
         options: Those of `torch.compile`: `mode`, `dynamic`, `fullgraph` and `options`.
     """
     # Here, so that `import torch_kernels` does not wait for the pass.
     from torch_kernels.rewrite._backend import Backend
+    from torch_kernels.rewrite.padding._skipping import check_skip_padding
 
     check_precision("optimize", precision)
-    if not isinstance(skip_padding, bool | None):
-        raise TypeError(f"optimize: skip_padding is {skip_padding!r}, but must be a bool or None")
+    check_skip_padding("optimize", skip_padding)
     backend = Backend(precision=precision, skips_padding=skip_padding)
     return optimize_with(model, backend, fused_loss=fused_loss, **options)
 

@@ -18,9 +18,10 @@ from torch_kernels.frontend.optimize._hooks import has_global_hook_since, has_in
 from torch_kernels.frontend.optimize._options import without_cuda_graphs
 from torch_kernels.frontend.optimize._record import Compilation, RecordingBackend
 from torch_kernels.frontend.optimize._tracing import TracingSettings, this_thread
-from torch_kernels.frontend.optimize._unseen import mark_unseen
+from torch_kernels.frontend.optimize._unseen import mark_stream_input, mark_unseen, with_stream_mark
 from torch_kernels.frontend.transformers import _models as transformers
 from torch_kernels.frontend.transformers._fused_loss import FusedLoss, settle
+from torch_kernels.frontend.transformers._wanted import Stack
 
 _serial_numbers = itertools.count()
 
@@ -47,6 +48,7 @@ class Runner:
         self._clones_outputs = (
             compilation.clones_outputs and without_cuda_graphs(options) != options
         )
+        self._stack = Stack(layers)
         self._variants: dict[str, Runner] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -94,11 +96,16 @@ class Runner:
         graph_runs = tally.graph_runs
         # A layer's results go to code that we do not see.
         skips = False if self.layers else self.compilation.backend.skips_padding
-        if loss is None:
-            output = call(compiled, model, previous, args, kwargs, False, skips)
+        if self.layers > 1 and self.compilation.backend.skips_padding is not False:
+            run = functools.partial(call, compiled, model, previous, args, kwargs, False, skips)
+            output = self._stack.run(run, model, args, kwargs)
+        elif loss is None:
+            output = call(compiled, model, previous, args, kwargs, False, skips, None)
         else:
             output = loss.run(
-                model, lambda twin: call(compiled, twin, previous, args, kwargs, True, skips)
+                model,
+                lambda twin: call(compiled, twin, previous, args, kwargs, True, skips, None),
+                kwargs,
             )
         if tally.graph_runs != graph_runs:
             tally.compiled_calls += 1
@@ -178,8 +185,12 @@ def _entry(
     kwargs: dict[str, Any],
     defers_logits: bool,
     skips_padding: bool | None,
+    wanted: Tensor | None,
 ) -> Any:
     """The frame that Dynamo compiles. It would start none in a forward of torch.nn's own."""
+    if wanted is not None and torch.compiler.is_compiling():
+        mark_stream_input(args[0])
+        return with_stream_mark(_stock_forward(self, previous, args, kwargs), wanted)
     output = _stock_forward(self, previous, args, kwargs)
     result = settle(output) if defers_logits else output
     if skips_padding is not False:

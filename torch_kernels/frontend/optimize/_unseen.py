@@ -7,11 +7,13 @@ graph break may yet be read anywhere.
 from collections import UserDict
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torch_kernels._torch_compat import comptime
 from torch_kernels.frontend.transformers._models import cached_tensors
 from torch_kernels.rewrite._backend import UNSEEN
+from torch_kernels.rewrite.padding._stream import STREAM_INPUT, STREAM_OUTPUT
 
 
 def mark_unseen(output: Any, *, only_caches: bool) -> None:
@@ -29,10 +31,22 @@ def mark_unseen(output: Any, *, only_caches: bool) -> None:
             _mark(tensor)
 
 
-def _mark(tensor: Tensor) -> Tensor:
+def mark_stream_input(hidden: Tensor) -> None:
+    _mark(hidden, STREAM_INPUT)
+
+
+def with_stream_mark(output: Any, wanted: Tensor) -> Any:
+    """The backend takes these nodes out again."""
+    if not isinstance(output, Tensor) or output.dim() != 3 or output.shape[:2] != wanted.shape:
+        return output
+    return _mark(torch.where(wanted.unsqueeze(2), output, 0), STREAM_OUTPUT)[0]
+
+
+def _mark(tensor: Tensor, key: str = UNSEEN) -> tuple[Tensor, str]:
     comptime(_mark_node)
-    return tensor  # Or Dynamo would drop the variable as unused.
+    return tensor, key  # Or Dynamo would drop the variables as unused.
 
 
 def _mark_node(context: Any) -> None:
-    context.get_local("tensor").as_proxy().node.meta[UNSEEN] = True
+    key = context.get_local("key").as_python_constant()
+    context.get_local("tensor").as_proxy().node.meta[key] = True

@@ -40,6 +40,7 @@ def program_for(
     signature: Signature,
     source: Tensor | None,
     precision: Precision | None,
+    skips_padding: bool,
 ) -> Program:
     require_plain(model, weights)
     recorder = _Recorder(ignores_softcap=model.config._attn_implementation == "sdpa")
@@ -54,7 +55,7 @@ def program_for(
         traced = trace(decoder, weights, source, model.device)
         for mask in recorder.used_masks:
             _require_usual(mask)
-        return Program(traced, recorder.sites, model.device, precision)
+        return Program(traced, recorder.sites, model.device, precision, skips_padding)
 
 
 class _Mask(NamedTuple):

@@ -16,11 +16,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torch_kernels.frontend.optimize._hooks import global_hook_ids, hook_ids
+from torch_kernels.frontend.transformers._wanted import LossCall, during
 from torch_kernels.ops.loss.function import linear_cross_entropy
 
 
 class FusedLoss:
     """Runs the calls of one model that are given labels in training mode."""
+
+    _has_formed_logits = False
 
     def __init__(self, model: Any) -> None:
         name = type(model).__name__
@@ -46,7 +49,12 @@ class FusedLoss:
             self._warn(model, "it is trained without labels")
         return False
 
-    def run(self, model: nn.Module, forward: Callable[[nn.Module], tuple[Any, str | None]]) -> Any:
+    def run(
+        self,
+        model: nn.Module,
+        forward: Callable[[nn.Module], tuple[Any, str | None]],
+        kwargs: dict[str, Any],
+    ) -> Any:
         """`forward` runs the model that it is given, and returns what `settle` does."""
         head = getattr(model, self._head_name)
         obstacle = _why_not_plain(head)
@@ -55,7 +63,10 @@ class FusedLoss:
             attributes = vars(model) | {self._head_name: _DeferringHead(head)}
             twin = object.__new__(type(model))
             vars(twin).update(attributes)
-            output, obstacle = forward(twin)
+            # Layers skip nothing in their first call, which shows whether logits are formed.
+            with during(None if self._has_formed_logits else LossCall(model, kwargs)):
+                output, obstacle = forward(twin)
+            self._has_formed_logits |= obstacle is not None
             for name, value in vars(twin).items():
                 if name not in attributes or attributes[name] is not value:
                     vars(model)[name] = value

@@ -136,8 +136,9 @@ class Planner:
         self, model: Any, weights: list[Tensor], signature: Signature, prompt: Prompt
     ) -> Program | str:
         try:
-            precision = self._compilation.backend.precision
-            program = program_for(model, weights, signature, prompt.source, precision)
+            backend = self._compilation.backend
+            options = backend.precision, backend.skips_padding is not False
+            program = program_for(model, weights, signature, prompt.source, *options)
             findings = program.findings(len(prompt.tokens))
         except Declined as refusal:
             return refusal.reason

@@ -1,6 +1,7 @@
 """Removes what would stand between the nodes of a pattern without changing its result."""
 
 import contextlib
+import operator
 from typing import Any
 
 import torch
@@ -98,9 +99,17 @@ def _stop_writing(graph: Graph, node: Node) -> None:
         if not is_known or storages(*earlier) & memory or (later and owner is not x):
             return
         viewed = [each for each in owner.all_input_nodes if storages(each) & memory]
-        if not viewed or owner.target in _OUT_OF_PLACE.values():
+        if not viewed or owner.target in _OUT_OF_PLACE.values() or _is_own_item(owner):
             break
         if not calls(owner, *RESHAPES):
             return
         owner, user = viewed[0], owner
     graph.make_pure(node, _OUT_OF_PLACE[node.target])
+
+
+def _is_own_item(node: Node) -> bool:
+    """Whether it is one of an op's several results, and all that has its memory."""
+    if node.target is not operator.getitem or not is_pure(maker := source(node)):
+        return False
+    others = [each for each in (*maker.all_input_nodes, *maker.users) if each is not node]
+    return not storages(*others) & storages(node)

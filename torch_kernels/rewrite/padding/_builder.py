@@ -1,7 +1,7 @@
 """Adds nodes to a graph: beside a given one, or at its top, before any layer has run."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from torch import Tensor, fx
@@ -23,16 +23,17 @@ _LAYERS = (
 
 
 class Builder:
-    """New nodes go to the top, except inside `before`."""
+    """New nodes go to the top, except inside `before`. The inputs `late` come from a layer."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, late: Collection[Node] = ()) -> None:
         self.graph = graph
         nodes = list(graph.module.graph.nodes)
         self.top = self._place = next(node for node in nodes if node.op != "placeholder")
         self._like = self._first = next(filter(is_tensor, nodes))
         self._early: set[Node] = set()
         for node in nodes:
-            if self._is_cheap(node) and self._early.issuperset(node.all_input_nodes):
+            is_cheap = node not in late and self._is_cheap(node)
+            if is_cheap and self._early.issuperset(node.all_input_nodes):
                 self._early.add(node)
         self._at_top: dict[Any, Any] = {}
         self._traces: dict[str, fx.Graph] = {}

@@ -17,17 +17,23 @@ import torch
 from torch import fx
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import DimDynamic
+from torch.utils.weak import WeakIdKeyDictionary
 
 from torch_kernels._torch_compat import ConstantSource, check_size
 from torch_kernels.ops._core._operands import typical
 from torch_kernels.rewrite._buckets import Compiler
 from torch_kernels.rewrite.graph._nodes import shape, value
 from torch_kernels.rewrite.padding._builder import Builder
+from torch_kernels.rewrite.padding._stream import Stream
+from torch_kernels.rewrite.padding._tensors import choose_rows
 
 # Few distinct sizes keep the allocator and the libraries' caches small.
 _GRAIN = 16
 # With CUDA graphs: sizes per doubling, and how far below the most they reach.
 _STEPS_PER_OCTAVE, _OCTAVES = 4, 4
+
+# By a call's wanted tokens, what its layers have counted. So only the first of them waits.
+_of_stacks = WeakIdKeyDictionary()
 
 
 @dataclass
@@ -44,7 +50,7 @@ class _Count(NamedTuple):
     symbol: Any
     most: Any
     least_to_count: float  # A smaller batch takes the most, and spares the host its wait.
-    flops: int | None  # For each token; None if these are no tokens.
+    flops: int | None  # For each token; None if the count is not of a call's real tokens.
 
 
 class Counts:
@@ -55,6 +61,9 @@ class Counts:
         self._counts: list[_Count] = []
         self._guards: list[Any] = []
         self._shape_env: Any = None
+
+    def choose_rows(self, builder: Builder, needed: Node, least: float, flops: int | None) -> Any:
+        return builder.at_top(choose_rows, needed, self.add(builder, needed, least, flops))
 
     def add(
         self, builder: Builder, flags: Node, least: float = 0, flops: int | None = None
@@ -91,6 +100,7 @@ class Counts:
         module: fx.GraphModule,
         example_inputs: Sequence[Any],
         compiler: Compiler,
+        stream: Stream | None,
     ) -> Callable[..., list[int]]:
         """Maps the graph's other inputs to the counts. It must be made before the graph changes."""
         inputs = module.graph.find_nodes(op="placeholder")[: len(example_inputs)]
@@ -104,7 +114,7 @@ class Counts:
             for i, x in enumerate(inputs)
             if isinstance(value(x), torch.SymInt)
         }
-        seen, is_coarse = self._seen, self.is_coarse
+        seen, is_coarse, code = self._seen, self.is_coarse, summing.code
         # Not the nodes, which would keep the traced graph alive.
         counts, guards = [each._replace(flags=None) for each in self._counts], self._guards  # type: ignore[arg-type]
 
@@ -119,6 +129,15 @@ class Counts:
             known = dict(zip(names, map(sympy.Integer, sizes), strict=True))
             return all(guard.xreplace(known) is sympy.true for guard in guards)
 
+        def find(args: Sequence[Any]) -> list[int]:
+            given = [args[index] for index in used]
+            known: dict[Any, list[int]]
+            known = {} if stream is None else _of_stacks.setdefault(args[stream.wanted], {})
+            key = code, *(x.data_ptr() for x in given if isinstance(x, torch.Tensor))
+            if key not in known:
+                known[key] = add_up(*given)[0].tolist()
+            return known[key]
+
         def count(*args: Any) -> list[int]:
             sizes = tuple(args[index] for index in symbols)
             most = limits(sizes)
@@ -126,7 +145,7 @@ class Counts:
                 return most
             if is_on_gpu and torch.cuda.is_current_stream_capturing():
                 return most
-            found = add_up(*(args[index] for index in used))[0].tolist()
+            found = find(args)
             chosen = [_rounded(*pair, is_coarse) for pair in zip(found, most, strict=True)]
             chosen = chosen if are_allowed((*sizes, *chosen)) else most
             for each, limit, exact, rows in zip(counts, most, found, chosen, strict=True):

@@ -60,6 +60,13 @@ class Extents(NamedTuple):
         tokens = {0: () if equal(self.batch, 1) else (Axis.BATCH,), position: (Axis.POSITION,)}
         return tuple(tokens[d] if d in tokens else _static(size) for d, size in enumerate(sizes))
 
+    def of_rows(self, tokens: Factors, sizes: Sequence[Any]) -> Layout:
+        """The layout of a tensor that has one row, or a few in a run, for each token."""
+        run = _quotient(_expression(sizes[0]), _expression(self.size(tokens)))
+        if not run.is_Integer:
+            raise NotPerToken
+        return ((*tokens, *_static(int(run))), *map(_static, sizes[1:]))
+
     def reshaped(self, layout: Layout, sizes: Sequence[Any]) -> Layout:
         runs = [
             (is_axis, tuple(run))

@@ -1,5 +1,6 @@
 """Decides which steps can leave out the tokens that nothing needs, and rewrites them."""
 
+import copy
 import functools
 import math
 import operator
@@ -28,8 +29,9 @@ from torch_kernels.rewrite.graph._nodes import (
 )
 from torch_kernels.rewrite.padding import _tensors
 from torch_kernels.rewrite.padding._builder import Builder
+from torch_kernels.rewrite.padding._experts import experts
 from torch_kernels.rewrite.padding._independence import is_regrouping
-from torch_kernels.rewrite.padding._layouts import Layout, packed_shape
+from torch_kernels.rewrite.padding._layouts import Extents, Layout, packed_shape
 from torch_kernels.rewrite.padding._readers import Need, Readers
 from torch_kernels.rewrite.padding._tensors import Rows
 from torch_kernels.rewrite.padding._tokens import ATTENTIONS, Tokens
@@ -48,7 +50,7 @@ class Packing:
         self._builder, self._tokens, self._readers = builder, tokens, readers
         # The steps whose results may be anything at the tokens that are not needed.
         self._partial: dict[Node, None] = {}
-        self._needs: list[Need] = []
+        self._needs: dict[Node, list[Need]] = {}
         self._fills: dict[Node, Any] = {}
         # For each attention that takes packed rows, the terms of its mask.
         self._key_masks: dict[Node, list[Node]] = {}
@@ -65,11 +67,34 @@ class Packing:
     def packs_attention(self) -> bool:
         return all(self._is_packed(node) for node in self._partial)
 
+    def reads_only_needed(self, x: Node) -> bool:
+        return x in self._tokens.layouts and all(self._skips_in(user, x) for user in x.users)
+
     def needed(self) -> Node:
-        found = self._readers.union(self._needs)
+        found = self._readers.union([need for each in self._needs.values() for need in each])
         if any(Call(*operands(node)).has_window for node in self._key_masks):
             found = self._builder.at_top(_tensors.without_holes, found)
         return found
+
+    def split_off_tail(self, least_flops: float) -> "Packing | None":
+        """The steps after the last attention, which need no keys. Apply them before the others."""
+        tail, readers = copy.copy(self), self._readers
+        tail._partial, tail._key_masks = {}, {}
+        for node in self._partial:
+            uses = [(x, user) for x in _results(node) for user in x.users]
+            is_plain = not calls(node, *ATTENTIONS) and node not in self._fills
+            if is_plain and not any(
+                user not in tail._partial
+                if self._skips_in(user, x)
+                else readers.needs_keys(x, user)
+                for x, user in uses
+            ):
+                tail._partial[node] = None
+        tail._needs = {node: self._needs[node] for node in tail._partial}
+        if tail.work()[0].flops_per_token < least_flops:
+            return None
+        self._partial = {node: None for node in self._partial if node not in tail._partial}
+        return tail
 
     def apply(self, rows: Rows) -> None:
         """Leaves the padded steps in the graph, with no users but each other."""
@@ -115,10 +140,10 @@ class Packing:
                     self.obstacle = self.obstacle or user
                     return
         self._partial[node] = None
-        self._needs += needs
+        self._needs[node] = needs
         if (terms := self._packed_mask(node)) is not None:
             self._key_masks[node] = terms
-            self._needs.append(functools.partial(self._readers.keys, node))
+            needs.append(functools.partial(self._readers.keys, node))
 
     def _skips_in(self, user: Node, x: Node) -> bool:
         """Whether the user is a step that needs no more tokens of `x` than of its own result."""
@@ -164,15 +189,26 @@ class Packing:
             user for user in x.users if not (self._is_packed(user) and self._skips_in(user, x))
         ]
         unseen = [user for user in users if readers.is_unseen(x, user)]
-        others = [user for user in users if user not in unseen]
+        picks = [user for user in users if (x, user) in readers.picks]
+        others = [user for user in users if user not in unseen and user not in picks]
+        for user in picks:
+            slots = builder.at_top(_tensors.slots_of, readers.picks[x, user](), rows)
+            user.replace_all_uses_with(builder.trace(_tensors.pick, packed, slots, layout))
         for group, fill, shown in (
-            (unseen, 0, readers.real),
+            (unseen, 0, readers.shown if unseen else None),
             (others, self._fills.get(x, 0), rows.needed),
         ):
             if not group:
                 continue
             padded = builder.trace(
-                _tensors.spread, packed, rows, layout, needs_gradient(x), shown, fill
+                _tensors.spread,
+                packed,
+                rows,
+                layout,
+                needs_gradient(x),
+                shown,
+                fill,
+                builder.graph.target.has_inductor,
             )
             padded = builder.trace(_tensors.in_order, padded, dim_order(value(x)))
             if not equal(shape(padded), shape(x)):
@@ -181,15 +217,18 @@ class Packing:
                 user.replace_input_with(x, padded)
 
     def _work(self, nodes: Iterable[Node]) -> Work:
-        weights = [
-            (node, x)
+        sizes = [
+            (node, math.prod(shape(x)[-2:]) * self._rows_per_token(node))
             for node in nodes
             if not calls(node, aten.embedding, *ATTENTIONS)
-            for x in node.all_input_nodes
-            if is_tensor(x) and rank(x) == 2 and x not in self._tokens.steps[node].inputs
+            for x in filter(is_tensor, node.all_input_nodes)
+            if rank(x) == 2 + (node.target is experts) and x not in self._tokens.steps[node].inputs
         ]
-        flops = sum(2 * typical(math.prod(shape(x))) for _, x in weights)
-        return Work(flops, len({node for node, _ in weights}))
+        return Work(sum(2 * typical(size) for _, size in sizes), len(dict(sizes)))
+
+    def _rows_per_token(self, node: Node) -> Any:
+        factors = self._tokens.layouts[node][0] if node.target is experts else ()
+        return Extents(1, 1).size(factors)
 
 
 def _results(node: Node) -> list[Node]:

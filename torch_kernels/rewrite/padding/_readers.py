@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_kernels._torch_compat import tree_leaves
+from torch_kernels.ops._core._operands import typical
 from torch_kernels.ops.attention._meaning import Call
 from torch_kernels.rewrite.graph._nodes import (
     RESHAPES,
@@ -33,7 +33,7 @@ from torch_kernels.rewrite.padding import _tensors
 from torch_kernels.rewrite.padding._builder import Builder
 from torch_kernels.rewrite.padding._layouts import Axis, axes_in
 from torch_kernels.rewrite.padding._tokens import ATTENTIONS, Tokens
-from torch_kernels.rewrite.patterns._masks import terms_of_keys
+from torch_kernels.rewrite.patterns._masks import HIDDEN_SCORE, terms_of_keys
 
 # Adds the nodes of a `(batch, length)` boolean, which is true for the tokens that are needed.
 Need = Callable[[], Node]
@@ -54,21 +54,45 @@ def masked_keys(builder: Builder, node: Node) -> Node | None:
     if not calls(node, *ATTENTIONS):
         return None
     _, k, v, mask = operands(node)[:4]
-    if mask is None or not builder.is_early(mask) or rank(k) != 4 or rank(v) != 4:
+    if mask is None or rank(k) != 4 or rank(v) != 4:
+        return None
+    if not builder.is_early(mask := _without_bias(mask)):
         return None
     batch, _, length, _ = shape(k)
     sizes = (*[1] * 4, *shape(mask))[-4:]
     fits = equal((sizes[0], sizes[3]), (batch, length)) and equal(shape(v)[::2], (batch, length))
     if calls(node, ours.attention) and Call(*operands(node)).offsets is not None:
         return None
-    return k if fits and statically_known_true(length > 1) else None
+    return k if fits and not equal(length, 0) and not equal(length, 1) else None
+
+
+def _without_bias(mask: Node) -> Node:
+    """The flags of `where(flags, learnt bias, lowest)`, as T5 has it; else the mask."""
+    made = source(mask) if calls(mask, aten.contiguous) else mask
+    if not calls(made, aten.where) or len(made.args) != 3:
+        return mask
+    flags: Node
+    flags, bias, fill = operands(made)
+    while calls(bias, aten.unsqueeze, aten.permute, aten.slice):
+        bias = source(bias)
+    is_hiding = calls(bias, aten.embedding) and isinstance(fill, float) and fill <= HIDDEN_SCORE
+    return flags if is_hiding else mask
 
 
 class Readers:
-    """`unseen` are the positions of the graph's outputs whose padding may become zeros."""
+    """`unseen` are the positions of the graph's outputs whose padding may become zeros.
 
-    def __init__(self, builder: Builder, tokens: Tokens, unseen: Collection[int]) -> None:
-        self._builder, self._tokens, self._unseen = builder, tokens, unseen
+    In a layer of a stack the `wanted` tokens may not, and only those and the keys can be read.
+
+    Attributes:
+        picks: For a tensor and a user that only takes a few of its rows, their tokens' numbers.
+    """
+
+    def __init__(
+        self, builder: Builder, tokens: Tokens, unseen: Collection[int], wanted: Node | None
+    ) -> None:
+        self._builder, self._tokens, self._unseen, self._wanted = builder, tokens, unseen, wanted
+        self.picks: dict[tuple[Node, Node], Need] = {}
         nodes = builder.graph.module.graph.nodes
         self.attentions = [
             node
@@ -81,6 +105,12 @@ class Readers:
         """The tokens that some attention sees."""
         return self.union([functools.partial(self.keys, node) for node in self.attentions])
 
+    @functools.cached_property
+    def shown(self) -> Node:
+        """The tokens that an unseen output keeps."""
+        wanted = self._wanted
+        return self.real if wanted is None else self.union([lambda: self.real, lambda: wanted])
+
     def union(self, needs: Collection[Need]) -> Node:
         either = functools.partial(self._builder.at_top, torch.logical_or)
         return functools.reduce(either, dict.fromkeys(need() for need in needs))
@@ -90,6 +120,8 @@ class Readers:
         if calls(attention, ours.attention):
             call = Call(*operands(attention))
             is_banded = is_banded or call.has_window or call.key_lengths is not None
+        if (flags := _without_bias(mask)) is not mask:
+            mask = builder.at_top(aten.where.Scalar, flags, 0.0, HIDDEN_SCORE)
         # They are no larger than the batch, where the whole mask may be a square.
         terms = terms_of_keys(builder.graph, mask) if dtype(mask) == torch.bool else []
         terms = [x for x in terms if equal(math.prod(shape(x)), shape(k)[0] * shape(k)[2])]
@@ -99,12 +131,14 @@ class Readers:
 
     def needs(self, x: Node, user: Node) -> list[Need] | None:
         """None if the user may depend on any token of `x`."""
-        if self.is_unseen(x, user):
-            return [lambda: self.real]
+        if self.is_unseen(x, user) or calls(user, aten.sym_size, aten.sym_numel):
+            return [lambda: self.shown]
         if user in self.attentions:
             q, _, _, mask = operands(user)[:4]
             is_read = x not in (q, mask) and self._tokens.has_heads_layout(x)
             return [functools.partial(self.keys, user)] if is_read else None
+        if self._wanted is not None:
+            return None
         layout = self._tokens.layouts[x]
         dims = 1 + max(dim for dim, each in enumerate(layout) if axes_in((each,)))
         factors = [factor for each in layout[:dims] for factor in each]
@@ -116,6 +150,9 @@ class Readers:
             return found
 
         return self._of_rows(x, user, numbers, rank(x) - dims)
+
+    def needs_keys(self, x: Node, user: Node) -> bool:
+        return user in self.attentions or self.is_unseen(x, user)
 
     def is_unseen(self, x: Node, user: Node) -> bool:
         """Whether the user only returns `x`, or a part, to a caller who does not read padding."""
@@ -134,7 +171,7 @@ class Readers:
         elif calls(node, aten.where) and len(node.args) == 3:
             mask, if_true, if_false = operands(node)
             choices += [(mask, if_false, False), (mask, if_true, True)]
-        for given, filler, hides in choices:
+        for given, filler, hides in choices if self._wanted is None else ():
             mask, fill = given, number(filler)
             if fill is None or not is_tensor(mask) or not self._builder.is_early(mask):
                 continue
@@ -173,6 +210,8 @@ class Readers:
 
         if (step := _step_on_rows(user, rank(x) - features)) is None:
             return None
+        if not self._builder.graph.target.has_inductor and _may_pass_the_end(user):
+            return None
         function, *args = step
         if not all(map(is_early, tree_leaves(args))):
             return None
@@ -181,12 +220,23 @@ class Readers:
             found: Node = top(function, numbers(), *args)
             return found
 
-        if statically_known_true(2 * math.prod(shape(user)) <= math.prod(shape(x))):
+        if 2 * typical(math.prod(shape(user))) <= typical(math.prod(shape(x))):
+            if function is not _tensors.gathered:
+                self.picks[x, user] = taken
             return [lambda: top(_tensors.among, taken(), self.real)]
         if function is _tensors.gathered:
             return None
         further = [self._of_rows(user, each, taken, features) for each in user.users]
         return None if None in further else [need for each in further for need in each or ()]
+
+
+def _may_pass_the_end(node: Node) -> bool:
+    """Such a slice has fewer rows than were traced. Only a compiled graph has guards for that."""
+    if not calls(node, aten.slice):
+        return False
+    x, dim, *bounds, _ = operands(node)
+    is_far = (not isinstance(each, int | None) or 1 < abs(each or 0) < 2**62 for each in bounds)
+    return not isinstance(shape(x)[dim], int) and any(is_far)
 
 
 def _step_on_rows(node: Node, dims: int) -> tuple[Any, ...] | None:

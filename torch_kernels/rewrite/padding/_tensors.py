@@ -69,8 +69,9 @@ def counted(numbers: Tensor, target: Tensor, ignore_index: int, real: Tensor) ->
 
 
 def among(numbers: Tensor, real: Tensor) -> Tensor:
-    flags = real.new_zeros(real.numel() + 1).index_fill(0, numbers.flatten(), True)
-    return flags[:-1].view(real.shape)
+    # Not zeros and `index_fill`, whose operators ONNX Runtime may not keep on the GPU.
+    flags, numbers = torch.arange(real.numel() + 1, device=real.device) < 0, numbers.flatten()
+    return flags.scatter(0, numbers, numbers >= 0)[:-1].view(real.shape)
 
 
 def without_holes(needed: Tensor) -> Tensor:
@@ -96,28 +97,54 @@ def packed_keys(mask: Tensor, rows: Rows) -> Tensor:
 def pack(x: Tensor, rows: Rows, layout: Layout, trains: bool) -> Tensor:
     extents, (factors, axes) = Extents(*rows.needed.shape), _factors(layout)
     sizes = [extents.size((each,)) for each in factors]
-    x = x.expand(extents.shape(layout))
-    if Axis.BATCH not in axes_in(layout):
+    x, tokens = x.expand(extents.shape(layout)), rows.tokens
+    if Axis.BATCH not in axes_in(layout) and not trains:
+        # All sequences share it, and only Inductor would spare the copy for each.
+        positions = torch.arange(extents.length, device=x.device).expand(extents)
+        sizes[0], tokens = 1, positions.flatten().index_select(0, tokens)
+    elif Axis.BATCH not in axes_in(layout):
         x = x.reshape(1, *sizes[1:]).expand(sizes)
     x = x.reshape(sizes).movedim(axes, (0, 1)).flatten(0, 1)
     if trains:
-        x = take_rows(x, rows.tokens, None, rows.slots, rows.needed.flatten(), 0.0)
+        x = take_rows(x, tokens, None, rows.slots, rows.needed.flatten(), 0.0)
     else:
-        x = x.index_select(0, rows.tokens)
+        x = x.index_select(0, tokens)
     return x.unsqueeze(0).movedim((0, 1), axes).reshape(packed_shape(layout))
 
 
-def spread(x: Tensor, rows: Rows, layout: Layout, trains: bool, shown: Tensor, fill: Any) -> Tensor:
-    """The inverse of `pack`, with `fill` for the tokens that are not `shown`."""
+def spread(
+    x: Tensor, rows: Rows, layout: Layout, trains: bool, shown: Tensor, fill: Any, fuses: bool
+) -> Tensor:
+    """The inverse of `pack`, with `fill` for the tokens that are not `shown`.
+
+    Unless a compiler `fuses` the fill, it comes from a row of its own, in the same pass.
+    """
     factors, axes = _factors(layout)
     x = x.reshape(packed_shape(tuple((each,) for each in factors))).movedim(axes, (0, 1)).squeeze(0)
     flags = shown.flatten()
     if trains:
         x = take_rows(x, rows.slots, flags, rows.tokens, flags[rows.tokens], fill)
-    else:
+    elif fuses:
         x = rows_at(x, rows.slots, flags, fill)
+    else:
+        x = torch.cat([x.new_full((1, *x.shape[1:]), fill), x]).index_select(
+            0, (rows.slots + 1) * flags
+        )
     x = x.reshape(*shown.shape, *x.shape[1:]).movedim((0, 1), axes)
     return x.reshape(Extents(*shown.shape).shape(layout))
+
+
+def slots_of(numbers: Tensor, rows: Rows) -> Tensor:
+    slots: Tensor = rows.slots.index_select(0, numbers.flatten())
+    return slots.view(numbers.shape)
+
+
+def pick(x: Tensor, slots: Tensor, layout: Layout) -> Tensor:
+    """Some rows of a packed tensor whose tokens are its first dimensions."""
+    last = max(dim for dim, each in enumerate(layout) if axes_in((each,)))
+    return (
+        x.flatten(0, last).index_select(0, slots.flatten()).view(*slots.shape, *x.shape[last + 1 :])
+    )
 
 
 def _factors(layout: Layout) -> tuple[list[Axis | int], list[int]]:

@@ -7,10 +7,20 @@ from typing import Any, NamedTuple
 from torch.fx import Node
 
 from torch_kernels._torch_compat import FakeTensor, tree_leaves
-from torch_kernels.rewrite.graph._nodes import aten, calls, equal, ours, shape, source, value
+from torch_kernels.rewrite.graph._nodes import (
+    aten,
+    calls,
+    equal,
+    operands,
+    ours,
+    shape,
+    source,
+    value,
+)
 from torch_kernels.rewrite.padding._builder import Builder
+from torch_kernels.rewrite.padding._experts import experts
 from torch_kernels.rewrite.padding._independence import is_regrouping, labelled, results_of
-from torch_kernels.rewrite.padding._layouts import Extents, Layout, NotPerToken, axes_in
+from torch_kernels.rewrite.padding._layouts import Axis, Extents, Layout, NotPerToken, axes_in
 
 ATTENTIONS = aten.scaled_dot_product_attention, ours.attention
 
@@ -88,6 +98,8 @@ class Tokens:
                 raise NotPerToken
             q, out = (extents.leading(shape(each), 2) for each in (source(node), node))
             return Step({source(node): q}, [out])
+        if node.target is experts:
+            return self._of_experts(node, x)
         if is_regrouping(node):
             if is_input and x is not source(node):
                 raise NotPerToken
@@ -115,3 +127,13 @@ class Tokens:
             if found.count((each, own)) < uses.count(each):
                 raise NotPerToken
         return step
+
+    def _of_experts(self, node: Node, x: Node) -> Step:
+        tokens = tuple(each for each in self.layouts[x][0] if isinstance(each, Axis))
+        if tokens not in ((Axis.BATCH, Axis.POSITION), (Axis.POSITION,)):
+            raise NotPerToken
+        found = {y: self.extents.of_rows(tokens, shape(y)) for y in (node, *operands(node)[0])}
+        if found.get(x) != self.layouts[x]:
+            raise NotPerToken
+        result = found.pop(node)
+        return Step(found, [result])

@@ -31,7 +31,9 @@ def least_tokens(
     if not target.minds_sizes:
         return 0
     passes, device = 3 if needs_gradient(values) else 1, value(values).device
-    if target is Target.DEVICE and device.type == "cpu":
+    # An exported model has no device yet, but a CPU is what mostly runs float32.
+    is_for_cpu = target is Target.EXPORT and dtype(values) not in HALVES
+    if is_for_cpu or (target is Target.DEVICE and device.type == "cpu"):
         return _LEAST_FLOPS_ON_CPU / passes / work.flops_per_token
     seconds = _LEAST_SECONDS / passes
     if not has_cuda_graphs:

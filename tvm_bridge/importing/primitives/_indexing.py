@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from tvm import tirx
+from tvm import relax, tirx
 
+from torch_kernels.rewrite.padding._own_counts import prefix
 from tvm_bridge.importing._emitter import Emitter, broadcast, dtype_of, index, is_empty, shape_of
 from tvm_bridge.loops.codegen._scalars import convert
 
@@ -88,6 +89,16 @@ def _assert(emit: Emitter, out: None, condition: Any, message: str = "an asserti
     emit.require(emit.cast(condition, "bool"), lambda x, _: x != 0, RuntimeError, text)
 
 
+def _prefix(emit: Emitter, out: Tensor, x: Any, count: Any) -> Any:
+    """The host waits for the count, which gives the size of the result its value."""
+    # Not the operator of that name, whose own variable for the size would get lost.
+    shape = relax.ShapeType(ndim=1)
+    sizes = emit(relax.call_pure_packed("vm.builtin.tensor_to_shape", count, ty_args=shape))
+    vector = relax.TensorType(ndim=1, dtype=dtype_of(x))
+    view = relax.call_pure_packed("vm.builtin.reshape", x, sizes, ty_args=vector)
+    return emit.builder.match_cast(view, emit.type_of(out))
+
+
 PRIMITIVES: dict[Any, Callable[..., Any]] = {
     aten._assert_async: _assert,
     aten._assert_scalar.default: _assert,
@@ -97,4 +108,5 @@ PRIMITIVES: dict[Any, Callable[..., Any]] = {
     aten.gather.default: _gather,
     aten.index.Tensor: functools.partial(_index, True),
     aten.index_select.default: _index_select,
+    prefix: _prefix,
 }
