@@ -86,7 +86,13 @@ class Server:
     """A session between bound buffers: on the GPU, a CUDA graph and a wait for its end."""
 
     def __init__(
-        self, path: Path, shape: Shape, device: str, threads: int, has_graph: bool = True
+        self,
+        path: Path,
+        shape: Shape,
+        device: str,
+        threads: int,
+        has_graph: bool = True,
+        is_stock: bool = False,
     ) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
@@ -94,7 +100,10 @@ class Server:
         # An idle session's threads would otherwise spin through the next one's turn.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         graph = {"enable_cuda_graph": True} if device == "cuda" and has_graph else {}
-        self._session = ort_bridge.create_session(path, device, sess_options=options, **graph)
+        if is_stock:
+            self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        else:
+            self._session = ort_bridge.create_session(path, device, sess_options=options, **graph)
         self._binding, self._shape, self._device = self._session.io_binding(), shape, device
 
         states, pooled = self._session.get_outputs()
@@ -114,7 +123,9 @@ class Server:
 
     def feed(self, *, is_padded: bool) -> None:
         """Also spoils the output, so that only a later run can pass a check."""
-        values = stock_bert.make_inputs(self._shape, is_padded=is_padded)
+        self.give(*stock_bert.make_inputs(self._shape, is_padded=is_padded))
+
+    def give(self, *values: Tensor) -> None:
         for tensor, value in zip(self._inputs, values, strict=True):
             tensor.copy_(value)
         self.states.fill_(torch.nan)

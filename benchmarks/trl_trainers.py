@@ -18,7 +18,8 @@ import torch_kernels
 
 _WORDS, _LENGTH, _BATCH = 128256, 1024, 4
 _WARM_UP_STEPS, _TIMED_STEPS = 4, 12
-_CASES = "SFT", "SFT with LoRA", "DPO"
+_RAGGED, _RAGGED_BATCH, _SIGMA = "SFT, ragged", 16, 0.7
+_CASES = "SFT", "SFT with LoRA", "DPO", _RAGGED
 
 
 def _llama() -> Any:
@@ -52,9 +53,14 @@ def _trainer(case: str, model: Any, folder: str) -> Any:
         tokenizer_object=words, pad_token="pad", eos_token="end"
     )
 
+    batch = _RAGGED_BATCH if case == _RAGGED else _BATCH
+
     def texts(length: int) -> list[str]:
-        rows = torch.randint(2, _WORDS, (_BATCH * (_WARM_UP_STEPS + _TIMED_STEPS), length))
-        return ["".join(f" {word}" for word in row) for row in rows.tolist()]
+        rows = torch.randint(2, _WORDS, (batch * (_WARM_UP_STEPS + _TIMED_STEPS), length)).tolist()
+        if case == _RAGGED:
+            ends = torch.empty(len(rows)).log_normal_(0, _SIGMA) * length / 2
+            rows = [row[: int(end)] for row, end in zip(rows, ends, strict=True)]
+        return ["".join(f" {word}" for word in row) for row in rows]
 
     method, extras = case[:3], {}
     if method == "SFT":
@@ -66,7 +72,7 @@ def _trainer(case: str, model: Any, folder: str) -> Any:
         extras["peft_config"] = peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM")
     datasets.disable_progress_bars()
     config = getattr(trl, f"{method}Config")(
-        folder, per_device_train_batch_size=_BATCH, num_train_epochs=1, save_strategy="no"
+        folder, per_device_train_batch_size=batch, num_train_epochs=1, save_strategy="no"
     )
     data = datasets.Dataset.from_dict(columns)
     trainer = getattr(trl, f"{method}Trainer")(
@@ -111,11 +117,12 @@ def _measure(case: str, is_optimised: bool, all_warm: Any, turn: Any) -> tuple[f
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.trl_trainers", description=__doc__)
-    parser.parse_args(argv)
+    parser.add_argument("--cases", nargs="+", choices=_CASES, default=_CASES)
+    cases = parser.parse_args(argv).cases
     if not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU")
 
-    runs = list(itertools.product(_CASES, (False, True)))
+    runs = list(itertools.product(cases, (False, True)))
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(len(runs), context) as pool:
         shared = manager.Barrier(len(runs)), manager.Lock()
@@ -127,7 +134,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         results = {run: future.result() for run, future in futures.items()}
     print(torch.cuda.get_device_name(), "stock / optimised", sep=": ")
     print("Trainer", "Step, ms", "Peak memory, GiB", sep=" | ")
-    for case in _CASES:
+    for case in cases:
         pairs = zip(results[case, False], results[case, True], strict=True)
         print(case, *(f"{stock:.2f} / {ours:.2f}" for stock, ours in pairs), sep=" | ")
     return 0

@@ -72,7 +72,9 @@ class _SpelledOut(torch.nn.Module):
         return out.view(*out.size()[:-2], width)
 
 
-def export_optimised(config: Config, path: Path, *, takes_lengths: bool) -> None:
+def export_optimised(
+    config: Config, path: Path, *, takes_lengths: bool, packs: bool = False
+) -> None:
     """`takes_lengths` reduces the mask to lengths, which suits only padding on the right."""
     from onnxruntime.transformers.fusion_options import FusionOptions
     from onnxruntime.transformers.optimizer import optimize_model
@@ -98,4 +100,8 @@ def export_optimised(config: Config, path: Path, *, takes_lengths: bool) -> None
     counts = collections.Counter(node.op_type for node in model.nodes())
     if counts["Attention"] != bert.config.num_hidden_layers:
         raise RuntimeError(f"the optimiser did not fuse every layer's attention: {dict(counts)}")
+    if packs:
+        model.convert_to_packing_mode(use_symbolic_shape_infer=False)
+        if len(model.get_nodes_by_op_type("PackedAttention")) != counts["Attention"]:
+            raise RuntimeError("the optimiser did not pack every layer's attention")
     model.save_model_to_file(str(path))
