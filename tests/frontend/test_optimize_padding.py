@@ -105,9 +105,11 @@ def test_the_end_of_the_last_layer_computes_only_what_is_scored():
 
 
 def test_experts_get_the_real_tokens(device):
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_local_experts": 4, "use_cache": False}
-    exact = built("MixtralForCausalLM", **sizes).to(device).bfloat16().train()
-    model, backend = optimized(exact, "inductor" if device == "cuda" else "eager", fused_loss=True)
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_local_experts": 2, "use_cache": False}
+    # Each token gets both experts, so that no rounding changes its choice.
+    stock = built("MixtralForCausalLM", **sizes).to(device).bfloat16().train()
+    exact = copy.deepcopy(stock).float()
+    model, backend = optimized(stock, "inductor" if device == "cuda" else "eager", fused_loss=True)
     for mask in MASKS["right"], MASKS["left"]:
         inputs = labelled(mask, device)
         with (
@@ -117,7 +119,7 @@ def test_experts_get_the_real_tokens(device):
         ):
             found = loss_and_gradients(model, inputs)
         for ours, theirs in zip(found, loss_and_gradients(exact, inputs), strict=True):
-            assert (ours - theirs).norm() < 0.1 * theirs.norm()
+            assert (ours - theirs).norm() < 0.02 * theirs.norm()
     assert reasons(backend) == [None]
     assert products is None or set(products.rows) == {2 * 80}
 

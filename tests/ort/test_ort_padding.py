@@ -9,10 +9,12 @@ import torch
 import ort_bridge
 from ort_bridge._every_token import with_every_token
 from ort_bridge._format import COUNTING_NODE
+from tests.op_table import OPS
 from tests.support.onnx_models import (
     bind_tensors,
     cpu_session,
     export_quietly,
+    export_samples,
     kept_by_cuda_session,
     run_session,
     stock_cuda_session,
@@ -47,6 +49,14 @@ def test_on_the_cpu(exported, dtype):
     session = cpu_session(path)
     for batch in ragged_batches():
         assert_berts_states(run_session(session, batch), stock, *batch)
+
+
+def test_packed_attention_without_our_library(tmp_path):
+    op = next(each for each in OPS if each.name == "attention")
+    packed = [name for name in op.samples if name.startswith("sequences")]
+    assert packed
+    exported = export_samples(op, torch.float16, tmp_path / "samples.onnx", samples=packed)
+    exported.assert_accurate(cpu_session(exported.path))
 
 
 def test_the_products_take_the_real_tokens(exported):

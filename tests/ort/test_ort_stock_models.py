@@ -139,7 +139,7 @@ def test_an_exported_program_is_rewritten_in_a_copy(path):
 
 def test_verify_compares_with_the_model_before_the_rewrite(path, monkeypatch):
     x = torch.rand(8) + 1
-    monkeypatch.setattr(_export, "rewritten", lambda _: torch.export.export(Function(abs), (x,)))
+    monkeypatch.setattr(_export, "rewritten", lambda *_: torch.export.export(Function(abs), (x,)))
     with pytest.warns(UserWarning, match="differs from PyTorch's"):
         ort_bridge.export(Function(torch.neg), x, path, verify=True)
 

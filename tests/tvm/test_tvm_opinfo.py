@@ -11,6 +11,7 @@ import torch
 from tests.support.opinfo_samples import OPINFOS, Together, choose, sampled_cases, special_cases
 from tests.support.opinfo_table import DECOMPOSED, PRIMITIVE
 from tests.support.tvm_models import TARGETS
+from torch_kernels.rewrite.padding._own_counts import prefix
 from tvm_bridge.importing._convert import trace
 from tvm_bridge.importing.decompositions import decompose
 from tvm_bridge.importing.primitives import PRIMITIVES
@@ -21,8 +22,8 @@ aten = torch.ops.aten
 
 ALL_SAMPLES = os.environ.get("TORCH_KERNELS_ALL_SAMPLES") == "1"
 OPS_IN_A_TEST, CASES_IN_A_MODEL = 8, 40
-# OpInfo has none of these. Tests of their own are in test_tvm_import_faults.py.
-WITHOUT_OPINFO = {aten._assert_async, aten._assert_scalar.default, aten.silu_backward}
+# OpInfo has none of these. Their tests are in test_tvm_import_faults.py and test_tvm_padding.py.
+WITHOUT_OPINFO = {aten._assert_async, aten._assert_scalar.default, aten.silu_backward, prefix}
 
 
 def parts(table, *dtypes):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_kernels._torch_compat import maybe_get_fake_mode
 from torch_kernels.rewrite.padding._own_counts import prefix
 
 
@@ -13,6 +14,12 @@ def run_reference(reference: Callable[..., Any], arguments: dict[str, Any]) -> A
     """An op's reference. That of attention would compare all packed rows, so it gets a batch."""
     if "key_offsets" not in arguments or arguments["offsets"] is None:
         return reference(*arguments.values())
+    # Views guard on their strides, and export cannot state a guard on a size that no input has.
+    with maybe_get_fake_mode(arguments["q"]).shape_env.suppress_guards():
+        return _attend_in_batch(reference, arguments)
+
+
+def _attend_in_batch(reference: Callable[..., Any], arguments: dict[str, Any]) -> Tensor:
     q, k, v, mask = (arguments[name] for name in ("q", "k", "v", "attn_mask"))
     offsets, of_keys = arguments["offsets"], arguments["key_offsets"]
     queries = _Sequences(offsets, q.shape[-2], aligns_ends=arguments["lower_right"])
