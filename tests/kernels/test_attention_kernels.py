@@ -1,6 +1,6 @@
 """The Hopper attention kernels, one feature at a time.
 
-A strip has 64 queries and a block 128 keys. A forward job takes two or three strips, and a call
+A strip has 64 queries and a block 128 keys. A forward job takes one to three strips, and a call
 of at most one strip runs the decoding kernel if it has many keys.
 """
 
@@ -109,7 +109,7 @@ def check(request):
     return run
 
 
-@pytest.fixture(params=[(64, 2), (64, 3), (128, 2)], ids=["d64x2", "d64x3", "d128x2"])
+@pytest.fixture(params=[(64, 1), (64, 3), (128, 2)], ids=["d64x1", "d64x3", "d128x2"])
 def tile_head_size(request):
     """The head size, with each forward kernel that serves it forced."""
     head_size, consumers = request.param
@@ -179,8 +179,17 @@ class TestShapes:
         )
         check(Problem(q, k, v, coin(35000, 2, 1, 5)), has_fused_peer=False)
 
+    @cases(
+        "shape",
+        [(32, 512, 0, 3), (64, 256, 0, 1), (16, 1024, 1, 1), (4, 4096, 1, 3), (1, 128, 0, 1)],
+    )
+    def test_short_jobs_get_one_warpgroup(self, shape):
+        batch, length, causal, consumers = shape
+        run_forward(make(length, length, batch=batch, heads=12).but(causal=bool(causal)))
+        assert f"consumers={consumers}" in c_api.last_kernel()
+
     def test_the_forced_kernel_runs(self):
-        for consumers in (2, 3):
+        for consumers in (1, 3):
             with forced("attention", consumers=consumers):
                 run_forward(make(9, 9))
             assert f"consumers={consumers}" in c_api.last_kernel()

@@ -61,7 +61,7 @@ def test_on_every_route(unused, how, dtype, device):
 @pytest.mark.parametrize("head_size", [40, 64, 128])
 @pytest.mark.parametrize("feature", ["plain", "causal", "mask"])
 @pytest.mark.parametrize(
-    ("queries", "choice"), [(1, {"splits": 3}), (200, {"consumers": 2}), (200, {"consumers": 3})]
+    ("queries", "choice"), [(1, {"splits": 3}), (200, {"consumers": 1}), (200, {"consumers": 3})]
 )
 @dtypes(*HALF_DTYPES)
 def test_in_both_passes_of_every_kernel(unused, head_size, feature, queries, choice, dtype):

@@ -47,16 +47,17 @@ class Common {
         states_(layout.take<uint8_t>(scan_.bytes())) {}
 
   // Returns the number of blocks.
-  int launch(const Queue& queue, CommonParams& params) const {
+  int launch(const Queue& queue, CommonParams& params, int blocks_per_sm = 1) const {
+    const int most_blocks = blocks_per_sm * queue.device.sm_count;
     params.problem = problem_;
     params.states = problem_.packing ? packed.launch(queue) : scan_.launch(queue, states_);
     if (problem_.packing) params.problem.mask.batch_stride = problem_.mask.column_stride;
     params.order = order_;
     params.group = Divisor(problem_.group());
-    const int job_bits = 32 - __builtin_clz(order_.count() + queue.device.sm_count);
+    const int job_bits = 32 - __builtin_clz(order_.count() + most_blocks);
     params.tickets = {counter_, next_token() << job_bits, job_bits};
     params.exponent_scale = ScaledScores::exponent_scale(problem_);
-    return std::min(order_.count(), queue.device.sm_count);
+    return std::min(order_.count(), most_blocks);
   }
 
   const PackedTiles packed;
@@ -75,8 +76,9 @@ class Forward {
       : layout(scratch),
         problem_(problem),
         plan_(plan_forward(problem, device)),
-        common_(problem, plan_.order, plan_.consumers * kStripRows, /*is_backward=*/false, layout) {
-    if (plan_.consumers > 1) return;
+        common_(problem, plan_.order, plan_.tile.consumers * kStripRows, /*is_backward=*/false,
+                layout) {
+    if (!plan_.tile.decodes) return;
     const size_t rows =
         size_t{1} * problem.batches * problem.heads * problem.visibility.queries * plan_.tiles;
     split_rows_ = layout.take<char>(
@@ -86,7 +88,8 @@ class Forward {
   const char* launch(const Queue& queue) const {
     const Problem& p = problem_;
     const int queries = p.visibility.queries, keys = p.visibility.keys;
-    const bool decodes = plan_.consumers == 1;
+    const ForwardTile& tile = plan_.tile;
+    const bool decodes = tile.decodes;
     ForwardParams params{};
     params.tiles = plan_.tiles;
     params.packed_heads = plan_.packed_heads;
@@ -95,14 +98,14 @@ class Forward {
     params.statistics = in_planes(p, {p.statistics, int64_t{p.heads} * queries, queries, 1},
                                   queries, sizeof(RowStatistics));
     params.q = describe(p, p.q, p.heads, queries, p.head_size,
-                        decodes ? queries : plan_.consumers * kStripRows, plan_.packed_heads);
-    params.k = describe(p, p.k, p.key_heads, keys, p.head_size, kBlockKeys);
-    params.v = describe(p, p.v, p.key_heads, keys, p.value_head_size, kBlockKeys);
+                        decodes ? queries : tile.consumers * kStripRows, plan_.packed_heads);
+    params.k = describe(p, p.k, p.key_heads, keys, p.head_size, tile.block_keys);
+    params.v = describe(p, p.v, p.key_heads, keys, p.value_head_size, tile.block_keys);
     if (!decodes) params.out = describe(p, p.out, p.heads, queries, p.value_head_size, kWarpRows);
-    const int blocks = common_.launch(queue, params);
+    const int blocks = common_.launch(queue, params, tile.blocks_per_sm);
     (p.dtype == DType::kFloat16
          ? launch_forward_tiles<DType::kFloat16>
-         : launch_forward_tiles<DType::kBFloat16>)(queue, blocks, plan_.consumers, params);
+         : launch_forward_tiles<DType::kBFloat16>)(queue, blocks, tile, params);
     if (decodes) launch_split_merge(queue, params);
 
     thread_local char name[96];
@@ -111,7 +114,7 @@ class Forward {
                     kernel_head_size(p), plan_.packed_heads, plan_.tiles);
     } else {
       std::snprintf(name, sizeof(name), "attention_sm90 forward head_size=%d consumers=%d",
-                    kernel_head_size(p), plan_.consumers);
+                    kernel_head_size(p), tile.consumers);
     }
     return name;
   }

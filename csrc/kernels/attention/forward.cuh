@@ -2,7 +2,8 @@
 //
 // Two overlaps keep the tensor cores busy, as in FlashAttention-3. A warpgroup runs one tile's
 // softmax under the previous tile's product with V. And the warpgroups take turns at starting their
-// products, so that one's softmax also lies under another's products.
+// products, so that one's softmax also lies under another's products. Short sequences would spend
+// their time starting and finishing jobs, so there each SM has several blocks of one warpgroup.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -18,13 +19,20 @@ class ForwardKernel {
   static constexpr ForwardTile kTile = kForwardTiles[kTileIndex];
   static constexpr int kHeadSize = kTile.head_size, kConsumers = kTile.consumers;
   static constexpr int kQueryStages = kTile.query_stages, kStages = kTile.key_stages;
-  static constexpr bool kDecodes = kConsumers == 1, kTakesMask = kTile.takes_mask;
+  static constexpr int kKeys = kTile.block_keys;
+  static constexpr bool kDecodes = kTile.decodes, kTakesMask = kTile.takes_mask;
   static constexpr int kRows = kConsumers * kStripRows, kWarps = kConsumers * kWarpsPerWarpgroup;
+  static constexpr bool kTradesRegisters = kTile.consumer_registers > 0;
+  // That takes a whole warpgroup. A lone producer warp comes last, to keep the others aligned.
+  static constexpr int kProducerWarp = kTradesRegisters ? 0 : kWarps;
+  static constexpr int kFirstConsumerWarp = kTradesRegisters ? kWarpsPerWarpgroup : 0;
   using QueryTile = SharedTile<kRows, kHeadSize>;
-  using KeyTile = SharedTile<kBlockKeys, kHeadSize>;
+  using KeyTile = SharedTile<kKeys, kHeadSize>;
 
  public:
-  static constexpr int kThreads = (1 + kConsumers) * kWarpgroupThreads;
+  static constexpr int kThreads =
+      (kWarps + (kTradesRegisters ? kWarpsPerWarpgroup : 1)) * kWarpThreads;
+  static constexpr int kBlocksPerSm = kTile.blocks_per_sm;
 
   struct Shared {
     QueryTile queries[kQueryStages];
@@ -34,7 +42,7 @@ class ForwardKernel {
     Channel<Job, kQueryStages> jobs;
     Channel<LiveTile, kStages> tiles;
   };
-  static_assert(sizeof(Shared) <= kHopperSharedBytes);
+  static_assert(sizeof(Shared) <= hopper_shared_bytes(kBlocksPerSm));
 
   TK_DEVICE ForwardKernel(const ForwardParams& params, Shared& shared)
       : params_(params),
@@ -57,13 +65,14 @@ class ForwardKernel {
     if constexpr (kDecodes) clear_queries();
     __syncthreads();
     let_next_kernel_start();
-    wait_for_previous_kernel();
-    if (warp < kWarpsPerWarpgroup) {
-      if constexpr (!kDecodes) cutlass::arch::warpgroup_reg_dealloc<kTile.producer_registers>();
-      if (warp == 0) run_producer();
+    if (kTradesRegisters ? warp < kFirstConsumerWarp : warp == kProducerWarp) {
+      if constexpr (kTradesRegisters)
+        cutlass::arch::warpgroup_reg_dealloc<kTile.producer_registers>();
+      if (warp == kProducerWarp) run_producer();
     } else {
-      if constexpr (!kDecodes) cutlass::arch::warpgroup_reg_alloc<kTile.consumer_registers>();
-      run_consumer(warp - kWarpsPerWarpgroup);
+      if constexpr (kTradesRegisters)
+        cutlass::arch::warpgroup_reg_alloc<kTile.consumer_registers>();
+      run_consumer(warp - kFirstConsumerWarp);
     }
   }
 
@@ -79,6 +88,8 @@ class ForwardKernel {
     cute::tma_store_fence();
   }
 
+  // It waits for the previous kernel as late as it can, because code that runs for the first time
+  // is slow. The consumers touch global memory only for a job that it has sent.
   TK_DEVICE void run_producer() {
     for_each_job(params_, [&](Job job) {
       if constexpr (kDecodes) job.head *= params_.packed_heads;
@@ -86,25 +97,27 @@ class ForwardKernel {
       job.tile = (kDecodes ? params_.tiles : ceil_div(job.queries, kRows)) - 1 - job.tile;
       const int first_row = kDecodes ? 0 : job.tile * kRows;
       const int end_row = min(first_row + kRows, job.queries);
-      int first_block = job.band.first_key(first_row) / kBlockKeys;
-      int blocks = ceil_div(max(job.band.end_key(end_row - 1), 0), kBlockKeys) - first_block;
+      int first_block = job.band.first_key(first_row) / kKeys;
+      int blocks = ceil_div(max(job.band.end_key(end_row - 1), 0), kKeys) - first_block;
       if constexpr (kDecodes) {
         const int per_split = ceil_div(max(blocks, 0), params_.tiles);
         first_block += job.tile * per_split;
         blocks = min(blocks - job.tile * per_split, per_split);
       }
+      if (kTakesMask && params_.states.data != nullptr) wait_for_previous_kernel();
       LiveTiles live(first_block, first_block + blocks, [&](int block) {
         const MaskStates states = kTakesMask ? params_.states : MaskStates{};
-        return states.classify(job.band, job.batch, job.head, first_row, end_row, block);
+        return states.classify(job.band, job.batch, job.head, first_row, end_row, block, kKeys);
       });
       job.is_empty = live.is_done();
 
       const int key_head = params_.group.quotient(job.head);
       const auto send = [&](const HeadsMap& source, LiveTile tile) {
         tiles_.send(tile, sizeof(KeyTile), [&](int stage, uint64_t* barrier) {
-          shared_.stages[stage].load(source, job.key(key_head, tile.index * kBlockKeys), barrier);
+          shared_.stages[stage].load(source, job.key(key_head, tile.index * kKeys), barrier);
         });
       };
+      wait_for_previous_kernel();
       // The first keys find room before the queries do.
       LiveTile previous{-1};
       do {
@@ -128,11 +141,11 @@ class ForwardKernel {
 
   // Named barrier 1 + w gives warpgroup w its turn.
   TK_DEVICE void await_turn(int warpgroup) const {
-    if (!kDecodes) cutlass::arch::NamedBarrier::sync(2 * kWarpgroupThreads, 1 + warpgroup);
+    if (kConsumers > 1) cutlass::arch::NamedBarrier::sync(2 * kWarpgroupThreads, 1 + warpgroup);
   }
   TK_DEVICE void pass_turn(int warpgroup) const {
     const int next = warpgroup + 1 == kConsumers ? 0 : warpgroup + 1;
-    if (!kDecodes) cutlass::arch::NamedBarrier::arrive(2 * kWarpgroupThreads, 1 + next);
+    if (kConsumers > 1) cutlass::arch::NamedBarrier::arrive(2 * kWarpgroupThreads, 1 + next);
   }
 
   TK_DEVICE void run_consumer(int warp) {
@@ -170,8 +183,8 @@ class ForwardKernel {
     const int warpgroup = warp / kWarpsPerWarpgroup;
     const Job& job = jobs_.message(job_stage);
     const auto strip = shared_.queries[job_stage].rows_from(warpgroup * kStripRows);
-    Sums<kBlockKeys> scores;
-    Rounded<Element, kBlockKeys> weights;
+    Sums<kKeys> scores;
+    Rounded<Element, kKeys> weights;
     LiveTile tile;
     // Returns whether the output needs rescaling.
     const auto weigh = [&](int key_stage) {
@@ -210,8 +223,8 @@ class ForwardKernel {
       weights.assign(scores);
     }
 
-    if (const int first_key = tile.index * kBlockKeys;
-        problem_.visibility.ends_within(job.band, first_key, kBlockKeys)) {
+    if (const int first_key = tile.index * kKeys;
+        problem_.visibility.ends_within(job.band, first_key, kKeys)) {
       shared_.stages[stage].clear_rows(job.band.keys - first_key, warpgroup);
     }
     const Place place = finish_with_queries(job_stage);
@@ -233,7 +246,7 @@ class ForwardKernel {
   }
 
   TK_DEVICE void apply_masks(const Job& job, int warp, const LiveTile& tile,
-                             Sums<kBlockKeys>& scores) const {
+                             Sums<kKeys>& scores) const {
     if (kTakesMask && Scores::is_explicit(problem_)) {
       scores.for_each([&](float& score, int, int) { score = Scores::score(problem_, score); });
     }
@@ -242,7 +255,7 @@ class ForwardKernel {
                               [&](auto* type) { add_mask(type, job, warp, tile, scores); });
     }
     if (tile.state & kNeedsBounds) {
-      const int own_key = tile.index * kBlockKeys + lane_index() % 4 * 2;
+      const int own_key = tile.index * kKeys + lane_index() % 4 * 2;
       int ends[2];
 #pragma unroll
       for (int h = 0; h < 2; ++h) ends[h] = job.band.end_key(query_of(job, warp, h)) - own_key;
@@ -261,7 +274,7 @@ class ForwardKernel {
 
   template <class T>
   TK_DEVICE void add_mask(const T*, const Job& job, int warp, const LiveTile& tile,
-                          Sums<kBlockKeys>& scores) const {
+                          Sums<kKeys>& scores) const {
     const Mask& mask = problem_.mask;
     if (mask.column_stride == 0) {
       const auto bias = [&](int h) {
@@ -270,16 +283,16 @@ class ForwardKernel {
       const float biases[] = {bias(0), bias(1)};
       return scores.for_each([&](float& score, int h, int) { score += biases[h]; });
     }
-    const int own_key = tile.index * kBlockKeys + lane_index() % 4 * 2;
+    const int own_key = tile.index * kKeys + lane_index() % 4 * 2;
     const int present = job.band.keys - own_key;
     // Adds one row of the mask to the rows `h` for which `applies` holds.
     const auto add_row = [&](int query, auto applies) {
       const T* row = mask.row<T>(job.batch, job.head, query) + own_key;
       constexpr int kPerBatch = 16;
 #pragma unroll
-      for (int first = 0; first < kBlockKeys / 4; first += kPerBatch) {
+      for (int first = 0; first < kKeys / 4; first += kPerBatch) {
         // A branch, so that the compiler cannot start more loads than there are registers for.
-        if (tile.index * kBlockKeys + 4 * first >= problem_.visibility.keys) break;
+        if (tile.index * kKeys + 4 * first >= problem_.visibility.keys) break;
         T loaded[kPerBatch];
 #pragma unroll
         for (int i = 0; i < kPerBatch; ++i) {
@@ -355,18 +368,17 @@ class ForwardKernel {
 
 // The head size and the consumers are repeated in the name for the sake of profiles.
 template <class Element, int kHeadSize, int kConsumers, class Kernel>
-__global__ void __launch_bounds__(Kernel::kThreads, 1)
+__global__ void __launch_bounds__(Kernel::kThreads, Kernel::kBlocksPerSm)
     attention_sm90_forward(const __grid_constant__ ForwardParams params) {
   extern __shared__ __align__(kSwizzlePeriodBytes) uint8_t shared[];
   Kernel(params, *reinterpret_cast<typename Kernel::Shared*>(shared)).run();
 }
 
 template <DType kDType>
-void launch_forward_tiles(const Queue& queue, int blocks, int consumers,
+void launch_forward_tiles(const Queue& queue, int blocks, const ForwardTile& tile,
                           const ForwardParams& params) {
   using Element = std::conditional_t<kDType == DType::kFloat16, __half, __nv_bfloat16>;
-  const ForwardTile* tile = find_forward_tile(kernel_head_size(params.problem), consumers);
-  with_index<std::size(kForwardTiles)>(tile - kForwardTiles, [&](auto index) {
+  with_index<std::size(kForwardTiles)>(&tile - kForwardTiles, [&](auto index) {
     constexpr ForwardTile kTile = kForwardTiles[decltype(index)::value];
     using Kernel = ForwardKernel<Element, decltype(index)::value, ScaledScores>;
     launch<attention_sm90_forward<Element, kTile.head_size, kTile.consumers, Kernel>>(

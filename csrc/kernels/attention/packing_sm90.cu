@@ -1,5 +1,6 @@
 // One block lists the tiles, a thread for each sequence. The rows before the first offset and those
-// after the last are two more sequences, in which no query sees a key.
+// after the last are two more sequences, in which no query sees a key. A second block scans the
+// mask.
 #include <cub/block/block_scan.cuh>
 
 #include "kernels/attention/packing.h"
@@ -67,6 +68,7 @@ __global__ void __launch_bounds__(kThreads) list_tiles(const __grid_constant__ P
   RunningScan<cuda::std::plus<>> tiles;
   let_next_kernel_start();
   wait_for_previous_kernel();
+  if (blockIdx.x == 1) return scan_mask(params);
   for (int first = 0; first < packing.sequences + 2; first += kThreads) {
     const int own = first + threadIdx.x;
     int2 end{params.queries, params.keys};
@@ -90,7 +92,6 @@ __global__ void __launch_bounds__(kThreads) list_tiles(const __grid_constant__ P
   }
   close(params.query_tiles, tiles.total.x);
   close(params.key_tiles, tiles.total.y);
-  if (params.mask != nullptr) scan_mask(params);
 }
 
 }  // namespace
@@ -118,7 +119,7 @@ MaskStates PackedTiles::launch(const Queue& queue) const {
                       static_cast<const uint8_t*>(problem_.mask.data),
                       problem_.mask.column_stride,
                       states_};
-  tk::launch<list_tiles>(queue, {1, kThreads}, params);
+  tk::launch<list_tiles>(queue, {problem_.mask ? 2 : 1, kThreads}, params);
   return {states_, 0, 0, 0, /*is_packed=*/true};
 }
 

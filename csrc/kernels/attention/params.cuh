@@ -85,7 +85,7 @@ struct BackwardParams : CommonParams {
 };
 
 template <DType kDType>
-void launch_forward_tiles(const Queue& queue, int blocks, int consumers,
+void launch_forward_tiles(const Queue& queue, int blocks, const ForwardTile& tile,
                           const ForwardParams& params);
 void launch_split_merge(const Queue& queue, const ForwardParams& params);
 

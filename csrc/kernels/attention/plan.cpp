@@ -1,6 +1,7 @@
 #include "kernels/attention/plan.h"
 
 #include <algorithm>
+#include <tuple>
 
 namespace tk::attention {
 namespace {
@@ -10,8 +11,6 @@ constexpr int64_t kSectionBytes = 8 << 20;
 constexpr int kSectionJobs = 256;
 // A split of fewer blocks would spend its time starting and finishing.
 constexpr int kMinSplitBlocks = 2;
-// Packed sequences that are shorter on average leave much of a tall tile empty.
-constexpr int kLongSequence = 512;
 
 // Only under a causal bound do a head's tiles differ predictably in length.
 int64_t section_heads(const Problem& problem, int64_t bytes_per_head, int tiles) {
@@ -32,6 +31,33 @@ int packed_heads(const Problem& problem) {
   return heads;
 }
 
+// In the time of one score on one SM.
+double estimated_time(const Problem& problem, const ForwardTile& tile, const Device& device) {
+  const Visibility& all = problem.visibility;
+  const int rows = tile.consumers * kStripRows, sequences = problem.packing.sequences;
+  const int64_t tiles = ceil_div(all.queries, rows) + sequences / 2;
+  const int64_t rounds = ceil_div(tiles * problem.batches * problem.heads, device.sm_count);
+  const int length = all.keys / std::max(sequences, 1);
+  int keys = round_up(length, tile.block_keys);
+  if (all.is_banded()) {
+    // The tiles along a bound reach past it.
+    const int seen = std::min(all.left, length / 2) + std::min(all.right, length / 2);
+    keys = std::min(keys, seen + (rows + tile.block_keys) / 2);
+  }
+  return tile.time_per_score * rounds * rows * keys;
+}
+
+const ForwardTile& choose_tile(const Problem& problem, const Device& device, bool decodes) {
+  const auto rank = [&](const ForwardTile& tile) {
+    const bool fits = tile.head_size == kernel_head_size(problem) && tile.decodes == decodes &&
+                      (tile.takes_mask || !problem.mask);
+    return std::tuple(!fits, tile.consumers != overrides().consumers,
+                      fits ? estimated_time(problem, tile, device) : 0);
+  };
+  return *std::min_element(std::begin(kForwardTiles), std::end(kForwardTiles),
+                           [&](const auto& a, const auto& b) { return rank(a) < rank(b); });
+}
+
 ForwardPlan plan_decoding(const Problem& problem, const Device& device) {
   const int packed = packed_heads(problem), strips = problem.batches * (problem.heads / packed);
   const int blocks = ceil_div(problem.visibility.keys, kBlockKeys);
@@ -40,23 +66,8 @@ ForwardPlan plan_decoding(const Problem& problem, const Device& device) {
   const int rounds = is_ragged || 4 * (device.sm_count % strips) > device.sm_count ? 4 : 1;
   const int wanted = overrides().splits ? overrides().splits : rounds * device.sm_count / strips;
   const int splits = std::clamp(wanted, 1, ceil_div(blocks, kMinSplitBlocks));
-  return {1, packed, splits, {problem.batches, problem.heads / packed, splits, 1}};
-}
-
-int choose_consumers(const Problem& problem, const Device& device) {
-  const ForwardTile* tall = find_forward_tile(kernel_head_size(problem), 3);
-  if (tall == nullptr || (problem.mask && !tall->takes_mask)) return 2;
-  if (overrides().consumers > 1) return std::min(overrides().consumers, 3);
-  if (problem.visibility.queries < int64_t{kLongSequence} * problem.packing.sequences) return 2;
-  // With small heads a third warpgroup hides more of the exponentials, unless its tiles fit badly.
-  const auto rounds = [&](int consumers) {
-    const int64_t tiles = ceil_div(problem.visibility.queries, consumers * kStripRows) +
-                          problem.packing.sequences / 2;
-    return ceil_div(tiles * problem.batches * problem.heads, device.sm_count);
-  };
-  // Under a causal bound, taller tiles also waste more along the diagonal.
-  const double cost_per_row = problem.visibility.right == kUnlimited ? 0.85 : 0.89;
-  return cost_per_row * 3 * rounds(3) < 2 * rounds(2) ? 3 : 2;
+  const ForwardTile& tile = choose_tile(problem, device, /*decodes=*/true);
+  return {tile, packed, splits, {problem.batches, problem.heads / packed, splits, 1}};
 }
 
 }  // namespace
@@ -79,19 +90,19 @@ JobOrder::JobOrder(int batches, int heads, int tiles, int64_t section_heads)
 
 ForwardPlan plan_forward(const Problem& problem, const Device& device) {
   const Visibility& visibility = problem.visibility;
-  if (visibility.queries <= kStripRows && !problem.packing && overrides().consumers <= 1) {
+  if (visibility.queries <= kStripRows && !problem.packing && overrides().consumers == 0) {
     const ForwardPlan plan = plan_decoding(problem, device);
     // Its float32 results make a trip through memory, which only many keys repay.
     const bool has_many_keys = visibility.keys > 4 * visibility.queries * plan.packed_heads;
     if (overrides().splits > 0 || (has_many_keys && plan.packed_heads * plan.tiles > 1))
       return plan;
   }
-  const int consumers = choose_consumers(problem, device);
-  const int tiles = problem.tiles(visibility.queries, consumers * kStripRows);
+  const ForwardTile& tile = choose_tile(problem, device, /*decodes=*/false);
+  const int tiles = problem.tiles(visibility.queries, tile.consumers * kStripRows);
   const int64_t bytes =
       int64_t{2} * visibility.keys * (problem.head_size + problem.value_head_size);
   const int64_t section = section_heads(problem, ceil_div(bytes, problem.group()), tiles);
-  return {consumers, 1, tiles, {problem.batches, problem.heads, tiles, section}};
+  return {tile, 1, tiles, {problem.batches, problem.heads, tiles, section}};
 }
 
 JobOrder plan_backward(const Problem& problem) {

@@ -41,9 +41,9 @@ class JobOrder {
 };
 
 struct ForwardPlan {
-  // Warpgroups, each with a strip. 1 is for decoding: the queries of `packed_heads` heads that
-  // share their keys fill one strip, and a job takes one of `tiles` parts of those keys.
-  int consumers;
+  const ForwardTile& tile;
+  // In decoding, the queries of `packed_heads` heads that share their keys fill one strip, and a
+  // job takes one of `tiles` parts of those keys.
   int packed_heads;
   int tiles;  // per head
   JobOrder order;

@@ -5,6 +5,7 @@
 #include <cuda/atomic>
 
 #include "kernels/attention/products.cuh"
+#include "kernels/common/launch.cuh"
 
 namespace tk::attention {
 
@@ -108,7 +109,8 @@ TK_DEVICE Job job_at(const CommonParams& params, int index) {
 }
 
 // Calls function(job) for each of the block's jobs. For the producer warp, whose lanes never part:
-// that lets the compiler keep what they share in uniform registers.
+// that lets the compiler keep what they share in uniform registers. It waits for the previous
+// kernel only for its own reads.
 template <class Function>
 TK_DEVICE void for_each_job(const CommonParams& params, Function&& function) {
   const int count = params.order.count();
@@ -116,6 +118,9 @@ TK_DEVICE void for_each_job(const CommonParams& params, Function&& function) {
   const cuda::atomic_ref<unsigned long long, cuda::thread_scope_device> counter(*tickets.counter);
   constexpr auto kRelaxed = cuda::memory_order_relaxed;
   const int first_drawn = tickets.draws_first ? 0 : gridDim.x;
+  if (count > first_drawn || params.packed_tiles || params.problem.visibility.key_lengths) {
+    wait_for_previous_kernel();
+  }
   if (count > first_drawn && blockIdx.x == 0 && cute::elect_one_sync()) {
     counter.store(tickets.token, kRelaxed);
   }

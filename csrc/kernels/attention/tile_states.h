@@ -25,9 +25,10 @@ struct MaskStates {
   }
 
   // The state of the tiles of `block` from row `first`, where a strip starts, up to row `end`.
-  TK_HOST_DEVICE int classify(const Band& band, int batch, int head, int first, int end,
-                              int block) const {
-    const int first_key = block * kBlockKeys, end_key = first_key + kBlockKeys;
+  // A smaller block has the mask's state of the one that it lies in.
+  TK_HOST_DEVICE int classify(const Band& band, int batch, int head, int first, int end, int block,
+                              int block_keys = kBlockKeys) const {
+    const int first_key = block * block_keys, end_key = first_key + block_keys;
     if (first_key >= band.end_key(end - 1) || end_key <= band.first_key(first)) return 0;
     const bool is_inside = first_key >= band.first_key(end - 1) && end_key <= band.end_key(first);
     int state = is_inside ? 0 : kNeedsBounds;
@@ -40,7 +41,7 @@ struct MaskStates {
 #pragma unroll 1
 #endif
     for (int index = first / kStripRows; index * kStripRows < end; ++index) {
-      state |= strip(batch, head, index)[block];
+      state |= strip(batch, head, index)[block / (kBlockKeys / block_keys)];
     }
     return state;
   }

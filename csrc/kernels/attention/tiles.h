@@ -12,10 +12,13 @@ constexpr int kBlockKeys = 128;
 
 struct ForwardTile {
   int head_size;
-  int consumers;  // warpgroups; one decodes
+  int consumers;  // warpgroups
+  bool decodes;
+  int block_keys, blocks_per_sm;
   int query_stages, key_stages;
   int producer_registers, consumer_registers;  // 0 keeps an even share
-  bool takes_mask;  // three warpgroups have no registers to spare for reading one
+  bool takes_mask;        // three warpgroups have no registers to spare for reading one
+  double time_per_score;  // relative to the other tiles of the head size
 };
 
 struct BackwardTile {
@@ -26,24 +29,16 @@ struct BackwardTile {
 
 // clang-format off
 inline constexpr ForwardTile kForwardTiles[] = {
-    // head size  consumers  stages  registers  mask
-    {64,          1,         2, 8,   0,  0,     true},
-    {64,          2,         2, 8,   40, 232,   true},
-    {64,          3,         2, 8,   32, 160,   false},
-    {128,         1,         2, 6,   0,  0,     true},
-    {128,         2,         1, 5,   40, 232,   true},
+    // head size  consumers  decodes  keys  blocks  stages  registers  mask   time
+    {64,          1,         true,    128,  1,      2, 8,   0,  0,     true,  1},
+    {64,          1,         false,   64,   3,      2, 6,   0,  0,     true,  1},
+    {64,          3,         false,   128,  1,      2, 8,   32, 160,   false, 0.87},
+    {128,         1,         true,    128,  1,      2, 6,   0,  0,     true,  1},
+    {128,         2,         false,   128,  1,      1, 5,   40, 232,   true,  1},
 };
 // clang-format on
 
 inline constexpr BackwardTile kBackwardTiles[] = {{64, 128, 2}, {128, 64, 1}};
-
-// Null if it is not built.
-constexpr const ForwardTile* find_forward_tile(int head_size, int consumers) {
-  for (const ForwardTile& tile : kForwardTiles) {
-    if (tile.head_size == head_size && tile.consumers == consumers) return &tile;
-  }
-  return nullptr;
-}
 
 // The smallest that holds a head. The last must.
 constexpr const BackwardTile& backward_tile(int head_size) {
