@@ -61,11 +61,8 @@ def chunked_gradients(
     counted = is_counted(targets, ignore_index)
     _check_range(targets, counted, classes, ignore_index)
     finds_rows = can_read(counted) and (x.is_cpu or x.numel() * classes >= _WORTH_A_WAIT)
-    kept = counted.nonzero().squeeze(1) if finds_rows else None
 
     weight, bias = _with_aligned_classes(weight, bias)
-    losses = x.new_zeros(target.shape, dtype=wide)
-    grad_x = x.new_zeros(x.shape if needs_x else 0, dtype=wide)
     stored = weight.mT if transposed else weight
     grad_stored = x.new_zeros(stored.shape if needs_weight else 0, dtype=wide)
     grad_bias = x.new_zeros(classes if needs_bias else 0, dtype=wide)
@@ -78,37 +75,45 @@ def chunked_gradients(
     scale = _FLOAT16_GRADIENT_SCALE if is_scaled else 1.0
     factors = scale * row_weights(counted.view(target.shape), grad_losses, wide).reshape(-1, 1)
 
-    step = _rows_per_chunk(len(rows), classes)
-    for start in range(0, len(rows if kept is None else kept), step):
-        chunk = slice(start, start + step) if kept is None else kept[start : start + step]
+    step, is_kept = _rows_per_chunk(len(rows), classes), counted
+    kept = counted.nonzero().squeeze(1) if finds_rows else None
+    if kept is not None and len(kept) < len(rows):
+        rows, targets, is_kept, factors = (each[kept] for each in (rows, targets, counted, factors))
+    losses, columns = rows.new_empty(len(rows), dtype=wide), target_columns(targets, is_kept)
+    grad_x = rows.new_zeros(rows.shape if needs_x else 0, dtype=wide)
+
+    for chunk in (slice(start, start + step) for start in range(0, len(rows), step)):
         inputs = rows[chunk]
         values = F.linear(inputs, weight, bias)[:, :classes].to(wide).log_softmax(-1)
-        losses.view(-1)[chunk] = row_losses(values, targets[chunk], counted[chunk], label_smoothing)
+        losses[chunk] = row_losses(values, targets[chunk], is_kept[chunk], label_smoothing)
         if needs_x or needs_weight or needs_bias:
-            columns = target_columns(targets[chunk], counted[chunk])
-            _turn_into_gradient(values, columns, label_smoothing)
+            _turn_into_gradient(values, columns[chunk], label_smoothing)
             if needs_bias:
                 grad_bias.add_(values.mul_(factors[chunk]).sum(0), alpha=1 / scale)
             remaining = 1.0 if needs_bias else factors[chunk]
             values = _weighted(values, remaining, operand_dtype, len(weight))
-        if needs_x and kept is None:
-            _add_product(as_matrix(grad_x)[chunk], values, weight_operand, 1 / scale)
-        elif needs_x:
-            grad_inputs = inputs.new_zeros(inputs.shape, dtype=wide)
-            _add_product(grad_inputs, values, weight_operand, 1 / scale)
-            as_matrix(grad_x)[chunk] = grad_inputs
+        if needs_x:
+            _add_product(grad_x[chunk], values, weight_operand, 1 / scale)
         if needs_weight and transposed:
             _add_product(grad_stored, inputs.to(operand_dtype).mT, values, 1 / scale)
         elif needs_weight:
             _add_product(grad_stored, values.mT, inputs.to(operand_dtype), 1 / scale)
         del values  # Before the next chunk's are allocated.
 
+    losses = _spread(losses, kept, target.numel()).view(target.shape)
+    grad_x = _spread(grad_x, kept, target.numel()).view(x.shape) if needs_x else grad_x
     if x.is_cpu or x.is_cuda:  # Where float64 exists, the mean is rounded only once.
         losses = losses.double()
     loss = reduce_losses(losses, counted, reduction, out_dtype or x.dtype)
     if needs_weight and transposed:
         return loss, grad_x, grad_stored[:, :classes].contiguous().t(), grad_bias
     return loss, grad_x, grad_stored[:classes], grad_bias
+
+
+def _spread(rows: Tensor, kept: Tensor | None, count: int) -> Tensor:
+    if kept is None or len(kept) == count:
+        return rows
+    return rows.new_zeros(count, *rows.shape[1:]).index_copy_(0, kept, rows)
 
 
 def _with_aligned_classes(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
