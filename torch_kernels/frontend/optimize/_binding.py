@@ -76,10 +76,14 @@ def _bound_to(module: nn.Module, attributes: dict[str, Any]) -> dict[str, Instan
     }
 
 
-def _release(attributes: dict[str, Any], dead: weakref.ref[nn.Module]) -> None:
+def _release(
+    attributes: dict[str, Any],
+    dead: weakref.ref[nn.Module],
+    kind: type[InstanceMethod] = InstanceMethod,  # At exit, a module may outlive our globals.
+) -> None:
     """Breaks the cycle between a dead module's attributes and a method among them."""
     for name, value in list(attributes.items()):
-        if isinstance(value, InstanceMethod) and value._module is dead:
+        if isinstance(value, kind) and value._module is dead:
             del attributes[name]
 
 
