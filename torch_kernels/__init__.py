@@ -26,6 +26,7 @@ __all__ = [
     "explain",
     "flash_attention",
     "gated_mlp",
+    "gather_rows",
     "gelu",
     "gemm",
     "grouped_gemm",
@@ -47,6 +48,7 @@ __all__ = [
     "sample",
     "scaled_gemm",
     "triton",
+    "unpad_indices",
     "write_cache",
     "write_cache_",
 ]
@@ -74,6 +76,7 @@ if TYPE_CHECKING or importlib.util.find_spec("torch") is not None:
     from torch_kernels.ops.loss.function import linear_cross_entropy
     from torch_kernels.ops.moe.grouped_gemm import grouped_gemm
     from torch_kernels.ops.norm.functions import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+    from torch_kernels.ops.padding import gather_rows, unpad_indices
     from torch_kernels.ops.rope import rope
     from torch_kernels.ops.sampling import sample
     from torch_kernels.ops.vision.batch_norm import batch_norm

@@ -77,3 +77,10 @@ def test_weights_get_float32_gradients_as_the_active_dtype_changes(device):
             out = K.linear(x, weight)
         assert out.dtype == dtype
         assert torch.autograd.grad(out.sum(), weight)[0].dtype == torch.float32
+
+
+def test_a_gather_keeps_its_dtype(device):
+    x, index = torch.ones(2, 3, device=device).half(), torch.tensor([1, -1], device=device)
+    with torch.autocast(device, torch.bfloat16):
+        out = torch.ops.Kernels.gather_rows(x, index)
+    torch.testing.assert_close(out, x * (index >= 0).unsqueeze(1))

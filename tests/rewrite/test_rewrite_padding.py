@@ -179,6 +179,17 @@ def test_labels_that_count_at_padded_positions_are_computed():
     assert reasons(backend) == [None]
 
 
+def test_the_rows_that_round_up_the_count_see_keys():
+    def function(x, mask, *w):
+        h = attend(x, w, keys(mask))
+        return mean(F.linear(h / h.norm(dim=-1, keepdim=True), w[3]), mask)
+
+    ours, backend = compiled(function)
+    for name in "right", "left", "holes":
+        assert_alike(ours, function, MASKS[name])
+    assert reasons(backend) == [None]
+
+
 def test_other_sizes_share_a_graph():
     function = spread_out(SKIPPING["loss"])
     ours, backend = compiled(function)
@@ -212,6 +223,21 @@ def test_a_small_call_does_not_count_its_tokens():
     ours, backend = compiled(spread_out(SKIPPING["mean"]), Target.DEVICE)
     ours(*inputs_with(MASKS["right"]))
     assert "too small" in reasons(backend)[0]
+
+
+@pytest.mark.parametrize("name", ["mean", "first token", "last position", "additive mask"])
+def test_on_the_cpu_long_sequences_attend_apart(name, monkeypatch):
+    for limit in "_LEAST_FLOPS_ON_CPU", "_LEAST_FLOPS_APART":
+        monkeypatch.setattr(f"torch_kernels.rewrite.padding._worth.{limit}", 1)
+    function = spread_out(SKIPPING[name])
+    ours, backend = compiled(function, Target.DEVICE)
+    with torch.no_grad():
+        for inputs in map(inputs_with, MASKS.values()):
+            torch.testing.assert_close(ours(*inputs), function(*inputs))
+        with ProductRows(["attention"]) as attentions:
+            ours(*inputs_with(MASKS["right"]))
+    assert reasons(backend) == [None]
+    assert set(attentions.rows) == ({HEADS * 64} if name in ("mean", "first token") else set())
 
 
 def test_cuda_graphs_get_few_sizes():

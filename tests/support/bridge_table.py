@@ -55,6 +55,8 @@ _MORE_SAMPLES = {
     "dequantize": ("ragged",),
     "decode_attention": ("ring", "cross"),
     "sample": ("greedy", "ties"),
+    "unpad_indices": ("all_padding",),
+    "gather_rows": ("outside",),
     "attention": ("wide_bias", "empty_keys"),
     "multi_head_attention": ("packed_bounds", "empty_keys"),
     "flash_attention": ("unaligned_head_size", "negative_scale"),

@@ -240,7 +240,10 @@ SCENES = {
         ),
         Scene(_LLAMA, "out.logits.isfinite().all()", _SLOW),
     ],
-    "docs/padding.md": [Scene(_MODEL, "model is stock")],
+    "docs/padding.md": [
+        Scene(_MODEL, "model is stock"),
+        Scene("", "padded.equal(x * mask[..., None])"),
+    ],
     "docs/python_kernels.md": [
         Scene("", "allclose(out, F.conv2d(image[None], weight[None, None])[0], atol=1e-5)", _SLOW),
         Scene("once = out.clone()", "allclose(out, 2 * once, atol=1e-5)", _SLOW, continues=True),

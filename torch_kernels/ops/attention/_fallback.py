@@ -2,6 +2,8 @@
 
 import itertools
 import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -50,23 +52,48 @@ def attend_fused(call: Call) -> Tensor:
     return laid_out(out.to(call.q.dtype), call.q)
 
 
+class _Run(NamedTuple):
+    """Packed sequences of equal sizes. The rows before and after all sequences see no key."""
+
+    queries: int
+    keys: int
+    sequences: int
+    is_outside: bool
+
+
 def _attend_apart(call: Call, offsets: Tensor) -> Tensor:
-    """One call for each of the packed sequences."""
+    """One call for each run."""
     keys, plain = call.k.shape[2], call._replace(offsets=None, key_offsets=None)
     query_sizes = _sizes(offsets, call.q.shape[2])
     key_sizes = query_sizes if call.key_offsets is None else _sizes(call.key_offsets, keys)
-    masks: list[Tensor | None] = [None] * len(key_sizes)
+    first, *inner, last = zip(query_sizes, key_sizes, strict=True)
+    runs = [_Run(*sizes, len(list(same)), False) for sizes, same in itertools.groupby(inner)]
+    runs = [_Run(*first, 1, True), *runs, _Run(*last, 1, True)]
+    runs = [run for run in runs if run.queries or run.keys]
+
+    def batches(x: Tensor, side: int) -> Iterator[Tensor]:
+        parts = x.split([run.sequences * run[side] for run in runs], 2)
+        for part, run in zip(parts, runs, strict=True):
+            if run.is_outside and side:
+                yield part[:, :, :0]
+            elif run.sequences == 1:
+                yield part
+            else:
+                yield torch.unflatten(part[0], 1, (run.sequences, run[side])).transpose(0, 1)
+
+    masks: Iterable[Tensor | None] = [None] * len(runs)
     if call.attn_mask is not None:
-        masks = list(call.attn_mask.reshape(-1).expand(keys).split(key_sizes))
-    ks, vs = list(call.k.split(key_sizes, 2)), list(call.v.split(key_sizes, 2))
-    for outside in 0, -1:
-        ks[outside], vs[outside], masks[outside] = call.k[:, :, :0], call.v[:, :, :0], None
+        shown = call.attn_mask.reshape(-1).expand(keys)
+        if not shown[first[1] : keys - last[1]].all():
+            masks = (x.mT for x in batches(shown[None, None, :, None], 1))
+    parts = zip(batches(call.q, 0), batches(call.k, 1), batches(call.v, 1), masks, strict=True)
     results = [
-        attend_fused(plain._replace(q=q, k=k, v=v, attn_mask=mask))
-        for q, k, v, mask in zip(call.q.split(query_sizes, 2), ks, vs, masks, strict=True)
+        attend_fused(plain._replace(q=q, k=k, v=v, attn_mask=mask)).transpose(1, 2).flatten(0, 1)
+        for q, k, v, mask in parts
         if q.shape[2] > 0
     ]
-    return laid_out(torch.cat(results, 2), call.q)
+    rows = torch.cat(results) if len(results) > 1 else results[0]
+    return laid_out(rows.unsqueeze(0).transpose(1, 2), call.q)
 
 
 def _sizes(offsets: Tensor, rows: int) -> list[int]:

@@ -24,7 +24,9 @@ from torch_kernels._torch_compat import (
 from torch_kernels.rewrite.graph._nodes import arguments, is_literal, value
 
 _AUTOCAST_DEVICES = ("cpu", "cuda")
-_HARMLESS = (getattr, operator.getitem, torch.tensor, log_api_usage_once)
+# Dynamo uses the GPU's capability at once, and yet leaves the call in the graph.
+_PURE = (getattr, operator.getitem, torch.tensor, torch.cuda.get_device_capability)
+_HARMLESS = (*_PURE, log_api_usage_once)
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size)
 
 
@@ -167,7 +169,7 @@ def is_pure(node: Node) -> bool:
         return False
     if isinstance(node.target, OpOverload):
         return value(node) is not None and node.target.namespace in ("aten", "Kernels")
-    return node.target in _HARMLESS[:3] or isinstance(value(node), (*_SYMBOLS, int))
+    return node.target in _PURE or isinstance(value(node), (*_SYMBOLS, int))
 
 
 def is_random(node: Node) -> bool:

@@ -63,7 +63,8 @@ class Counts:
         self._shape_env: Any = None
 
     def choose_rows(self, builder: Builder, needed: Node, least: float, flops: int | None) -> Any:
-        return builder.at_top(choose_rows, needed, self.add(builder, needed, least, flops))
+        trains = any(mode.has_grad for mode in builder.graph.modes.values())
+        return builder.at_top(choose_rows, needed, self.add(builder, needed, least, flops), trains)
 
     def add(
         self, builder: Builder, flags: Node, least: float = 0, flops: int | None = None

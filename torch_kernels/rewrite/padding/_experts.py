@@ -50,10 +50,6 @@ def fold_experts(graph: fx.Graph) -> list[fx.GraphModule]:
     """Returns the bodies of the new nodes."""
     bodies: list[fx.GraphModule] = []
     sorts = [node for node in graph.nodes if calls(node, aten.sort) and rank(source(node)) == 1]
-    # transformers asks for it between its products. Dynamo uses the answer, and leaves the call.
-    for node in graph.find_nodes(op="call_function", target=torch.cuda.get_device_capability):
-        if not node.users:
-            graph.erase_node(node)
     modes = modes_of(graph, Mode.current()) if sorts else {}
     for sort in sorts:
         try:

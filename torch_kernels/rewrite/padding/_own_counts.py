@@ -12,6 +12,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 
 from torch_kernels._torch_compat import ConstantSource
+from torch_kernels.ops.padding import unpad_indices
 from torch_kernels.rewrite.padding._builder import Builder
 
 # A prime, so that it is neither another size nor a product of some.
@@ -46,14 +47,5 @@ class OwnCounts:
 
 def _choose_rows(needed: Tensor) -> tuple[Tensor, ...]:
     """Any longer prefix of the tokens would do too: the others lie past the last offset."""
-    # By sequence first: ONNX Runtime's sum along an axis takes time as its length squared.
-    within = needed.cumsum(1)
-    ends = within[:, -1].cumsum(0)
-    # It pads no integers on a GPU, and TVM cannot fuse what reads a `cat` of dynamic size.
-    before = torch.arange(ends.shape[0] + 1, device=needed.device) - 1
-    offsets = ends.index_select(0, before.clamp(min=0)) * (before >= 0)
-    seen = (within + (ends - within[:, -1]).unsqueeze(1)).flatten()
-    tokens, count = torch.arange(needed.numel(), device=needed.device), ends[-1:]
-    places = torch.where(needed.flatten(), seen - 1, count + tokens - seen)
-    chosen = prefix(tokens.scatter(0, places, tokens), count.clamp(min=1))
-    return chosen, (seen - 1).clamp(min=0), offsets
+    tokens, slots, offsets = unpad_indices(needed)
+    return prefix(tokens, offsets[-1:].clamp(min=1)), slots, offsets

@@ -35,7 +35,7 @@ from torch_kernels.rewrite.padding._layouts import Extents, Layout, packed_shape
 from torch_kernels.rewrite.padding._readers import Need, Readers
 from torch_kernels.rewrite.padding._tensors import Rows
 from torch_kernels.rewrite.padding._tokens import ATTENTIONS, Tokens
-from torch_kernels.rewrite.padding._worth import Work
+from torch_kernels.rewrite.padding._worth import Work, repays_attending_apart
 from torch_kernels.rewrite.patterns._masks import key_mask_terms
 
 
@@ -99,6 +99,7 @@ class Packing:
     def apply(self, rows: Rows) -> None:
         """Leaves the padded steps in the graph, with no users but each other."""
         builder, layouts = self._builder, self._tokens.layouts
+        fuses = builder.graph.target.has_inductor
         packed: dict[Node, Node] = {}
         gathered: dict[Any, Node] = {}
 
@@ -106,11 +107,13 @@ class Packing:
             if x in packed and layouts[x] == layout:
                 return packed[x]
             if builder.is_early(x) and not needs_gradient(x):
-                found: Node = builder.at_top(_tensors.pack, x, rows, layout, False)
+                found: Node = builder.at_top(_tensors.pack, x, rows, layout, False, fuses)
                 return found
             key = x, layout, builder.graph.modes[user]
             if key not in gathered or builder.graph.is_written(x):
-                gathered[key] = builder.trace(_tensors.pack, x, rows, layout, needs_gradient(x))
+                gathered[key] = builder.trace(
+                    _tensors.pack, x, rows, layout, needs_gradient(x), fuses
+                )
             return gathered[key]
 
         for node in filter(self._is_packed, reversed(self._partial)):
@@ -157,7 +160,11 @@ class Packing:
         return node in self._partial and (node in self._key_masks or not calls(node, *ATTENTIONS))
 
     def _packed_mask(self, node: Node) -> list[Node] | None:
-        if not calls(node, ours.attention) or node not in self._readers.attentions:
+        if node not in self._readers.attentions:
+            return None
+        if not calls(node, ours.attention) and not repays_attending_apart(
+            self._builder.graph, node
+        ):
             return None
         call: Any = Call(*operands(node))
         if call.key_lengths is not None or not all(map(self._tokens.has_heads_layout, call[:3])):
@@ -171,7 +178,7 @@ class Packing:
         terms = (top(_tensors.packed_keys, x, rows) for x in self._key_masks[node])
         mask = functools.reduce(functools.partial(top, operator.and_), terms)
         changes: Any = {"q": q, "k": k, "v": v, "attn_mask": mask, "offsets": rows.offsets}
-        return self._builder.call(node.target, *call._replace(**changes))
+        return self._builder.call(ours.attention.default, *call._replace(**changes))
 
     def _step(self, node: Node, take: Callable[..., Node]) -> Node:
         inputs, outputs = self._tokens.steps[node]

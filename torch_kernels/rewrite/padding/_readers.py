@@ -223,7 +223,13 @@ class Readers:
         if 2 * typical(math.prod(shape(user))) <= typical(math.prod(shape(x))):
             if function is not _tensors.gathered:
                 self.picks[x, user] = taken
-            return [lambda: top(_tensors.among, taken(), self.real)]
+            is_batch = self._tokens.layouts.get(x, ())[:2] == ((Axis.BATCH,), (Axis.POSITION,))
+            is_column = is_batch and calls(user, aten.select) and args[0] == 1
+            return [
+                lambda: top(
+                    _tensors.one_of_each if is_column else _tensors.among, taken(), self.real
+                )
+            ]
         if function is _tensors.gathered:
             return None
         further = [self._of_rows(user, each, taken, features) for each in user.users]

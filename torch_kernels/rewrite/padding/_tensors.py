@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torch_kernels.ops.padding import gather_rows, unpad_indices
 from torch_kernels.rewrite.padding._layouts import Axis, Extents, Layout, axes_in, packed_shape
 from torch_kernels.rewrite.padding._take_rows import rows_at, take_rows
 from torch_kernels.rewrite.patterns._masks import HIDDEN_SCORE
@@ -22,8 +23,8 @@ class Rows(NamedTuple):
     Attributes:
         needed: They include these.
         tokens: For each row, the index of its token among all.
-        slots: For each token, its row if it has one, and else some other.
-        offsets: Where each sequence's rows start.
+        slots: `(batch, length)`: the row of each token that is needed, and else -1.
+        offsets: Where each sequence's rows start. Any past the last hold padding.
     """
 
     needed: Any
@@ -40,7 +41,7 @@ def seen_keys(mask: Tensor, is_banded: bool) -> Tensor:
         is_faint = (mask != -math.inf) & (is_banded | ~is_clear.any(-1, keepdim=True))
         mask = is_clear | is_faint | mask.isnan()
     rows = mask.reshape(mask.shape[0] if mask.dim() == 4 else 1, -1, mask.shape[-1])
-    return rows[:, 0] if rows.shape[1] == 1 else rows.any(1)
+    return rows.squeeze(1) if rows.shape[1] == 1 else rows.any(1)
 
 
 def shown_tokens(mask: Tensor, real: Tensor, layout: Layout, hides: bool) -> Tensor:
@@ -74,19 +75,27 @@ def among(numbers: Tensor, real: Tensor) -> Tensor:
     return flags.scatter(0, numbers, numbers >= 0)[:-1].view(real.shape)
 
 
+def one_of_each(numbers: Tensor, real: Tensor) -> Tensor:
+    """`among` without its scatter, for a token of each sequence, as a pooler takes them."""
+    return torch.arange(real.numel(), device=real.device).view(real.shape) == numbers.unsqueeze(1)
+
+
 def without_holes(needed: Tensor) -> Tensor:
     """So that packing keeps the distances, which a window counts."""
     seen = needed.cumsum(1)
     return needed | ((seen > 0) & (seen < seen[:, -1:]))
 
 
-def choose_rows(needed: Tensor, count: int) -> tuple[Tensor, ...]:
+def choose_rows(needed: Tensor, count: int, trains: bool) -> tuple[Tensor, ...]:
     """The last three of `Rows`. The first padded tokens make up the `count`."""
-    seen = needed.flatten().cumsum(0)
-    passed = torch.arange(1, needed.numel() + 1, device=needed.device) - seen
-    chosen = seen + torch.minimum(passed, count - seen[-1])
-    tokens = torch.searchsorted(chosen, torch.arange(1, count + 1, device=needed.device))
-    return tokens, (chosen - 1).clamp(min=0), F.pad(chosen.view(needed.shape)[:, -1], (1, 0))
+    chosen = needed
+    if trains:
+        # Past the last offset they would see no key. A NaN made of those zeros would reach the
+        # weights' gradients, so they stay in their sequences.
+        passed = (~needed).flatten().cumsum(0).view(needed.shape)
+        chosen = needed | (passed <= count - needed.sum())
+    tokens, slots, offsets = unpad_indices(chosen)
+    return tokens[:count], slots.where(needed, -1) if trains else slots, offsets
 
 
 def packed_keys(mask: Tensor, rows: Rows) -> Tensor:
@@ -94,7 +103,8 @@ def packed_keys(mask: Tensor, rows: Rows) -> Tensor:
     return keys.reshape(-1).index_select(0, rows.tokens)
 
 
-def pack(x: Tensor, rows: Rows, layout: Layout, trains: bool) -> Tensor:
+def pack(x: Tensor, rows: Rows, layout: Layout, trains: bool, fuses: bool) -> Tensor:
+    """Unless a compiler `fuses` the copy, our kernel makes it where that is faster."""
     extents, (factors, axes) = Extents(*rows.needed.shape), _factors(layout)
     sizes = [extents.size((each,)) for each in factors]
     x, tokens = x.expand(extents.shape(layout)), rows.tokens
@@ -106,7 +116,9 @@ def pack(x: Tensor, rows: Rows, layout: Layout, trains: bool) -> Tensor:
         x = x.reshape(1, *sizes[1:]).expand(sizes)
     x = x.reshape(sizes).movedim(axes, (0, 1)).flatten(0, 1)
     if trains:
-        x = take_rows(x, tokens, None, rows.slots, rows.needed.flatten(), 0.0)
+        x = take_rows(x, tokens, rows.slots.flatten(), 0.0)
+    elif not fuses and Axis.BATCH not in axes_in(layout) and x.is_floating_point():
+        x = gather_rows(x, tokens)
     else:
         x = x.index_select(0, tokens)
     return x.unsqueeze(0).movedim((0, 1), axes).reshape(packed_shape(layout))
@@ -115,27 +127,22 @@ def pack(x: Tensor, rows: Rows, layout: Layout, trains: bool) -> Tensor:
 def spread(
     x: Tensor, rows: Rows, layout: Layout, trains: bool, shown: Tensor, fill: Any, fuses: bool
 ) -> Tensor:
-    """The inverse of `pack`, with `fill` for the tokens that are not `shown`.
-
-    Unless a compiler `fuses` the fill, it comes from a row of its own, in the same pass.
-    """
+    """The inverse of `pack`, with `fill` for the tokens that are not `shown`."""
     factors, axes = _factors(layout)
     x = x.reshape(packed_shape(tuple((each,) for each in factors))).movedim(axes, (0, 1)).squeeze(0)
-    flags = shown.flatten()
+    slots = torch.where(shown, rows.slots, -1)
     if trains:
-        x = take_rows(x, rows.slots, flags, rows.tokens, flags[rows.tokens], fill)
-    elif fuses:
-        x = rows_at(x, rows.slots, flags, fill)
+        inverse = torch.where(shown.flatten()[rows.tokens], rows.tokens, -1)
+        x = take_rows(x, slots.flatten(), inverse, fill).unflatten(0, shown.shape)
+    elif not fuses and fill == 0 and x.is_floating_point():
+        x = gather_rows(x, slots)
     else:
-        x = torch.cat([x.new_full((1, *x.shape[1:]), fill), x]).index_select(
-            0, (rows.slots + 1) * flags
-        )
-    x = x.reshape(*shown.shape, *x.shape[1:]).movedim((0, 1), axes)
-    return x.reshape(Extents(*shown.shape).shape(layout))
+        x = rows_at(x, slots.flatten(), fill).unflatten(0, shown.shape)
+    return x.movedim((0, 1), axes).reshape(Extents(*shown.shape).shape(layout))
 
 
 def slots_of(numbers: Tensor, rows: Rows) -> Tensor:
-    slots: Tensor = rows.slots.index_select(0, numbers.flatten())
+    slots: Tensor = rows.slots.flatten().index_select(0, numbers.flatten())
     return slots.view(numbers.shape)
 
 

@@ -1,0 +1,47 @@
+// A warp copies each row.
+#include "kernels/common/launch.cuh"
+#include "kernels/padding/padding.h"
+#include "kernels/sm90/units.h"
+
+namespace tk {
+namespace {
+
+using sm90::kWarpThreads;
+
+constexpr int kWarps = 8, kThreads = kWarps * kWarpThreads;
+
+template <class Unit>
+__global__ void __launch_bounds__(kThreads) gather_rows_kernel(const RowGather p) {
+  const int64_t row = int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarpThreads;
+  const int64_t place = p.index.offset(row / p.length, row % p.length);
+  const int64_t units = p.row_bytes / sizeof(Unit);
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  if (row >= p.batch * p.length) return;
+
+  const int64_t source = p.index_is_int64 ? reinterpret_cast<const int64_t*>(p.index.data)[place]
+                                          : reinterpret_cast<const int32_t*>(p.index.data)[place];
+  const bool exists = 0 <= source && source < p.x_rows;
+  const Unit* __restrict__ from = reinterpret_cast<const Unit*>(p.x) + exists * source * units;
+  Unit* __restrict__ to = reinterpret_cast<Unit*>(p.out) + row * units;
+#pragma unroll 4
+  for (int64_t i = threadIdx.x % kWarpThreads; i < units; i += kWarpThreads) {
+    to[i] = exists ? from[i] : Unit{};
+  }
+}
+
+template <class Unit>
+void launch_with(const Queue& queue, const RowGather& p) {
+  launch<gather_rows_kernel<Unit>>(queue, {ceil_div(p.batch * p.length, kWarps), kThreads}, p);
+}
+
+}  // namespace
+
+const char* launch_row_gather(const Queue& queue, const RowGather& problem) {
+  const bool has_vectors = is_vector_aligned(problem.x) && is_vector_aligned(problem.out) &&
+                           problem.row_bytes % kVectorBytes == 0;
+  (has_vectors ? launch_with<uint4> : launch_with<uint16_t>)(queue, problem);
+  return "gather_rows";
+}
+
+}  // namespace tk
