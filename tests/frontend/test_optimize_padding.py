@@ -127,7 +127,9 @@ def test_experts_get_the_real_tokens(device):
 @pytest.mark.parametrize(
     "family", ["qwen3", "mistral", "gpt2", "mixtral", "int8 mixtral", "gemma2"]
 )
-def test_the_prompt_of_generate(family, device, monkeypatch):
+def test_the_prompt_of_generate(family, device, on_hopper, monkeypatch):
+    if (family, device, on_hopper) == ("mixtral", "cuda", False):
+        pytest.skip("without the grouped product, experts keep transformers' loop")
     monkeypatch.setattr("torch_kernels.decode._padding.least_tokens", lambda *_, **__: 0)
     is_exact = device == "cpu" or "mixtral" not in family
     stock = make_decoder(family.split()[-1], device, torch.float32 if is_exact else torch.bfloat16)

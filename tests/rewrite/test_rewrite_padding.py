@@ -216,7 +216,21 @@ def test_a_guard_on_the_count_is_kept():
     ours, _ = compiled(function, compiler="needs_many_rows")
     with ProductRows() as products:
         ours(*inputs_with(MASKS["right"]))
-    assert set(products.rows) == {ALL}
+    assert set(products.rows) == {128}
+
+
+def test_a_guard_on_one_count_leaves_the_other():
+    def backend_with_guard(module, inputs):
+        assert inputs[-1] > 20  # The rows after the last attention.
+        return module
+
+    torch._dynamo.register_backend(backend_with_guard, "needs_a_long_tail")
+    function = spread_out(SKIPPING["first token"])
+    ours, _ = compiled(function, compiler="needs_a_long_tail")
+    assert_alike(ours, function, MASKS["right"])
+    with ProductRows() as products:
+        ours(*inputs_with(MASKS["right"]))
+    assert set(products.rows) == {32, 64}
 
 
 def test_a_small_call_does_not_count_its_tokens():

@@ -2,7 +2,7 @@
 
 Each is a dynamic size like any other, traced at the most that it can be. So Inductor bounds its
 indices, and records a CUDA graph for each value. Dynamo knows no source for it, so we check the
-guards on it ourselves, and take that most where one fails.
+guards on it ourselves, and take more rows where one fails.
 """
 
 import contextlib
@@ -124,11 +124,22 @@ class Counts:
             known = dict(zip(symbols.values(), map(sympy.Integer, sizes), strict=True))
             return [int(each.most.xreplace(known)) for each in counts]
 
-        @functools.lru_cache(maxsize=4096)
-        def are_allowed(sizes: tuple[int, ...]) -> bool:
+        def are_allowed(*sizes: int) -> bool:
             names = *symbols.values(), *(each.symbol for each in counts)
             known = dict(zip(names, map(sympy.Integer, sizes), strict=True))
             return all(guard.xreplace(known) is sympy.true for guard in guards)
+
+        @functools.lru_cache(maxsize=4096)
+        def allowed(sizes: tuple[int, ...], wanted: tuple[int, ...]) -> tuple[int, ...]:
+            """Inductor may have fused for many rows. Each count doubles until it has enough."""
+            if are_allowed(*sizes, *wanted):
+                return wanted
+            chosen = list(limits(sizes))
+            for index, most in enumerate(limits(sizes)):
+                chosen[index] = wanted[index]
+                while chosen[index] < most and not are_allowed(*sizes, *chosen):
+                    chosen[index] = _rounded(min(2 * chosen[index], most), most, is_coarse)
+            return tuple(chosen)
 
         def find(args: Sequence[Any]) -> list[int]:
             given = [args[index] for index in used]
@@ -147,8 +158,8 @@ class Counts:
             if is_on_gpu and torch.cuda.is_current_stream_capturing():
                 return most
             found = find(args)
-            chosen = [_rounded(*pair, is_coarse) for pair in zip(found, most, strict=True)]
-            chosen = chosen if are_allowed((*sizes, *chosen)) else most
+            wanted = (_rounded(*pair, is_coarse) for pair in zip(found, most, strict=True))
+            chosen = list(allowed(sizes, tuple(wanted)))
             for each, limit, exact, rows in zip(counts, most, found, chosen, strict=True):
                 if each.flops is not None:
                     seen.tokens += limit
