@@ -14,6 +14,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "add_layer_norm",
+    "add_modulated_norm",
     "add_rms_norm",
     "attention",
     "batch_norm",
@@ -36,7 +37,10 @@ __all__ = [
     "linear",
     "linear_cross_entropy",
     "load_quantized",
+    "log_probabilities",
     "mlp",
+    "modulated_norm",
+    "moe",
     "multi_linear",
     "nn",
     "optimize",
@@ -44,6 +48,7 @@ __all__ = [
     "quantize_weights",
     "quantized_linear",
     "rms_norm",
+    "rms_norm_rope",
     "rope",
     "sample",
     "scaled_gemm",
@@ -73,9 +78,12 @@ if TYPE_CHECKING or importlib.util.find_spec("torch") is not None:
     from torch_kernels.ops.gemv.decode import decode_linear
     from torch_kernels.ops.gemv.dequantize import dequantize
     from torch_kernels.ops.gemv.quantized import quantized_linear
-    from torch_kernels.ops.loss.function import linear_cross_entropy
+    from torch_kernels.ops.loss.function import linear_cross_entropy, log_probabilities
+    from torch_kernels.ops.moe.function import moe
     from torch_kernels.ops.moe.grouped_gemm import grouped_gemm
     from torch_kernels.ops.norm.functions import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+    from torch_kernels.ops.norm.modulated import add_modulated_norm, modulated_norm
+    from torch_kernels.ops.norm.with_rope import rms_norm_rope
     from torch_kernels.ops.padding import gather_rows, unpad_indices
     from torch_kernels.ops.rope import rope
     from torch_kernels.ops.sampling import sample

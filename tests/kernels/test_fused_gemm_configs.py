@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.op_table import ACTIVATIONS, HALF_DTYPES, dtypes
+from tests.op_table.layers import pytorch_gated_mlp_forward
 from tests.support import c_api
 from tests.support.accuracy import assert_accurate, to_float64
 from tests.support.gemm_configs import (
@@ -42,11 +43,6 @@ def multi_linear(x, *rest):
 
 def summed_products(*pairs):
     return sum(grad @ weight for grad, weight in zip(pairs[::2], pairs[1::2], strict=True))
-
-
-def gated_forward(x, w_gate, w_up, w_down, _residual, activation):
-    gate, up = F.linear(x, w_gate), F.linear(x, w_up)
-    return F.linear(ACTIVATIONS[activation](gate) * up, w_down), torch.stack([gate, up])
 
 
 def hidden_backward(grad, saved, weight, activation, needs_hidden):
@@ -95,12 +91,17 @@ def test_gate(config, dtype):
     for index, ((m, n, k), (x_transposed, transposed)) in enumerate(cases):
         gate, up = operand(n, k, transposed, dtype), operand(n, k, transposed is not False, dtype)
         x, down = operand(m, k, x_transposed, dtype), operand(40, n, False, dtype)
-        args = x, gate, up, down, None, index % len(ACTIVATIONS)
+        biases = [random(n, dtype=dtype) if index >> i & 1 else None for i in range(2)]
+        args = x, gate, up, down, None, index % len(ACTIVATIONS), *biases
         # The last kernel is the second product's, so `check` cannot see the tile.
         with _tuning.forced("gemm", config):
             outputs = c_api.run("_gated_mlp_forward", *args)
             assert torch.equal(c_api.run("gated_mlp", *args), outputs[0])
-        assert_accurate(outputs, gated_forward(*args), gated_forward(*map(to_float64, args)))
+        assert_accurate(
+            outputs,
+            pytorch_gated_mlp_forward(*args),
+            pytorch_gated_mlp_forward(*map(to_float64, args)),
+        )
 
 
 @dtypes(*HALF_DTYPES)

@@ -87,6 +87,18 @@ def pytorch_attention(q, k, v, scale=None, causal=False):
     return _sdpa(q, k, v, None, scale, causal)
 
 
+def _spelled_out(q, k, v, bias, scale, softcap, sinks):
+    """As transformers has it for Gemma 2 and gpt-oss."""
+    scores = q @ per_query_head(k, q).mT * (q.shape[3] ** -0.5 if scale is None else scale)
+    scores = (scores / softcap).tanh() * softcap if softcap else scores
+    is_empty = bias.isneginf().all(-1, keepdim=True)
+    scores = scores + bias.masked_fill(is_empty, 0)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(*q.shape[:3], 1)], -1)
+    weights = scores.softmax(-1)[..., : k.shape[2]].to(q.dtype)
+    return (weights @ per_query_head(v, q)).masked_fill(is_empty, 0)
+
+
 def pytorch_masked_attention(
     q,
     k,
@@ -102,8 +114,16 @@ def pytorch_masked_attention(
     lower_right=False,
     offsets=None,
     key_offsets=None,
+    softcap=0.0,
+    sinks=None,
+    seed=None,
 ):
     assert dropout_p == 0
+    if softcap or sinks is not None:
+        band = left, right, lower_right, offsets, key_offsets
+        return _spelled_out(
+            q, k, v, whole_bias(q, k, mask, causal, lengths, *band), scale, softcap, sinks
+        )
     if (
         mask is None
         and lengths is None
@@ -151,8 +171,11 @@ def pytorch_attention_forward(q, k, v, mask, dropout_p, causal, scale, enable_gq
     return out.to(q.dtype), torch.cat([reference, log_sum], -1)
 
 
-def gradients_from_weights(grad, out, weights, q, k, v, scale):
-    """As a flash kernel has them: the operands of every product are rounded to q's dtype."""
+def gradients_from_weights(grad, out, weights, q, k, v, scale, gains=1, slopes=1):
+    """As a flash kernel has them: the operands of every product are rounded to q's dtype.
+
+    `gains` are dropout's, and `slopes` a cap's. The last gradient is that of the scores.
+    """
 
     def rounded(x):
         return x.to(q.dtype).to(x.dtype)
@@ -163,20 +186,23 @@ def gradients_from_weights(grad, out, weights, q, k, v, scale):
     grad, out, wide_q, wide_k, wide_v = _widened(
         grad, out, q, per_query_head(k, q), per_query_head(v, q)
     )
-    grad_scores = rounded(weights * (grad @ wide_v.mT - (grad * out).sum(-1, keepdim=True)))
+    grad_scores = weights * (grad @ wide_v.mT * gains - (grad * out).sum(-1, keepdim=True))
+    grad_products = rounded(grad_scores * slopes)
     return (
-        (grad_scores @ wide_k * scale).to(q.dtype),
-        per_key_head(grad_scores.mT @ wide_q * scale).to(q.dtype),
-        per_key_head(rounded(weights).mT @ grad).to(q.dtype),
+        (grad_products @ wide_k * scale).to(q.dtype),
+        per_key_head(grad_products.mT @ wide_q * scale).to(q.dtype),
+        per_key_head(rounded(weights * gains).mT @ grad).to(q.dtype),
+        grad_scores,
     )
 
 
 def pytorch_attention_backward(grad, out, statistics, *args):
     """For calls that want every gradient, and have no mask, lengths or window."""
-    q, k, v, _, _, causal, scale = args[4:11]
+    q, k, v, _, _, causal, scale = args[2:9]
     reference, log_sum = statistics.split(1, -1)
     exponents = (_products(q, k, causal, None) - reference) * scale - log_sum * math.log(2)
-    return gradients_from_weights(grad, out, exponents.exp(), q, k, v, scale)
+    *found, _ = gradients_from_weights(grad, out, exponents.exp(), q, k, v, scale)
+    return *found, statistics.new_empty(0)
 
 
 @contextlib.contextmanager
@@ -274,6 +300,23 @@ MASKED_SAMPLES = {
         *_options(window=(3, 0), lower_right=True),
         *(_lengths(t, 0, 2, 1, 7, 99), _lengths(t, 0, 6, 8, 11, 14, dtype=torch.int64)),
     ),
+    "capped": lambda t: (
+        *_qkv(t, 2, 2, 1, 9, 11, 16),
+        *_options(_flags(t, 9, 11)),
+        None,
+        None,
+        1.5,
+    ),
+    "sinks": lambda t: (
+        *_qkv(t, 2, 4, 2, 9, 11, 24),
+        *_options(causal=True, lengths=_lengths(t, 0, 7), window=(4, -1)),
+        *(None, None, 0.0, t(8)[::2]),
+    ),
+    "capped_with_wide_sinks": lambda t: (
+        *_qkv(t, 1, 2, 2, 5, 7, 13),
+        *(*_options(), None, None, 2.0, t(2, dtype=t.wide)),
+    ),
+    "wide_heads": lambda t: (*_qkv(t, 1, 2, 1, 9, 11, 192, 128), *_options(causal=True)),
     "offset": lambda t: (*ATTENTION_SAMPLES["offset"](t), _flags(t, 9, 12)[:, 1:]),
     "unaligned_head_size": lambda t: (
         *_qkv(t, 1, 2, 2, 3, 7, 13),
@@ -312,7 +355,7 @@ def _forward_sample(t):
 def _backward_sample(t):
     q, k, v = _qkv(t, 2, 2, 1, 9, 11, 16)
     results = pytorch_attention_forward(q, k, v, None, 0.0, True, 0.25, True)
-    return t.like(q), *results, *[True] * 3, False, q, k, v, None, 0.0, True, 0.25, True
+    return t.like(q), *results, 0b111, False, q, k, v, None, 0.0, True, 0.25, True
 
 
 OPS = (
@@ -322,7 +365,7 @@ OPS = (
         "attention_sm90",
         MASKED_SAMPLES,
         ("padded",),
-        ("unaligned_head_size",),
+        ("unaligned_head_size", "capped_with_wide_sinks"),
     ),
     Op(
         "multi_head_attention",

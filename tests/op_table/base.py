@@ -7,13 +7,15 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-NONE, GELU, GELU_TANH, RELU, SILU = range(5)
+NONE, GELU, GELU_TANH, RELU, SILU, QUICK_GELU, SQUARED_RELU = range(7)
 ACTIVATIONS = {
     NONE: lambda x: x,
     GELU: F.gelu,
     GELU_TANH: functools.partial(F.gelu, approximate="tanh"),
     RELU: F.relu,
     SILU: F.silu,
+    QUICK_GELU: lambda x: x * torch.sigmoid(1.702 * x),
+    SQUARED_RELU: lambda x: F.relu(x) * F.relu(x),
 }
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 
@@ -66,4 +68,4 @@ class Op(NamedTuple):
     @property
     def needs_hopper(self):
         """Whether other GPUs run the reference."""
-        return self.kernel in ("gemm_sm90", "attention_sm90", "cross_entropy")
+        return self.kernel in ("gemm_sm90", "attention_sm90", "cross_entropy", "moe")

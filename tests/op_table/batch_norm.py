@@ -9,7 +9,13 @@ import torch_kernels
 from tests.op_table.base import ACTIVATIONS, GELU, NONE, RELU, SILU, Op
 from tests.op_table.convolution import channels_last
 
-_NAMES = dict(zip(ACTIVATIONS, (None, "gelu", "gelu_tanh", "relu", "silu"), strict=True))
+_NAMES = dict(
+    zip(
+        ACTIVATIONS,
+        (None, "gelu", "gelu_tanh", "relu", "silu", "quick_gelu", "squared_relu"),
+        strict=True,
+    )
+)
 
 
 def pytorch_batch_norm(x, mean, var, weight=None, bias=None, eps=1e-5, activation=NONE):

@@ -6,7 +6,17 @@ import itertools
 import torch
 import torch.nn.functional as F
 
-from tests.op_table.base import ACTIVATIONS, GELU, GELU_TANH, NONE, RELU, SILU, Op
+from tests.op_table.base import (
+    ACTIVATIONS,
+    GELU,
+    GELU_TANH,
+    NONE,
+    QUICK_GELU,
+    RELU,
+    SILU,
+    SQUARED_RELU,
+    Op,
+)
 
 NO_REDUCTION, MEAN, SUM = range(3)
 REDUCTIONS = ("none", "mean", "sum")
@@ -36,18 +46,19 @@ def pytorch_mlp_backward(grad, preactivation, w2, activation, needs_hidden):
     return pull_back(grad @ w2)[0], _if_wanted(needs_hidden, hidden)
 
 
-def pytorch_gated_mlp(x, w_gate, w_up, w_down, residual=None, activation=SILU):
-    hidden = ACTIVATIONS[activation](F.linear(x, w_gate)) * F.linear(x, w_up)
-    return _plus(F.linear(hidden, w_down), residual)
+def pytorch_gated_mlp(*args, **options):
+    return pytorch_gated_mlp_forward(*args, **options)[0]
 
 
 def _gate(activation, both):
     return ACTIVATIONS[activation](both[0]) * both[1]
 
 
-def pytorch_gated_mlp_forward(x, w_gate, w_up, w_down, residual=None, activation=SILU):
-    both = torch.stack([F.linear(x, w_gate), F.linear(x, w_up)])
-    return _plus(F.linear(_gate(activation, both), w_down), residual), both
+def pytorch_gated_mlp_forward(
+    x, w_gate, w_up, w_down, residual=None, activation=SILU, b_gate=None, b_up=None, b_down=None
+):
+    both = torch.stack([F.linear(x, w_gate, b_gate), F.linear(x, w_up, b_up)])
+    return _plus(F.linear(_gate(activation, both), w_down, b_down), residual), both
 
 
 @torch.enable_grad()
@@ -72,11 +83,22 @@ def pytorch_multi_linear_backward(*args):
 
 
 def pytorch_loss(
-    x, weight, target, bias=None, ignore_index=-100, reduction=MEAN, smoothing=0.0, out_dtype=None
+    x,
+    weight,
+    target,
+    bias=None,
+    ignore_index=-100,
+    reduction=MEAN,
+    smoothing=0.0,
+    out_dtype=None,
+    scale=1.0,
+    softcap=0.0,
+    z_loss=0.0,
 ):
     logits = F.linear(x, weight, bias)
     if out_dtype is not None:
         logits = logits.to(torch.promote_types(logits.dtype, out_dtype))
+    logits = torch.tanh(logits * scale / softcap) * softcap if softcap else logits * scale
     # Under vmap, smoothing writes in place to a sum of logits, which must be mapped if target is.
     logits = logits + logits.new_zeros(()) * torch.zeros_like(target, dtype=torch.bool)[..., None]
     loss = F.cross_entropy(
@@ -86,22 +108,28 @@ def pytorch_loss(
         reduction=REDUCTIONS[reduction],
         label_smoothing=smoothing,
     )
+    if z_loss:
+        counts = (target != ignore_index).flatten()
+        terms = z_loss * logits.logsumexp(-1).flatten().square() * counts
+        loss = loss + (terms, terms.sum() / counts.sum(), terms.sum())[reduction]
     return loss.reshape(target.shape) if reduction == NO_REDUCTION else loss
 
 
 @torch.enable_grad()
 def pytorch_loss_gradients(x, weight, target, bias, grad_losses, *options):
-    ignore_index, reduction, smoothing, out_dtype, *needs, _ = options
+    (ignore_index, _, smoothing, _, *transform), needs = options[:7], options[7:10]
 
     def total(x, weight, bias):
-        losses = pytorch_loss(x, weight, target, bias, ignore_index, NO_REDUCTION, smoothing)
+        losses = pytorch_loss(
+            x, weight, target, bias, ignore_index, NO_REDUCTION, smoothing, None, *transform
+        )
         return (losses if grad_losses is None else losses * grad_losses).sum()
 
     zeros = weight.new_zeros(weight.shape[0])
     gradients = torch.func.grad(total, (0, 1, 2))(x, weight, zeros if bias is None else bias)
     wide = torch.promote_types(x.dtype, torch.float32)
     return (
-        pytorch_loss(x, weight, target, bias, ignore_index, reduction, smoothing, out_dtype),
+        pytorch_loss(x, weight, target, bias, *options[:7]),
         *(_if_wanted(need, grad.to(wide)) for need, grad in zip(needs, gradients, strict=True)),
     )
 
@@ -137,6 +165,8 @@ MLP_SAMPLES = {
         *(None, GELU_TANH),
     ),
     "no_biases": lambda t: (t(18, 24), t.weight(40, 24), None, t.weight(16, 40), None, None, RELU),
+    "quick_gelu": lambda t: (t(18, 24), *_plain(t, 24, 40, 16), None, QUICK_GELU),
+    "squared_relu": lambda t: (t(18, 24), *_plain(t, 24, 40, 16), None, SQUARED_RELU),
     "vector_x": lambda t: (t(24), *_plain(t, 24, 40, 16), None, NONE),
     "empty_rows": lambda t: (t(0, 9, 24), *_plain(t, 24, 40, 16)),
     "empty_hidden": lambda t: (t(9, 24), *_plain(t, 24, 0, 16)),
@@ -164,6 +194,15 @@ GATED_MLP_SAMPLES = {
         *(t(18, 24), t.weight(40, 24), _transposed(t, 40, 24), t.weight(16, 40)),
         *(None, RELU),
     ),
+    "biases": lambda t: (
+        t(2, 9, 24),
+        *_gated(t, 24, 72, 16),
+        None,
+        QUICK_GELU,
+        *t(144).chunk(2),
+        t(16),
+    ),
+    "one_bias": lambda t: (t(9, 24), *_gated(t, 24, 67, 16), t(16), SQUARED_RELU, None, t(68)[1:]),
     "vector_x": lambda t: (t(24), *t.weight(80, 24).chunk(2), t.weight(16, 40), None, NONE),
     "empty_rows": lambda t: (t(0, 9, 24), *_gated(t, 24, 40, 16)),
     "empty_hidden": lambda t: (t(9, 24), *_gated(t, 24, 0, 16)),
@@ -230,6 +269,18 @@ LOSS_SAMPLES = {
         *(t(18, 24), _transposed(t, 40, 24), t.targets(40, 18), None),
         *(-100, NO_REDUCTION, 0.2, t.wide),
     ),
+    "capped": lambda t: (
+        *(t(18, 24), t.weight(67, 24), t.targets(67, 18), t(67)),
+        *(-100, MEAN, 0.0, None, 1.5, 2.0),
+    ),
+    "scaled_with_z_loss": lambda t: (
+        *(t(2, 9, 24), t.weight(40, 24), t.targets(40, 2, 9), t(40)),
+        *(-100, SUM, 0.1, None, 6.0, 0.0, 0.2),
+    ),
+    "capped_per_row": lambda t: (
+        *(t(18, 24), t.weight(40, 24), t.targets(40, 18), None),
+        *(-100, NO_REDUCTION, 0.0, t.wide, 1.0, 30.0, 1e-2),
+    ),
     "vector_x": lambda t: (t(24), t.weight(40, 24), t.targets(40)),
     "empty_rows": lambda t: (t(0, 24), t.weight(40, 24), t.targets(40, 0), t(40), -100, SUM),
 }
@@ -237,15 +288,15 @@ LOSS_SAMPLES = {
 LOSS_GRADIENTS_SAMPLES = {
     "odd": lambda t: (
         *(t(67, 45), t.weight(131, 45), t.targets(131, 67), t(131), None),
-        *(-100, MEAN, 0.1, None, True, True, True, False),
+        *(-100, MEAN, 0.1, None, 2.0, 3.0, 0.05, True, True, True, False),
     ),
     "weighted": lambda t: (
         *(t(2, 9, 24), t.weight(40, 24), t.targets(40, 2, 9), None, t(9, 2, dtype=t.wide).T),
-        *(-100, NO_REDUCTION, 0.0, None, False, True, False, True),
+        *(-100, NO_REDUCTION, 0.0, None, 1.0, 0.0, 0.0, False, True, False, True),
     ),
     "only_bias": lambda t: (
         *(t(18, 24), t.weight(40, 24), t.targets(40, 18), t(40), None),
-        *(-100, SUM, 0.0, None, False, False, True, False),
+        *(-100, SUM, 0.0, None, 1.0, 0.0, 0.0, False, False, True, False),
     ),
 }
 
@@ -269,7 +320,7 @@ OPS = (
         pytorch_gated_mlp,
         "gemm_sm90",
         GATED_MLP_SAMPLES,
-        ("everything",),
+        ("everything", "biases"),
         mapped_in_one_call=(0, 4),
     ),
     _private("_gated_mlp_forward", pytorch_gated_mlp_forward, {"odd": GATED_MLP_SAMPLES["odd"]}),

@@ -35,6 +35,17 @@ def pytorch_add_rms_norm(x, residual, *args):
     return pytorch_rms_norm(total, *args), total
 
 
+def pytorch_modulated_norm(x, scale=None, shift=None, eps=1e-6, offset=1.0, centered=True):
+    out = (F.layer_norm if centered else F.rms_norm)(x, x.shape[-1:], eps=eps)
+    out = out if scale is None else out * (offset + scale)
+    return (out if shift is None else out + shift).to(x.dtype)
+
+
+def pytorch_add_modulated_norm(x, residual, gate, *args):
+    total = residual + (x if gate is None else gate * x)
+    return pytorch_modulated_norm(total, *args), total
+
+
 def pytorch_norm_backward(grad, x, weight, grad_sum, dims, eps, weight_offset, centered, *wanted):
     """For calls that want every output. It is spelled out: PyTorch's has no third derivative."""
     _, copy_dtype, _, bias_dtype = wanted
@@ -97,7 +108,44 @@ NORM_BACKWARD_SAMPLES = {
     "wide_sum": lambda t: _backward_sample(t, t.wide, t(9, 40, dtype=t.wide), True),
 }
 
+MODULATED_SAMPLES = {
+    "per_sample": lambda t: (t(3, 7, 40), *t(3, 1, 80).chunk(2, -1)),
+    "per_token_rms": lambda t: (t(2, 5, 1032), t(2, 5, 1032), t(1032), 1e-3, 0.0, False),
+    "strided": lambda t: (t(2, 16, 5).mT, t(5, 16), t(2, 1, 1)),
+    "no_scale": lambda t: (t(9, 24), None, t(25)[1:]),
+    "odd": lambda t: (t(2, 5, 13), t(2, 1, 13)),
+    "empty": lambda t: (t(2, 0, 16), t(2, 1, 16), t(2, 1, 16)),
+}
+
+ADD_MODULATED_SAMPLES = {
+    "per_sample": lambda t: (t(3, 7, 40), t(3, 7, 40), *t(3, 1, 120).chunk(3, -1)),
+    "layer_scale": lambda t: (t(9, 72), t(9, 72), t(72), t(72), t(72), 1e-5, 0.0),
+    "wide_residual": lambda t: (
+        t(2, 5, 24),
+        t(5, 24, dtype=t.wide),
+        None,
+        t(2, 1, 24, dtype=t.wide),
+    ),
+}
+
 OPS = (
+    Op(
+        "modulated_norm",
+        pytorch_modulated_norm,
+        "norm modulated",
+        MODULATED_SAMPLES,
+        ("per_sample",),
+        unserved=("odd",),
+        mapped_in_one_call=(),
+    ),
+    Op(
+        "add_modulated_norm",
+        pytorch_add_modulated_norm,
+        "norm modulated",
+        ADD_MODULATED_SAMPLES,
+        ("per_sample",),
+        mapped_in_one_call=(),
+    ),
     Op("layer_norm", pytorch_layer_norm, "norm forward", LAYER_NORM_SAMPLES, ("affine",)),
     Op("rms_norm", pytorch_rms_norm, "norm forward", RMS_NORM_SAMPLES, ("weight",)),
     Op(

@@ -3,6 +3,7 @@
 import torch
 
 from tests.op_table.base import Op
+from tests.op_table.norms import pytorch_rms_norm
 
 
 def _rotate(x, interleaved):
@@ -28,6 +29,15 @@ def pytorch_rope(q, k, cos, sin, interleaved=False):
 
 def pytorch_rope_backward(q, k, cos, sin, interleaved=False):
     return _on_both(lambda x, cos, sin: x * cos - _rotate(x * sin, interleaved), q, k, cos, sin)
+
+
+def pytorch_rms_norm_rope(
+    q, k, cos, sin, interleaved=False, q_weight=None, k_weight=None, eps=1e-6, offset=0.0
+):
+    pair = (
+        pytorch_rms_norm(x, weight, 1, eps, offset) for x, weight in ((q, q_weight), (k, k_weight))
+    )
+    return pytorch_rope(*pair, cos, sin, interleaved)
 
 
 def projected(t, batch, heads, key_heads, seq, width):
@@ -63,7 +73,34 @@ ROPE_SAMPLES = {
     "empty": lambda t: (*projected(t, 2, 4, 2, 0, 16), *tables(t, 0, 16)),
 }
 
+NORM_ROPE_SAMPLES = {
+    "qwen": lambda t: (*projected(t, 2, 6, 2, 7, 32), *tables(t, 2, 7, 32), False, t(32), t(32)),
+    "partial_one_plus_weight": lambda t: (
+        *(*projected(t, 1, 5, 1, 9, 256), *tables(t, 9, 64, dtype=t.wide), False),
+        *(t(256, dtype=t.wide), t(256, dtype=t.wide), 1e-3, 1.0),
+    ),
+    "packed_interleaved": lambda t: (*_packed(t), None, t(32)),
+    "unaligned": lambda t: (
+        t(3, 2, 17)[..., 1:],
+        t(3, 16, 1).mT,
+        *tables(t, 3, 1, 16),
+        True,
+        t(32)[::2],
+    ),
+    "odd_size": lambda t: (*projected(t, 2, 2, 1, 3, 24), *tables(t, 3, 24)),
+    "empty": lambda t: (*projected(t, 2, 4, 2, 0, 16), *tables(t, 0, 16), False, t(16)),
+}
+
 OPS = (
+    Op(
+        "rms_norm_rope",
+        pytorch_rms_norm_rope,
+        "rope",
+        NORM_ROPE_SAMPLES,
+        ("qwen",),
+        unserved=("odd_size",),
+        mapped_in_one_call=(),
+    ),
     Op("rope", pytorch_rope, "rope", ROPE_SAMPLES, ("llama",)),
     Op(
         "_rope_backward",

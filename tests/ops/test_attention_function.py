@@ -154,7 +154,7 @@ def test_nested_tensors(layout, device):
         x = torch.nested.nested_tensor([part.transpose(0, 1).contiguous() for part in parts])
     for out, part in zip(attention(x, x, x).unbind(), parts, strict=True):
         torch.testing.assert_close(out, sdpa(*[part.transpose(0, 1)] * 3))
-    with pytest.raises(ValueError, match="attention: nested tensors take no"):
+    with pytest.raises(ValueError, match="attention: nested tensors take only"):
         attention(x, x, x, window=1)
 
 
@@ -301,7 +301,7 @@ class TestTrainingThroughThePrivateRows:
             backward_ops(attention, q, k.requires_grad_(), v)
         finally:
             torch.use_deterministic_algorithms(False)
-        assert calls[0][3:7] == (False, True, False, deterministic)
+        assert calls[0][3:5] == (0b10, deterministic)
 
 
 class TestCompiled:
@@ -430,11 +430,11 @@ def test_the_log_says_why_pytorch_ran(monkeypatch, capsys):
     monkeypatch.setattr(_log, "_printed", set())
     args = qkv("cpu", torch.bfloat16)
     attention(*args, dropout_p=0.1)
-    attention(*args, torch.zeros(9, 11, requires_grad=True))
+    attention(*args, torch.zeros(9, 11, requires_grad=True), softcap=2.0)
     attention(*with_grad(args))
     assert [line.partition(" -> ")[2] for line in capsys.readouterr().err.splitlines()] == [
-        "PyTorch (the kernels have no dropout)",
-        "PyTorch (attn_mask needs a gradient)",
+        "PyTorch (the kernels need an NVIDIA GPU)",
+        "PyTorch (the kernels give a mask no gradient under a softcap)",
         "PyTorch (the kernels need an NVIDIA GPU)",
     ]
 

@@ -59,7 +59,7 @@ def test_a_bad_argument_is_explained(changes, message):
         ({"scale": math.nan}, Backend.CUBLASLT),
         ({"attn_mask": half(3, 1)}, Backend.HOPPER),
         ({"v": half(2, 4, 5, 12)}, Backend.CUBLASLT),
-        ({"v": half(2, 4, 5, 136)}, Backend.CUBLASLT),
+        ({"v": half(2, 4, 5, 264)}, Backend.CUBLASLT),
         ({"dropout_p": 0.1}, Backend.NONE),
         ({"q": half(2, 4, 1, 8).expand(-1, -1, 2**29 + 1, -1)}, Backend.NONE),
     ],

@@ -32,6 +32,8 @@ OP = {op.name: op for op in OPS}
         ("attention", "bias"),
         ("multi_head_attention", "padded"),
         ("grouped_gemm", "experts"),
+        ("moe", "swiglu"),
+        ("gated_mlp", "biases"),
         ("conv2d", "everything"),
         ("conv2d", "residual_then_silu"),
     ],

@@ -379,8 +379,14 @@ def test_from_torch_refuses_what_it_would_drop():
     plain, fused = nn.Linear(4, 4, bias=False), nn.Linear(4, 4, activation="relu")
     with pytest.raises(TypeError, match="MLP: fc2 is a Linear that computes more"):
         nn.MLP.from_torch(plain, fused)
-    with pytest.raises(ValueError, match="GatedMLP: up_proj has a bias"):
-        nn.GatedMLP.from_torch(plain, torch.nn.Linear(4, 4), plain)
+
+
+def test_a_gated_module_takes_biases():
+    gate, up, down = torch.nn.Linear(4, 8, bias=False), torch.nn.Linear(4, 8), torch.nn.Linear(8, 4)
+    x = torch.randn(3, 4)
+    torch.testing.assert_close(
+        nn.GatedMLP.from_torch(gate, up, down)(x), down(F.silu(gate(x)) * up(x))
+    )
 
 
 def test_modules_can_be_copied_and_pickled():

@@ -13,7 +13,13 @@ from tests.support.accuracy import assert_matches
 from tests.support.differentiation import assert_trains_alike
 from torch_kernels import nn
 
-NAMES = dict(zip((None, "gelu", "gelu_tanh", "relu", "silu"), ACTIVATIONS.values(), strict=True))
+NAMES = dict(
+    zip(
+        (None, "gelu", "gelu_tanh", "relu", "silu", "quick_gelu", "squared_relu"),
+        ACTIVATIONS.values(),
+        strict=True,
+    )
+)
 
 
 def test_gemm_takes_keywords():

@@ -85,11 +85,29 @@ def test_the_core_names_the_backend_and_why_not_a_better_one(name, dtype, arch, 
     ("name", "head_size", "backend"),
     [
         ("attention", 64, Backend.HOPPER),
-        ("attention", 136, Backend.CUBLASLT),
-        ("_attention_forward", 136, Backend.NONE),
+        ("attention", 264, Backend.CUBLASLT),
+        ("_attention_forward", 264, Backend.NONE),
     ],
 )
 def test_a_row_may_refuse_a_calls_sizes(name, head_size, backend):
     q = Operand(torch.bfloat16, (2, 3, 5, head_size))
-    arguments = q, q, q, None, 0.0, True, None, False, None, -1, -1, False, None, None
+    arguments = (
+        q,
+        q,
+        q,
+        None,
+        0.0,
+        True,
+        None,
+        False,
+        None,
+        -1,
+        -1,
+        False,
+        None,
+        None,
+        0.0,
+        None,
+        None,
+    )
     assert for_call(name, arguments, HOPPER).backend == backend

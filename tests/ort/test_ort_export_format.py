@@ -99,7 +99,7 @@ def test_nodes_follow_the_schemas(path):
 
     # The stored nodes leave these attributes at their defaults.
     unbounded = {"dropout_p": 0, "window_left": -1, "window_right": -1, "lower_right": 0}
-    others = {} if is_stored(path) else {**unbounded, "enable_gqa": 1}
+    others = {} if is_stored(path) else {**unbounded, "enable_gqa": 1, "softcap": 0}
     model = onnx.load(path)
     assert {entry.domain: entry.version for entry in model.opset_import}["torch_kernels"] == 1
     assert list(map(describe, model.graph.node)) == [
@@ -130,8 +130,8 @@ def test_every_node_has_a_standard_function(path):
     }
     if not is_stored(path):
         signatures["Attention"] = layer_signature(
-            "q k v attn_mask key_lengths offsets key_offsets",
-            "dropout_p is_causal scale enable_gqa window_left window_right lower_right",
+            "q k v attn_mask key_lengths offsets key_offsets sinks seed",
+            "dropout_p is_causal scale enable_gqa window_left window_right lower_right softcap",
         )
     stored = {name for name, each in node_types().items() if each.may_be_stored}
     assert stored >= {*signatures, *LAYER_SIGNATURES, *MATRIX_FAMILY, "MultiHeadAttention"}
@@ -217,12 +217,18 @@ def export_every_layer(path):
     )
 
 
+def assert_only_appended(function):
+    node_type = node_types()[function.name]
+    sides = (function.input, node_type.inputs), (function.attribute, node_type.attributes)
+    for stored, parameters in sides:
+        assert stored == [parameter.name for parameter in parameters[: len(stored)]]
+
+
 def test_the_stored_layers_have_the_signatures_of_the_ops():
     functions = onnx.load(FIXTURES / "version_1_layers.onnx").functions
     assert {each.name: (each.input, each.attribute) for each in functions} == LAYER_SIGNATURES
-    for name, signature in LAYER_SIGNATURES.items():
-        sides = node_types()[name].inputs, node_types()[name].attributes
-        assert tuple([parameter.name for parameter in side] for side in sides) == signature
+    for function in functions:
+        assert_only_appended(function)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.ort_cuda)])
@@ -261,9 +267,7 @@ def export_multi_head_attention(path):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.ort_cuda)])
 def test_the_stored_multi_head_attention_has_the_ops_signature_and_runs(device):
     path = FIXTURES / "version_1_multi_head.onnx"
-    stored, node_type = onnx.load(path).functions[0], node_types()["MultiHeadAttention"]
-    assert [*stored.input, "offsets", "key_offsets"] == [each.name for each in node_type.inputs]
-    assert stored.attribute == [parameter.name for parameter in node_type.attributes]
+    assert_only_appended(onnx.load(path).functions[0])
 
     pytorch = functools.partial(multi_head_calls, OPS_BY_NAME["multi_head_attention"].pytorch)
     inputs = multi_head_inputs_of(7)

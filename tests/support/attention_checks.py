@@ -15,6 +15,7 @@ from tests.op_table.attention import (
 from tests.support import c_api
 from tests.support.accuracy import assert_accurate, to_float64
 from tests.support.differentiation import values_and_gradients
+from torch_kernels.ops.attention._meaning import Call, dropped
 
 KERNEL = "attention_sm90"
 
@@ -31,12 +32,17 @@ class Problem(NamedTuple):
     lower_right: bool = False
     offsets: torch.Tensor | None = None
     key_offsets: torch.Tensor | None = None
+    softcap: float = 0.0
+    sinks: torch.Tensor | None = None
+    dropout: float = 0.0
+    seed: torch.Tensor | None = None
 
     @property
     def options(self):
         """The arguments of `attention` after q, k and v."""
         band = *self.window, self.lower_right, self.offsets, self.key_offsets
-        return self.mask, 0.0, self.causal, self.scale, True, self.lengths, *band
+        scores = self.softcap, self.sinks, self.seed
+        return self.mask, self.dropout, self.causal, self.scale, True, self.lengths, *band, *scores
 
     def but(self, **changes):
         return self._replace(**changes)
@@ -60,12 +66,19 @@ def run_forward(problem, **options):
 
 
 def run_training(problem, grad, needs=(True, True, True), deterministic=False, **options):
-    """The output and the three gradients."""
+    """The output and a gradient for each of `needs`, whose fourth is of the mask."""
     results = run_row("_attention_forward", *problem[:3], *problem.options, **options)
     is_missing = results[1].isnan().any(3) & ~results[0].isnan().any(3)
     assert not is_missing.any(), "some statistics are NaN, or were not written"
-    args = grad, *results, *needs, deterministic, *problem[:3], *problem.options
-    return results[0], *run_row("_attention_backward", *args, **options)
+    args = (
+        grad,
+        *results,
+        sum(x << i for i, x in enumerate(needs)),
+        deterministic,
+        *problem[:3],
+        *problem.options,
+    )
+    return results[0], *run_row("_attention_backward", *args, **options)[: len(needs)]
 
 
 def _plain(problem, grad):
@@ -73,14 +86,28 @@ def _plain(problem, grad):
     q, k, v = problem[:3]
     wide = torch.promote_types(q.dtype, torch.float32)
     scale = q.shape[3] ** -0.5 if problem.scale is None else problem.scale
-    scores = q.to(wide) @ per_query_head(k, q).to(wide).mT * scale + problem.bias().to(wide)
-    largest = scores.amax(-1, keepdim=True)
-    powers = (scores - largest.masked_fill(largest == -math.inf, 0)).exp()
-    sums = powers.sum(-1, keepdim=True).clamp(min=1)
-    out = (powers.to(q.dtype).to(wide) @ per_query_head(v, q).to(wide) / sums).to(q.dtype)
+    scores, slopes = q.to(wide) @ per_query_head(k, q).to(wide).mT * scale, 1
+    if problem.softcap:
+        # No fused kernel of PyTorch's has a cap, and its others round the scores.
+        capped = (scores.to(q.dtype).to(wide) / problem.softcap).tanh()
+        scores, slopes = capped * problem.softcap, 1 - capped.square()
+    scores = scores + problem.bias().to(wide)
+    sinks = -math.inf if problem.sinks is None else problem.sinks.to(wide)[:, None, None]
+    largest = scores.amax(-1, keepdim=True).clamp(min=sinks)
+    largest = largest.masked_fill(largest == -math.inf, 0)
+    powers = (scores - largest).exp()
+    sums = (powers.sum(-1, keepdim=True) + (sinks - largest).exp()).clamp(min=1)
+    gains = dropped(torch.ones_like(scores), Call(q, k, v, *problem.options))
+    weights = powers.to(q.dtype).to(wide) * gains
+    out = (weights @ per_query_head(v, q).to(wide) / sums).to(q.dtype)
     if grad is None:
         return (out,)
-    return out, *gradients_from_weights(grad, out, powers / sums, q, k, v, scale)
+    *found, of_scores = gradients_from_weights(
+        grad, out, powers / sums, q, k, v, scale, gains, slopes
+    )
+    if problem.mask is None or problem.mask.dtype == torch.bool:
+        return out, *found
+    return out, *found, of_scores.to(q.dtype).to(wide).sum_to_size(problem.mask.shape)
 
 
 def _fused(problem, grad):
@@ -102,11 +129,14 @@ def assert_right(results, problem, grad=None, *, has_fused_peer=True):
     is plain attention with a flash kernel's roundings.
     """
     mask = problem.mask
+    has_fused_peer &= not (problem.softcap or problem.dropout or problem.sinks is not None)
     is_fused = has_fused_peer and (mask is None or mask.dtype != torch.float32)
     theirs = (_fused if is_fused else _plain)(problem, grad)
     exact = _plain(Problem(*map(to_float64, problem)), to_float64(grad))
-    names = ("the output", "q's gradient", "k's gradient", "v's gradient")[: len(exact)]
-    for name, ours, *expected in zip(names, results, theirs, exact, strict=True):
+    names = "the output", "q's gradient", "k's gradient", "v's gradient", "the mask's gradient"
+    assert len(results) >= min(len(exact), 4)
+    for index, ours in enumerate(results):
+        name, expected = names[index], (theirs[index], exact[index])
         if ours is not None:
             assert_accurate(ours, *expected, what=name)
 

@@ -11,6 +11,7 @@ from tests.op_table import (
     fp8,
     grouped,
     layers,
+    moe,
     norms,
     products,
 )
@@ -31,7 +32,7 @@ FAMILIES = {
     "layers": layers.OPS,
     "norms": norms.OPS,
     "attention": attention.OPS,
-    "matrices": (*grouped.OPS, *fp8.OPS, *convolution.OPS, *batch_norm.OPS),
+    "matrices": (*grouped.OPS, *moe.OPS, *fp8.OPS, *convolution.OPS, *batch_norm.OPS),
 }
 BASIC_OPS = products.OPS
 FUSED_OPS = tuple(op for op in OPS if op not in BASIC_OPS)
@@ -40,15 +41,18 @@ FAMILIES["others"] = tuple(op for op in FUSED_OPS if not any(op in x for x in FA
 # Beside the typical samples: absent tensors, mixed dtypes, options, and no rows.
 _MORE_SAMPLES = {
     "mlp": ("no_biases", "empty_rows"),
-    "gated_mlp": ("odd",),
+    "gated_mlp": ("odd", "one_bias"),
     "multi_linear_2": ("mixed_layouts",),
     "multi_linear_4": ("odd",),
-    "linear_cross_entropy": ("odd", "wide_out", "byte_targets", "empty_rows"),
+    "linear_cross_entropy": ("odd", "wide_out", "byte_targets", "capped_per_row", "empty_rows"),
     "layer_norm": ("plain", "two_dims", "odd_wide_parameters", "empty"),
     "rms_norm": ("one_plus_weight", "transposed"),
     "add_layer_norm": ("broadcast_residual",),
     "add_rms_norm": ("wide_residual",),
     "rope": ("wide_tables", "packed_interleaved", "empty"),
+    "rms_norm_rope": ("partial_one_plus_weight",),
+    "modulated_norm": ("per_token_rms",),
+    "moe": ("gpt_oss",),
     "write_cache": ("ring", "one_start", "no_values"),
     "decode_linear": ("gate", "everything"),
     "quantized_linear": ("int8", "fp8_blocks", "experts"),
@@ -57,7 +61,7 @@ _MORE_SAMPLES = {
     "sample": ("greedy", "ties"),
     "unpad_indices": ("all_padding",),
     "gather_rows": ("outside",),
-    "attention": ("wide_bias", "empty_keys"),
+    "attention": ("wide_bias", "capped_with_wide_sinks", "empty_keys"),
     "multi_head_attention": ("packed_bounds", "empty_keys"),
     "flash_attention": ("unaligned_head_size", "negative_scale"),
     "grouped_gemm": ("bad_offsets",),
@@ -83,7 +87,9 @@ def has_route(op, dtype, on_hopper):
         return dtype != torch.float32
     if op.name == "scaled_gemm":
         return on_hopper
-    return op.name not in ("grouped_gemm", "conv2d") or (on_hopper and dtype != torch.float32)
+    return op.name not in ("grouped_gemm", "moe", "conv2d") or (
+        on_hopper and dtype != torch.float32
+    )
 
 
 def few_cases(family):

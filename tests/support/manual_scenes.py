@@ -168,6 +168,11 @@ SCENES = {
     ],
     "docs/moe.md": [
         Scene(
+            "x, router_logits = randn(6, 8), randn(6, 3)\n"
+            "w_in, w_out = randn(3, 32, 8), randn(3, 8, 16)",
+            "out.shape == x.shape and out.all()",
+        ),
+        Scene(
             "a, b, bias, offsets = randn(6, 8), randn(2, 8, 4), randn(2, 4), torch.tensor([2, 6])",
             "allclose(out[2:], F.gelu(a[2:] @ b[1] + bias[1]), atol=1e-5)",
         ),

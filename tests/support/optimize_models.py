@@ -45,6 +45,32 @@ _MODELS = {
     "gemma2": ("Gemma2ForCausalLM", _DECODER | {"head_dim": 8, "final_logit_softcapping": 0.05}),
     "cohere": ("CohereForCausalLM", _DECODER),
     "granite": ("GraniteForCausalLM", _DECODER | {"logits_scaling": 0.25}),
+    "bamba": (
+        "BambaForCausalLM",
+        _DECODER | {"z_loss_coefficient": 0.5, "attn_layer_indices": [0], "mamba_n_heads": 2},
+    ),
+    "qwen3_5": (
+        "Qwen3_5ForCausalLM",
+        _DECODER
+        | {
+            "num_hidden_layers": 4,
+            "head_dim": 32,
+            "linear_num_key_heads": 1,
+            "linear_num_value_heads": 2,
+            "linear_key_head_dim": 8,
+            "linear_value_head_dim": 8,
+            "use_cache": False,
+        },
+    ),
+    "gpt_oss": (
+        "GptOssForCausalLM",
+        _DECODER | {"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2},
+    ),
+    "qwen3_moe": (
+        "Qwen3MoeForCausalLM",
+        _DECODER
+        | {"head_dim": 16, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    ),
     "mixtral": (
         "MixtralForCausalLM",
         _DECODER | {"output_router_logits": True, "experts_implementation": "eager"},

@@ -5,6 +5,8 @@ A mode is INFERENCE, TRAINING or CHECKPOINTED, which is training with each block
 
 from collections import Counter
 
+import torch
+
 INFERENCE, TRAINING, CHECKPOINTED = "inference", "training", "checkpointed"
 
 
@@ -45,7 +47,7 @@ def vit(config, mode):
 
 
 def timm_vit(blocks, mode):
-    layers = Counter(attention=blocks, linear=2 * blocks + 1, mlp=blocks)
+    layers = Counter(attention=blocks, linear=2 * blocks + 2, mlp=blocks)
     return layers + _pre_norms("layer_norm", blocks, 2, mode)
 
 
@@ -57,9 +59,8 @@ def llama(config, mode):
 
 
 def t5_encoder(config, mode):
-    """In training, self-attention is left: its position bias needs a gradient."""
     n = config.num_layers
-    layers = Counter(multi_linear=n, attention=n * (mode == INFERENCE), linear=n, mlp=n)
+    layers = Counter(multi_linear=n, attention=n, linear=n, mlp=n)
     return layers + _pre_norms("rms_norm", n, 2, mode)
 
 
@@ -68,8 +69,7 @@ def t5_decoder(config, mode):
     n = config.num_decoder_layers
     # All blocks project the encoder's output, and one op takes four layers of a graph.
     cross = n if mode == CHECKPOINTED else n // 2
-    attention = n + n * (mode == INFERENCE)
-    layers = Counter(multi_linear=n + cross, attention=attention, linear=3 * n + 1, mlp=n)
+    layers = Counter(multi_linear=n + cross, attention=2 * n, linear=3 * n + 1, mlp=n)
     # Inductor fuses the last norm with the scaling before the head.
     return layers + _pre_norms("rms_norm", n, 3, mode) - Counter(rms_norm=1)
 
@@ -81,4 +81,5 @@ def t5(config, mode):
 def of_forward(model, mode):
     """For a transformers model with its head, whose logits are returned, so the loss is left."""
     counts = {"bert": bert, "gpt2": gpt2, "llama": llama, "t5": t5, "vit": vit}
-    return counts[model.config.model_type](model.config, mode)
+    has_patches = model.config.model_type == "vit" and model.dtype != torch.float32
+    return counts[model.config.model_type](model.config, mode) + Counter(linear=has_patches)

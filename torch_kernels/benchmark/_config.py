@@ -12,7 +12,7 @@ from torch_kernels.benchmark._yaml import read_yaml
 
 _DEFAULTS_PATH = Path(__file__).with_name("defaults.yaml")
 _DTYPES = ("bfloat16", "float16", "float32")
-_ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "silu", "none")
+_ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "silu", "quick_gelu", "squared_relu", "none")
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ modules:
     shapes: [[128, 4096, 4096], [16384, 3072, 768]]
     cpu_dtype: float32
     cpu_shapes: [[256, 512, 128]]
-    activation: gelu # or gelu_tanh, relu, silu, none
+    activation: gelu # or gelu_tanh, relu, silu, quick_gelu, squared_relu, none
   gelu: # any number of sizes
     dtype: bfloat16
     shapes: [[4096, 1024], [65536, 1024]]

@@ -10,6 +10,7 @@ from torch_kernels.decode._trace import Site
 from torch_kernels.ops.attention.function import attention
 from torch_kernels.ops.cache.attend import decode_attention_
 from torch_kernels.ops.cache.write import write_cache_
+from torch_kernels.rewrite._target import Target
 
 Pair = tuple[Tensor, Tensor]
 
@@ -116,7 +117,7 @@ class Cache:
             slots = torch.arange(end - k.shape[2], end, device=q.device)
             mask = (starts <= slots) & (slots < ends)
             mask = mask if bias is None else torch.where(mask, bias, -torch.inf)
-        if site.softcap:
+        if site.softcap and Target.DEVICE.why_unserved("attention", q.dtype, q.device):
             return _capped_attention(site, q, k, v, mask)
         return attention(
             q,
@@ -128,6 +129,7 @@ class Cache:
             enable_gqa=True,
             window=None if site.window is None else (site.window - 1, 0),
             lower_right=not site.is_cross and prompt.past_length > 0,
+            softcap=site.softcap,
         )
 
     def attend_step(self, index: int, q: Tensor, **given: Any) -> Tensor:
@@ -154,7 +156,7 @@ class Cache:
 
 
 def _capped_attention(site: Site, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-    """`attention` has no soft cap. The mask is of keys alone."""
+    """Without its kernels, `attention` would hold all scores. The mask is of keys alone."""
     batch, heads, count, size = q.shape
     length, outs = k.shape[2], []
     slots = torch.arange(length, device=q.device)

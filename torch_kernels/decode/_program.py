@@ -168,7 +168,7 @@ def _require_served(graph: fx.Graph, sites: Sequence[Site], device: torch.device
     is_read = any(not calls(user, aten.sym_size) for each in stand_ins for user in each.users)
     if is_read or needed & {slots, source}:
         raise Declined("it uses its mask, its cache or its encoder outside attention")
-    experts = graph.find_nodes(op="call_function", target=ours.grouped_gemm.default)
+    experts = [node for node in graph.nodes if calls(node, ours.grouped_gemm, ours.moe)]
     # On a GPU the reference would wait for the offsets, in every layer.
     for node in experts if device.type == "cuda" else ():
         if reason := Target.DEVICE.why_unserved("grouped_gemm", dtype(node), device):

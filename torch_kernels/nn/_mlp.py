@@ -62,13 +62,14 @@ class GatedMLP(torch.nn.Module):
         dtype: torch.dtype | None = None,
         *,
         activation: Activation | None = "silu",
+        bias: bool = False,
     ) -> None:
         activation_code("GatedMLP", activation)  # Report a bad name here, not at the first call.
         super().__init__()
         out_features = in_features if out_features is None else out_features
-        self.gate_proj = torch.nn.Linear(in_features, hidden_features, False, device, dtype)
-        self.up_proj = torch.nn.Linear(in_features, hidden_features, False, device, dtype)
-        self.down_proj = torch.nn.Linear(hidden_features, out_features, False, device, dtype)
+        self.gate_proj = torch.nn.Linear(in_features, hidden_features, bias, device, dtype)
+        self.up_proj = torch.nn.Linear(in_features, hidden_features, bias, device, dtype)
+        self.down_proj = torch.nn.Linear(hidden_features, out_features, bias, device, dtype)
         self.activation = activation
 
     @classmethod
@@ -85,19 +86,17 @@ class GatedMLP(torch.nn.Module):
         require_class("GatedMLP", layers, torch.nn.Linear, Linear)
         module = cls(1, 1, device="meta", activation=activation).train(gate_proj.training)
         for name, layer in layers.items():
-            if layer.bias is not None:
-                raise ValueError(f"GatedMLP: {name} has a bias, but needs to have none")
             module.add_module(name, layer)
         return module
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         gate, up, down = self.gate_proj, self.up_proj, self.down_proj
-        found = parameters_of(gate), parameters_of(up), parameters_of(down)
-        weights = [each[0] for each in found if each is not None and each[1] is None]
-        if len(weights) < len(found):
+        first, second, third = parameters_of(gate), parameters_of(up), parameters_of(down)
+        if first is None or second is None or third is None:
             hidden = epilogue(gate(input), self.activation, None) * up(input)
             return epilogue(down(hidden), None, residual)
-        return gated_mlp(input, weights[0], weights[1], weights[2], self.activation, residual)
+        biases = {"b_gate": first[1], "b_up": second[1], "b_down": third[1]}
+        return gated_mlp(input, first[0], second[0], third[0], self.activation, residual, **biases)
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}"

@@ -1,7 +1,7 @@
 """GELU, and the activations that other ops fuse."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 import torch.nn.functional as F
@@ -15,11 +15,12 @@ from torch_kernels.ops._core._row import NativeRow
 from torch_kernels.ops._core._sharding import pointwise_rule, row_labels, sharding_rule
 from torch_kernels.ops._core._sharding_plan import Rule
 
-Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
+Activation = Literal["gelu", "gelu_tanh", "relu", "silu", "quick_gelu", "squared_relu"]
 
 # The values of TkActivation. Schemas take integers because the stable ABI leaks strings.
-NONE, GELU, GELU_TANH, RELU, SILU = range(5)
-_CODES = {None: NONE, "gelu": GELU, "gelu_tanh": GELU_TANH, "relu": RELU, "silu": SILU}
+NONE, GELU, GELU_TANH, RELU, SILU, QUICK_GELU, SQUARED_RELU = range(7)
+_CODES = {name: code for code, name in enumerate((None, *get_args(Activation)))}
+QUICK_GELU_SLOPE = 1.702
 
 
 def gelu(x: Tensor, approximate: str = "none") -> Tensor:
@@ -53,7 +54,11 @@ def activate(x: Tensor, activation: int) -> Tensor:
         return F.relu(x)
     if activation == SILU:
         return F.silu(x)
-    raise RuntimeError(f"activation is {activation}, but must be from {NONE} to {SILU}")
+    if activation == QUICK_GELU:
+        return x * torch.sigmoid(QUICK_GELU_SLOPE * x)
+    if activation == SQUARED_RELU:
+        return F.relu(x) * F.relu(x)  # Autocast would widen a power.
+    raise RuntimeError(f"activation is {activation}, but must be from {NONE} to {SQUARED_RELU}")
 
 
 def _gelu_reference(x: Tensor, approximate: bool = False) -> Tensor:
@@ -81,20 +86,20 @@ def _backward_reference(grad: Tensor, x: Tensor, activation: int) -> Tensor:
     out: Tensor
     if activation in (GELU, GELU_TANH):
         out = aten.gelu_backward(grad, x, approximate="none" if activation == GELU else "tanh")
-    elif activation == RELU:
-        out = aten.threshold_backward(grad, x, 0)
+    elif activation in (RELU, SQUARED_RELU):
+        out = aten.threshold_backward(grad if activation == RELU else grad * (2 * x), x, 0)
         if grad.stride() != x.stride():
             # Alone among these, threshold_backward lays its output out as x before grad.
             out = (grad * x).copy_(out)
-    elif activation == SILU and is_differentiating(grad, x):
-        # silu_backward has no derivative.
+    elif activation == SILU and not is_differentiating(grad, x):  # This has no derivative.
+        out = aten.silu_backward(grad, x)
+    elif activation in (SILU, QUICK_GELU):
         wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        wide = wide if activation == SILU else wide * QUICK_GELU_SLOPE
         sigmoid = wide.sigmoid()
         out = (grad * sigmoid * (1 + wide * (1 - sigmoid))).to(x.dtype)
-    elif activation == SILU:
-        out = aten.silu_backward(grad, x)
     else:
-        raise RuntimeError(f"activation is {activation}, but must be from {GELU} to {SILU}")
+        raise RuntimeError(f"activation is {activation}, but must be from {GELU} to {SQUARED_RELU}")
     return out
 
 

@@ -32,7 +32,7 @@ def rope(
     Returns:
         The new `q` and `k`, each with its input's dtype and order of dimensions in memory.
     """
-    out: tuple[Tensor, Tensor] = _rope.op(q, k, cos, sin, interleaved)
+    out: tuple[Tensor, Tensor] = rope_row.op(q, k, cos, sin, interleaved)
     return out
 
 
@@ -68,6 +68,10 @@ def _apply(formula: _Formula, x: Tensor, cos: Tensor, sin: Tensor, interleaved: 
         else:
             out = formula(x[..., :rotated], cos, sin, interleaved).to(x.dtype)
             out = torch.cat((out, x[..., rotated:]), -1)
+    return in_layout_of(x, out)
+
+
+def in_layout_of(x: Tensor, out: Tensor) -> Tensor:
     if x.is_contiguous():
         return out.contiguous()
     order = x.dim_order()
@@ -115,7 +119,7 @@ def _backward_reference(
     return first, _apply(_transposed_embedding, other_grad, cos, sin, interleaved)
 
 
-def _fake(
+def describe_rotated(
     q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, interleaved: bool = False
 ) -> tuple[Tensor, Tensor]:
     _check_shapes(q, cos, sin)
@@ -134,7 +138,7 @@ def _forward(
     sin: Tensor,
     interleaved: bool = False,
 ) -> Any:
-    outputs = _rope.redispatch(keyset, q, k, cos, sin, interleaved)
+    outputs = rope_row.redispatch(keyset, q, k, cos, sin, interleaved)
     _, needs_q, needs_k, needs_cos, needs_sin, *_ = ctx.needs_input_grad
     if needs_cos or needs_sin:
         ctx.save_for_backward(cos, sin, q, k)
@@ -152,7 +156,7 @@ def _backward(ctx: Any, needs: Sequence[bool], *grads: Tensor | None) -> Gradien
     gradients: list[Tensor | None] = [None] * 4
     if wanted := [i for i, grad in enumerate(grads) if needs[i] and grad is not None]:
         other_grad = grads[1] if len(wanted) == 2 else None
-        results = _rope_backward.op(grads[wanted[0]], other_grad, cos, sin, ctx.interleaved)
+        results = rope_backward.op(grads[wanted[0]], other_grad, cos, sin, ctx.interleaved)
         for i, result in zip(wanted, results, strict=False):
             gradients[i] = result
     if inputs and (used := [(x, g) for x, g in zip(inputs, grads, strict=True) if g is not None]):
@@ -197,14 +201,19 @@ def _vmap_rule(row: NativeRow) -> Callable[..., Any]:
     return rule
 
 
-_rope = NativeRow("rope", _reference)
-register(_rope, derivative=Derivative(_forward, _backward), vmap=_vmap_rule(_rope), fake=_fake)
+rope_row = NativeRow("rope", _reference)
+register(
+    rope_row,
+    derivative=Derivative(_forward, _backward),
+    vmap=_vmap_rule(rope_row),
+    fake=describe_rotated,
+)
 
-_rope_backward = NativeRow("_rope_backward", _backward_reference)
-register(_rope_backward, vmap=_vmap_rule(_rope_backward), fake=_fake)
+rope_backward = NativeRow("_rope_backward", _backward_reference)
+register(rope_backward, vmap=_vmap_rule(rope_backward), fake=describe_rotated)
 
 
-@sharding_rule("rope", "_rope_backward")
+@sharding_rule("rope", "_rope_backward", "rms_norm_rope")
 def _rope_rule(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, *options: Any) -> Rule:
     table = broadcast_labels(cos, (*row_labels(cos), None))
 

@@ -62,6 +62,8 @@ void define_module(py::module_& module) {
       .value("GELU_TANH", TK_ACTIVATION_GELU_TANH)
       .value("RELU", TK_ACTIVATION_RELU)
       .value("SILU", TK_ACTIVATION_SILU)
+      .value("QUICK_GELU", TK_ACTIVATION_QUICK_GELU)
+      .value("SQUARED_RELU", TK_ACTIVATION_SQUARED_RELU)
       .finalize();
   for (int32_t i = 0; i < tk_op_count(); ++i) {
     const TkOp& op = whole_op_at(i);

@@ -39,7 +39,9 @@ typedef enum {
   TK_ACTIVATION_GELU = 1,
   TK_ACTIVATION_GELU_TANH = 2,
   TK_ACTIVATION_RELU = 3,
-  TK_ACTIVATION_SILU = 4
+  TK_ACTIVATION_SILU = 4,
+  TK_ACTIVATION_QUICK_GELU = 5, /* x * sigmoid(1.702 * x) */
+  TK_ACTIVATION_SQUARED_RELU = 6
 } TkActivation;
 
 /* Zero-initialise it, then set what you need. */

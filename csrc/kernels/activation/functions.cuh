@@ -22,6 +22,12 @@ TK_DEVICE float approximate_reciprocal(float x) {
   return y;
 }
 
+TK_DEVICE float approximate_tanh(float x) {
+  float y;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 template <class T>
 struct Transcendentals {
   using Real = Compute<T>;
@@ -35,9 +41,11 @@ struct Transcendentals {
   }
 
   // Not tanh.approx: its absolute error would swamp the negative tail in float16.
-  static TK_DEVICE Real sigmoid(Real x) {
-    if constexpr (kFast) return approximate_reciprocal(1 + scaled_exp(-1, x));
-    return 1 / (1 + scaled_exp(-1, x));
+  static TK_DEVICE Real sigmoid(Real x, Real slope = 1) {
+    if constexpr (kFast) {
+      return approximate_reciprocal(1 + approximate_exp2(Real(-kLog2E) * slope * x));
+    }
+    return 1 / (1 + exp(-slope * x));
   }
 
   static TK_DEVICE Real normal_cdf(Real x) {
@@ -94,12 +102,22 @@ struct Relu {
 };
 
 template <class T>
-struct Silu : Transcendentals<T> {
+struct SquaredRelu {
   using Real = Compute<T>;
-  static TK_DEVICE Real value(Real x) { return x * Silu::sigmoid(x); }
-  static TK_DEVICE Real backward(Real grad, Real x) {
-    const Real s = Silu::sigmoid(x);
-    return grad * s * (1 + x * (1 - s));
+  static TK_DEVICE Real value(Real x) { return Relu<T>::value(x) * Relu<T>::value(x); }
+  static TK_DEVICE Real backward(Real grad, Real x) { return Relu<T>::backward(2 * x * grad, x); }
+};
+
+// SiLU and QuickGELU, which share their code in every kernel.
+template <class T>
+struct Swish : Transcendentals<T> {
+  using Real = Compute<T>;
+  Real slope;
+
+  TK_DEVICE Real value(Real x) const { return x * Swish::sigmoid(x, slope); }
+  TK_DEVICE Real backward(Real grad, Real x) const {
+    const Real s = Swish::sigmoid(x, slope);
+    return grad * s * (1 + x * fma(s, -slope, slope));
   }
 };
 
@@ -132,8 +150,10 @@ TK_DEVICE void dispatch_activation(TkActivation activation, Function&& function)
     function(GeluTanh<T>{});
   } else if (activation == TK_ACTIVATION_RELU) {
     function(Relu<T>{});
+  } else if (activation == TK_ACTIVATION_SQUARED_RELU) {
+    function(SquaredRelu<T>{});
   } else {
-    function(Silu<T>{});
+    function(Swish<T>{{}, activation == TK_ACTIVATION_SILU ? 1 : Compute<T>(1.702)});
   }
 }
 

@@ -6,6 +6,7 @@
 #include "kernels/attention/params.cuh"
 #include "kernels/common/scratch.h"
 #include "kernels/common/tensor_map.cuh"
+#include "kernels/sm90/units.h"
 
 namespace tk::attention {
 namespace {
@@ -37,9 +38,9 @@ HeadsMap describe(const Problem& problem, Heads tensor, int heads, int rows, int
 // What both passes keep in scratch memory, and launch first.
 class Common {
  public:
-  Common(const Problem& problem, const JobOrder& order, int query_rows, bool is_backward,
+  Common(const Problem& problem, const JobOrder& order, int query_rows, int key_rows,
          ScratchLayout& layout)
-      : packed(problem, query_rows, is_backward, layout),
+      : packed(problem, query_rows, key_rows, layout),
         problem_(problem),
         order_(order),
         scan_(problem),
@@ -56,7 +57,7 @@ class Common {
     params.group = Divisor(problem_.group());
     const int job_bits = 32 - __builtin_clz(order_.count() + most_blocks);
     params.tickets = {counter_, next_token() << job_bits, job_bits};
-    params.exponent_scale = ScaledScores::exponent_scale(problem_);
+    params.exponent_scale = exponent_scale(problem_);
     return std::min(order_.count(), most_blocks);
   }
 
@@ -76,13 +77,11 @@ class Forward {
       : layout(scratch),
         problem_(problem),
         plan_(plan_forward(problem, device)),
-        common_(problem, plan_.order, plan_.tile.consumers * kStripRows, /*is_backward=*/false,
-                layout) {
+        common_(problem, plan_.order, plan_.tile.consumers * kStripRows, /*key_rows=*/0, layout) {
     if (!plan_.tile.decodes) return;
     const size_t rows =
         size_t{1} * problem.batches * problem.heads * problem.visibility.queries * plan_.tiles;
-    split_rows_ = layout.take<char>(
-        rows * (kernel_head_size(problem) == 64 ? sizeof(SplitRow<64>) : sizeof(SplitRow<128>)));
+    split_rows_ = layout.take<float>(rows * split_floats(plan_.tile.value_head_size));
   }
 
   const char* launch(const Queue& queue) const {
@@ -93,14 +92,15 @@ class Forward {
     ForwardParams params{};
     params.tiles = plan_.tiles;
     params.packed_heads = plan_.packed_heads;
+    params.split_columns = tile.value_head_size;
     params.split_rows = split_rows_;
     params.packed_tiles = common_.packed.queries.tiles;
     params.statistics = in_planes(p, {p.statistics, int64_t{p.heads} * queries, queries, 1},
                                   queries, sizeof(RowStatistics));
     params.q = describe(p, p.q, p.heads, queries, p.head_size,
                         decodes ? queries : tile.consumers * kStripRows, plan_.packed_heads);
-    params.k = describe(p, p.k, p.key_heads, keys, p.head_size, tile.block_keys);
-    params.v = describe(p, p.v, p.key_heads, keys, p.value_head_size, tile.block_keys);
+    params.k = describe(p, p.k, p.key_heads, keys, p.head_size, tile.keys);
+    params.v = describe(p, p.v, p.key_heads, keys, p.value_head_size, tile.keys);
     if (!decodes) params.out = describe(p, p.out, p.heads, queries, p.value_head_size, kWarpRows);
     const int blocks = common_.launch(queue, params, tile.blocks_per_sm);
     (p.dtype == DType::kFloat16
@@ -111,10 +111,10 @@ class Forward {
     thread_local char name[96];
     if (decodes) {
       std::snprintf(name, sizeof(name), "attention_sm90 decoding head_size=%d heads=%d splits=%d",
-                    kernel_head_size(p), plan_.packed_heads, plan_.tiles);
+                    tile.head_size, plan_.packed_heads, plan_.tiles);
     } else {
       std::snprintf(name, sizeof(name), "attention_sm90 forward head_size=%d consumers=%d",
-                    kernel_head_size(p), tile.consumers);
+                    tile.head_size, tile.consumers);
     }
     return name;
   }
@@ -125,7 +125,7 @@ class Forward {
   const Problem& problem_;
   ForwardPlan plan_;
   Common common_;
-  void* split_rows_ = nullptr;
+  float* split_rows_ = nullptr;
 };
 
 class Backward {
@@ -133,46 +133,54 @@ class Backward {
   Backward(const Problem& problem, const Gradients& gradients, void* scratch)
       : layout(scratch),
         problem_(problem),
-        rows_(backward_tile(kernel_head_size(problem)).rows),
-        common_(problem, plan_backward(problem), rows_, /*is_backward=*/true, layout) {
-    const int head_size = kernel_head_size(problem);
+        plan_(plan_backward(problem, gradients)),
+        common_(problem, plan_.order, plan_.tile.rows, plan_.tile.keys, layout) {
     params_.gradients = gradients;
     params_.packed_tiles = common_.packed.keys.tiles;
     params_.query_tiles = common_.packed.queries.tiles;
-    params_.strips = problem.tiles(problem.visibility.queries, rows_) * (rows_ / kStripRows);
+    params_.strips_per_step = plan_.tile.rows / kStripRows;
+    params_.strips =
+        problem.tiles(problem.visibility.queries, plan_.tile.rows) * params_.strips_per_step;
+    params_.panels = ceil_div(problem.head_size, sm90::kChunkColumns);
     const size_t strips = size_t{1} * problem.batches * problem.heads * params_.strips;
     params_.strip_statistics = layout.take<StripStatistics>(strips);
     params_.references = layout.take<float>(strips * kStripRows);
     if (!gradients.q) return;
-    params_.query_sums = layout.take<float>(strips * kStripRows * head_size);
-    if (gradients.deterministic)
-      params_.turns = layout.take<int>(strips * kStripRows * head_size / kFragmentFloats);
+    const size_t fragments = strips * params_.panels * sm90::kWarpsPerWarpgroup;
+    params_.query_sums = layout.take<float>(fragments * kFragmentFloats);
+    if (gradients.deterministic) params_.turns = layout.take<int>(fragments);
   }
 
   const char* launch(const Queue& queue) {
     const Problem& p = problem_;
     const Gradients& gradients = params_.gradients;
+    const BackwardTile& tile = plan_.tile;
     const int queries = p.visibility.queries, keys = p.visibility.keys;
-    params_.q = describe(p, p.q, p.heads, queries, p.head_size, rows_);
-    params_.grad_out = describe(p, gradients.out, p.heads, queries, p.value_head_size, rows_);
-    params_.k = describe(p, p.k, p.key_heads, keys, p.head_size, kBlockKeys);
-    params_.v = describe(p, p.v, p.key_heads, keys, p.value_head_size, kBlockKeys);
+    params_.q = describe(p, p.q, p.heads, queries, p.head_size, tile.rows);
+    params_.grad_out = describe(p, gradients.out, p.heads, queries, p.value_head_size, tile.rows);
+    params_.k = describe(p, p.k, p.key_heads, keys, p.head_size, tile.keys);
+    params_.v = describe(p, p.v, p.key_heads, keys, p.value_head_size, tile.keys);
     params_.grad_k = describe(p, gradients.k, p.key_heads, keys, p.head_size, kWarpRows);
     params_.grad_v = describe(p, gradients.v, p.key_heads, keys, p.value_head_size, kWarpRows);
     const int blocks = common_.launch(queue, params_);
     params_.tickets.draws_first = params_.turns != nullptr;
     launch_backward_setup(queue, params_);
-    (p.dtype == DType::kFloat16 ? launch_backward_tiles<DType::kFloat16>
-                                : launch_backward_tiles<DType::kBFloat16>)(queue, blocks, params_);
+    (p.dtype == DType::kFloat16
+         ? launch_backward_tiles<DType::kFloat16>
+         : launch_backward_tiles<DType::kBFloat16>)(queue, blocks, tile, params_);
     if (gradients.q) launch_query_gradient(queue, params_);
-    return params_.turns != nullptr ? "attention_sm90 backward ordered" : "attention_sm90 backward";
+
+    thread_local char name[96];
+    std::snprintf(name, sizeof(name), "attention_sm90 backward%s head_size=%d",
+                  params_.turns != nullptr ? " ordered" : "", tile.head_size);
+    return name;
   }
 
   ScratchLayout layout;
 
  private:
   const Problem& problem_;
-  int rows_;  // of a step
+  BackwardPlan plan_;
   Common common_;
   BackwardParams params_{};
 };

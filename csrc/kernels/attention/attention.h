@@ -11,7 +11,7 @@
 
 namespace tk::attention {
 
-constexpr int kMaxHeadSize = 128;
+constexpr int kMaxHeadSize = 256;
 // Of batches x heads x ceil(length / 64), for the queries and for the keys.
 constexpr int64_t kMaxStrips = 1 << 30;
 

@@ -11,63 +11,65 @@ namespace {
 
 constexpr int kVectorWidth = 8;
 
-// Calls function(TypeTag of the elements, the kernels' head size as a constant).
+// Calls function(TypeTag of the elements, the least power of two from 64 on that holds `columns`).
 template <class Function>
-void dispatch(const Problem& problem, Function&& function) {
-  const auto with_head_size = [&](auto tag) {
-    if (kernel_head_size(problem) == 64) return function(tag, std::integral_constant<int, 64>{});
-    function(tag, std::integral_constant<int, 128>{});
-  };
-  if (problem.dtype == DType::kFloat16) return with_head_size(TypeTag<__half>{});
-  with_head_size(TypeTag<__nv_bfloat16>{});
+void dispatch(const Problem& problem, int columns, Function&& function) {
+  with_index<3>((columns > 64) + (columns > 128), [&](auto doublings) {
+    constexpr std::integral_constant<int, 64 << doublings> kColumns;
+    if (problem.dtype == DType::kFloat16) return function(TypeTag<__half>{}, kColumns);
+    function(TypeTag<__nv_bfloat16>{}, kColumns);
+  });
 }
 
 struct MergeParams {
   Problem problem;
-  const void* split_rows;
+  const float* split_rows;
   int splits;
   float exponent_scale;
 };
 
 // A block takes one query, and a thread one of its columns.
-template <class Element, int kHeadSize>
-__global__ void __launch_bounds__(kHeadSize)
+template <class Element, int kColumns>
+__global__ void __launch_bounds__(kColumns)
     merge_splits(const __grid_constant__ MergeParams params) {
   const Problem& problem = params.problem;
-  const int queries = problem.visibility.queries, head = blockIdx.x / queries;
-  const auto* splits = static_cast<const SplitRow<kHeadSize>*>(params.split_rows) +
-                       int64_t{blockIdx.x} * params.splits;
+  const int queries = problem.visibility.queries, flat_head = blockIdx.x / queries;
+  const int head = flat_head % problem.heads;
+  const float* splits =
+      params.split_rows + int64_t{blockIdx.x} * params.splits * split_floats(kColumns);
   let_next_kernel_start();
   wait_for_previous_kernel();
   float reference = -FLT_MAX, sum = 0, value = 0;
 #pragma unroll 8
   for (int i = 0; i < params.splits; ++i) {
-    const float own = splits[i].reference, top = fmaxf(reference, own);
+    const float* split = splits + i * split_floats(kColumns);
+    const SplitEnd own = *reinterpret_cast<const SplitEnd*>(split + kColumns);
+    const float top = fmaxf(reference, own.reference);
     const float kept = exp2f((reference - top) * params.exponent_scale);
-    const float factor = exp2f((own - top) * params.exponent_scale);
-    sum = sum * kept + splits[i].sum * factor;
-    value = value * kept + splits[i].values[threadIdx.x] * factor;
+    const float factor = exp2f((own.reference - top) * params.exponent_scale);
+    sum = sum * kept + own.sum * factor;
+    value = value * kept + split[threadIdx.x] * factor;
     reference = top;
   }
+  RowStatistics found{0, INFINITY};
+  if (sum != 0) found = {reference, log2f(sum)};
+  if (problem.sinks) {
+    found = with_sink(found, problem.sinks.at<Element>(head), params.exponent_scale);
+    sum = exp2f(found.log_sum);
+  }
   if (threadIdx.x < problem.value_head_size) {
-    problem.out.row<Element>(head / problem.heads, head % problem.heads,
-                             blockIdx.x % queries)[threadIdx.x] =
+    problem.out.row<Element>(flat_head / problem.heads, head, blockIdx.x % queries)[threadIdx.x] =
         static_cast<Element>(sum == 0 ? 0 : value / sum);
   }
-  if (threadIdx.x == 0 && problem.statistics != nullptr) {
-    problem.statistics[blockIdx.x] =
-        sum == 0 ? RowStatistics{0, INFINITY} : RowStatistics{reference, log2f(sum)};
-  }
+  if (threadIdx.x == 0 && problem.statistics != nullptr) problem.statistics[blockIdx.x] = found;
 }
 
 // A block of either kernel below takes one strip.
 constexpr int kThreads = 256;
+constexpr int kWarps = 4;  // that have a fragment of it
 
 // For after the previous kernel, which may list the tiles.
-template <int kHeadSize>
 struct Strip {
-  static constexpr int kPerStep = backward_tile(kHeadSize).rows / kStripRows;
-
   TK_DEVICE explicit Strip(const BackwardParams& params)
       : flat_head(blockIdx.x / params.strips),
         batch(flat_head / params.problem.heads),
@@ -75,8 +77,9 @@ struct Strip {
         first_row(blockIdx.x % params.strips * kStripRows),
         end_row(params.problem.visibility.queries) {
     if (params.query_tiles == nullptr) return;
-    const PackedTile tile = params.query_tiles[first_row / kStripRows / kPerStep];
-    first_row += tile.query_end - tile.queries - tile.first_query_tile * kPerStep * kStripRows;
+    const PackedTile tile = params.query_tiles[first_row / kStripRows / params.strips_per_step];
+    first_row +=
+        tile.query_end - tile.queries - tile.first_query_tile * params.strips_per_step * kStripRows;
     end_row = tile.query_end;
   }
 
@@ -94,7 +97,7 @@ __global__ void __launch_bounds__(kThreads)
   const int index = threadIdx.x / kLanesPerRow, lane = threadIdx.x % kLanesPerRow;
   let_next_kernel_start();
   wait_for_previous_kernel();
-  const Strip<kHeadSize> strip(params);
+  const Strip strip(params);
   if (strip.is_unused()) return;
   const int row = strip.first_row + index;
   const bool exists = row < strip.end_row;
@@ -113,15 +116,20 @@ __global__ void __launch_bounds__(kThreads)
   if (exists)
     saved = problem.statistics[int64_t{strip.flat_head} * problem.visibility.queries + row];
 
+  const int fragments = params.panels * kWarps;
   if (params.query_sums != nullptr) {
-    auto* sums = reinterpret_cast<float4*>(params.query_sums +
-                                           int64_t{blockIdx.x} * (kStripRows * kHeadSize));
-#pragma unroll
-    for (int i = 0; i < kStripRows * kHeadSize / 4; i += kThreads) sums[i + threadIdx.x] = {};
+    static_assert(kFragmentFloats == 4 * kThreads);
+    auto* sums = reinterpret_cast<float4*>(params.query_sums) +
+                 int64_t{blockIdx.x} * fragments * kThreads + threadIdx.x;
+    for (int i = 0; i < fragments; ++i) {
+      const int column = i / kWarps * 64 + threadIdx.x / 32 * kVectorWidth;
+      if (column < problem.head_size && strip.first_row + i % kWarps * 16 < strip.end_row) {
+        sums[i * kThreads] = {};
+      }
+    }
   }
-  constexpr int kFragments = kStripRows * kHeadSize / kFragmentFloats;
-  if (params.turns != nullptr && threadIdx.x < kFragments)
-    params.turns[blockIdx.x * kFragments + threadIdx.x] = 0;
+  if (params.turns != nullptr && threadIdx.x < fragments)
+    params.turns[blockIdx.x * fragments + threadIdx.x] = 0;
 
   float delta = 0;
 #pragma unroll
@@ -158,16 +166,19 @@ __global__ void __launch_bounds__(kThreads)
   const Problem& problem = params.problem;
   const int vector = threadIdx.x % 8, quad = threadIdx.x / 8 % 8, warp = threadIdx.x / 64;
   const auto* sums = reinterpret_cast<const float4*>(
-                         params.query_sums + int64_t{blockIdx.x} * (kStripRows * kHeadSize) +
-                         warp * kFragmentFloats) +
+                         params.query_sums +
+                         (int64_t{blockIdx.x} * params.panels * kWarps + warp) * kFragmentFloats) +
                      vector * 32 + quad * 4;
   let_next_kernel_start();
   wait_for_previous_kernel();
-  const Strip<kHeadSize> strip(params);
-  if (strip.first_row >= strip.end_row) return;
+  const Strip strip(params);
+  if (strip.first_row + warp * 16 >= strip.end_row) return;
   float4 held[kPanels][4];
 #pragma unroll
-  for (int i = 0; i < 4 * kPanels; ++i) held[i / 4][i % 4] = sums[i / 4 * kFragmentFloats + i % 4];
+  for (int i = 0; i < 4 * kPanels; ++i) {
+    if (i / 4 * 64 + vector * kVectorWidth >= problem.head_size) break;
+    held[i / 4][i % 4] = sums[i / 4 * kFragmentFloats + i % 4];
+  }
 #pragma unroll
   for (int i = 0; i < 2 * kPanels; ++i) {
     const int panel = i / 2, h = i % 2;
@@ -177,10 +188,8 @@ __global__ void __launch_bounds__(kThreads)
     float values[kVectorWidth];
 #pragma unroll
     for (int lane = 0; lane < 4; ++lane) {
-      values[2 * lane] = ScaledScores::gradient_scale(problem) *
-                         (h == 0 ? held[panel][lane].x : held[panel][lane].z);
-      values[2 * lane + 1] = ScaledScores::gradient_scale(problem) *
-                             (h == 0 ? held[panel][lane].y : held[panel][lane].w);
+      values[2 * lane] = problem.scale * (h == 0 ? held[panel][lane].x : held[panel][lane].z);
+      values[2 * lane + 1] = problem.scale * (h == 0 ? held[panel][lane].y : held[panel][lane].w);
     }
     *reinterpret_cast<Vector<Element, kVectorWidth>*>(
         params.gradients.q.row<Element>(strip.batch, strip.head, row) + column) =
@@ -198,20 +207,20 @@ void launch_split_merge(const Queue& queue, const ForwardParams& params) {
   const Problem& problem = params.problem;
   const MergeParams merge{problem, params.split_rows, params.tiles, params.exponent_scale};
   const int64_t rows = int64_t{problem.batches} * problem.heads * problem.visibility.queries;
-  dispatch(problem, [&](auto tag, auto head_size) {
+  dispatch(problem, params.split_columns, [&](auto tag, auto head_size) {
     launch<merge_splits<typename decltype(tag)::Type, head_size>>(queue, {rows, head_size}, merge);
   });
 }
 
 void launch_backward_setup(const Queue& queue, const BackwardParams& params) {
-  dispatch(params.problem, [&](auto tag, auto head_size) {
+  dispatch(params.problem, params.problem.value_head_size, [&](auto tag, auto head_size) {
     launch<set_up_backward<typename decltype(tag)::Type, head_size>>(queue, per_strip(params),
                                                                      params);
   });
 }
 
 void launch_query_gradient(const Queue& queue, const BackwardParams& params) {
-  dispatch(params.problem, [&](auto tag, auto head_size) {
+  dispatch(params.problem, params.problem.head_size, [&](auto tag, auto head_size) {
     launch<write_query_gradient<typename decltype(tag)::Type, head_size>>(queue, per_strip(params),
                                                                           params);
   });

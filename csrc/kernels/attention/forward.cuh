@@ -8,19 +8,22 @@
 
 #include <cutlass/arch/reg_reconfig.h>
 
+#include "kernels/attention/dropout.cuh"
 #include "kernels/attention/schedule.cuh"
 #include "kernels/attention/softmax.cuh"
 #include "kernels/common/launch.cuh"
 
 namespace tk::attention {
 
-template <class Element, int kTileIndex, class Scores>
+template <class Element, int kTileIndex>
 class ForwardKernel {
   static constexpr ForwardTile kTile = kForwardTiles[kTileIndex];
-  static constexpr int kHeadSize = kTile.head_size, kConsumers = kTile.consumers;
+  static constexpr int kHeadSize = kTile.head_size, kValueSize = kTile.value_head_size;
+  static constexpr int kConsumers = kTile.consumers;
   static constexpr int kQueryStages = kTile.query_stages, kStages = kTile.key_stages;
-  static constexpr int kKeys = kTile.block_keys;
-  static constexpr bool kDecodes = kTile.decodes, kTakesMask = kTile.takes_mask;
+  static constexpr int kKeys = kTile.keys;
+  static constexpr bool kDecodes = kTile.decodes, kTakesMask = kTile.takes >= Takes::kMasks;
+  static constexpr bool kTakesDropout = kTile.takes == Takes::kAll && !kDecodes;
   static constexpr int kRows = kConsumers * kStripRows, kWarps = kConsumers * kWarpsPerWarpgroup;
   static constexpr bool kTradesRegisters = kTile.consumer_registers > 0;
   // That takes a whole warpgroup. A lone producer warp comes last, to keep the others aligned.
@@ -28,6 +31,8 @@ class ForwardKernel {
   static constexpr int kFirstConsumerWarp = kTradesRegisters ? kWarpsPerWarpgroup : 0;
   using QueryTile = SharedTile<kRows, kHeadSize>;
   using KeyTile = SharedTile<kKeys, kHeadSize>;
+  static constexpr int kValuePanels = ceil_div(kValueSize, kChunkColumns);
+  static constexpr int kStagedChunks = std::min(kValuePanels, 2);
 
  public:
   static constexpr int kThreads =
@@ -38,7 +43,7 @@ class ForwardKernel {
     QueryTile queries[kQueryStages];
     // Keys and values, in the order of their use: K0, K1, V0, K2, V1 and so on.
     KeyTile stages[kStages];
-    uint8_t staging[kWarps][kDecodes ? 1 : kChunkRows * kHeadSize * sizeof(Element)];
+    uint8_t staging[kWarps][kDecodes ? 1 : kStagedChunks * kChunkBytes];
     Channel<Job, kQueryStages> jobs;
     Channel<LiveTile, kStages> tiles;
   };
@@ -112,9 +117,10 @@ class ForwardKernel {
       job.is_empty = live.is_done();
 
       const int key_head = params_.group.quotient(job.head);
-      const auto send = [&](const HeadsMap& source, LiveTile tile) {
-        tiles_.send(tile, sizeof(KeyTile), [&](int stage, uint64_t* barrier) {
-          shared_.stages[stage].load(source, job.key(key_head, tile.index * kKeys), barrier);
+      const auto send = [&](const HeadsMap& source, int panels, LiveTile tile) {
+        tiles_.send(tile, panels * KeyTile::kPanelBytes, [&](int stage, uint64_t* barrier) {
+          shared_.stages[stage].load(source, job.key(key_head, tile.index * kKeys), barrier,
+                                     panels);
         });
       };
       wait_for_previous_kernel();
@@ -122,12 +128,12 @@ class ForwardKernel {
       LiveTile previous{-1};
       do {
         LiveTile tile{-1};
-        if (!live.is_done()) send(params_.k, tile = live.next());
+        if (!live.is_done()) send(params_.k, KeyTile::kPanels, tile = live.next());
         if (previous.index >= 0) {
-          send(params_.v, previous);
+          send(params_.v, kValuePanels, previous);
         } else {
           const int rows = kDecodes ? queries() * params_.packed_heads : kRows;
-          jobs_.send(job, job.is_empty ? 0 : rows * kHeadSize * sizeof(Element),
+          jobs_.send(job, job.is_empty ? 0 : rows * QueryTile::kPanels * kRowBytes,
                      [&](int stage, uint64_t* barrier) {
                        shared_.queries[stage].load(
                            params_.q, job.query(problem_.visibility, job.head, first_row), barrier);
@@ -157,7 +163,7 @@ class ForwardKernel {
       // It stays in shared memory, where it takes no registers, until its stage is released.
       const Job& job = jobs_.message(job_stage);
       if (job.batch < 0) break;
-      Sums<kHeadSize> out;
+      Sums<kValueSize> out;
       out.clear();
       RunningSoftmax softmax(params_.exponent_scale);
       const Place place =
@@ -179,7 +185,7 @@ class ForwardKernel {
     return place;
   }
 
-  TK_DEVICE Place attend(int job_stage, int warp, Sums<kHeadSize>& out, RunningSoftmax& softmax) {
+  TK_DEVICE Place attend(int job_stage, int warp, Sums<kValueSize>& out, RunningSoftmax& softmax) {
     const int warpgroup = warp / kWarpsPerWarpgroup;
     const Job& job = jobs_.message(job_stage);
     const auto strip = shared_.queries[job_stage].rows_from(warpgroup * kStripRows);
@@ -192,6 +198,15 @@ class ForwardKernel {
       apply_masks(job, warp, tile, scores);
       return softmax.exponentiate(scores);
     };
+    // Once the last weights are free, because dropout needs their registers.
+    const auto round_weights = [&] {
+      weights.assign(scores);
+      if (kTakesDropout && problem_.dropout) {
+        for_each_kept</*kRowsAreKeys=*/false, kKeys>(
+            problem_.dropout, job.batch, job.head, job.tile * kRows + warp * kChunkRows,
+            tile.index * kKeys, [&](int i, uint32_t kept) { weights.pairs[i] &= kept; });
+      }
+    };
 
     int key_stage = tiles_.receive();
     start_product<Element>(scores, strip, shared_.stages[key_stage].rows_from(0));
@@ -200,7 +215,7 @@ class ForwardKernel {
     weigh(key_stage);
     // The next keys, or the last values.
     int stage = tiles_.receive();
-    weights.assign(scores);
+    round_weights();
 
 #pragma unroll 1
     while (!(tile.state & kLast)) {
@@ -220,7 +235,7 @@ class ForwardKernel {
       await_products<0>(out, weights);
       tiles_.release(value_stage);
       if (rescales) softmax.rescale(out);
-      weights.assign(scores);
+      round_weights();
     }
 
     if (const int first_key = tile.index * kKeys;
@@ -247,9 +262,7 @@ class ForwardKernel {
 
   TK_DEVICE void apply_masks(const Job& job, int warp, const LiveTile& tile,
                              Sums<kKeys>& scores) const {
-    if (kTakesMask && Scores::is_explicit(problem_)) {
-      scores.for_each([&](float& score, int, int) { score = Scores::score(problem_, score); });
-    }
+    Scores<kTile.takes>(problem_).make(scores);
     if (kTakesMask && __builtin_expect(tile.state & kNeedsMask, false)) {
       with_mask_type<Element>(problem_.mask,
                               [&](auto* type) { add_mask(type, job, warp, tile, scores); });
@@ -317,45 +330,50 @@ class ForwardKernel {
     return (int64_t{batch} * problem_.heads + head) * queries() + query;
   }
 
-  TK_DEVICE void write_rows(const Place& at, int warp, Sums<kHeadSize>& out,
+  TK_DEVICE void write_rows(const Place& at, int warp, Sums<kValueSize>& out,
                             const RunningSoftmax& softmax) const {
     float factors[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const float sum = softmax.sum(h);
       factors[h] = sum == 0 ? 0 : approximate_reciprocal(sum);
+      RowStatistics found{0, INFINITY};
+      if (sum != 0) found = {softmax.reference(h), __log2f(sum)};
+      if (problem_.sinks) {
+        found =
+            with_sink(found, problem_.sinks.template at<Element>(at.head), params_.exponent_scale);
+        factors[h] = approximate_exp2(-found.log_sum);
+      }
+      if (kTakesDropout) factors[h] *= problem_.dropout.gain;
       const int query = at.row + row_of(warp, h);
       if (params_.statistics && lane_index() % 4 == 0 && query < queries()) {
-        *params_.statistics.row<RowStatistics>(at.plane, at.head, query) =
-            sum == 0 ? RowStatistics{0, INFINITY}
-                     : RowStatistics{softmax.reference(h), __log2f(sum)};
+        *params_.statistics.row<RowStatistics>(at.plane, at.head, query) = found;
       }
     }
     out.for_each([&](float& value, int h, int) { value *= factors[h]; });
     wait_for_stores<0>();
-    store_rows<Element>(out, shared_.staging[warp], params_.out,
-                        {at.plane, at.head, at.row + warp * kChunkRows});
+    store_rows<Element, kStagedChunks>(out, shared_.staging[warp], params_.out,
+                                       {at.plane, at.head, at.row + warp * kChunkRows});
   }
 
   // The packed heads follow each other, as they do among all rows.
-  TK_DEVICE void write_split(const Place& at, int warp, Sums<kHeadSize>& out,
+  TK_DEVICE void write_split(const Place& at, int warp, Sums<kValueSize>& out,
                              const RunningSoftmax& softmax) const {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const float sum = softmax.sum(h);
       const int row = row_of(warp, h), column = lane_index() % 4 * 2;
       if (row >= queries() * params_.packed_heads) continue;
-      auto& split = static_cast<SplitRow<kHeadSize>*>(
-          params_.split_rows)[flat_row(at.plane, at.head, row) * params_.tiles + at.row];
+      float* split =
+          params_.split_rows +
+          (flat_row(at.plane, at.head, row) * params_.tiles + at.row) * split_floats(kValueSize);
 #pragma unroll
-      for (int j = 0; j < kHeadSize / 8; ++j) {
-        *reinterpret_cast<float2*>(split.values + 8 * j + column) = {out[4 * j + 2 * h],
-                                                                     out[4 * j + 2 * h + 1]};
+      for (int j = 0; j < kValueSize / 8; ++j) {
+        *reinterpret_cast<float2*>(split + 8 * j + column) = {out[4 * j + 2 * h],
+                                                              out[4 * j + 2 * h + 1]};
       }
-      if (column == 0) {
-        split.reference = softmax.reference(h);
-        split.sum = sum;
-      }
+      if (column == 0)
+        *reinterpret_cast<SplitEnd*>(split + kValueSize) = {softmax.reference(h), sum};
     }
   }
 
@@ -380,7 +398,7 @@ void launch_forward_tiles(const Queue& queue, int blocks, const ForwardTile& til
   using Element = std::conditional_t<kDType == DType::kFloat16, __half, __nv_bfloat16>;
   with_index<std::size(kForwardTiles)>(&tile - kForwardTiles, [&](auto index) {
     constexpr ForwardTile kTile = kForwardTiles[decltype(index)::value];
-    using Kernel = ForwardKernel<Element, decltype(index)::value, ScaledScores>;
+    using Kernel = ForwardKernel<Element, decltype(index)::value>;
     launch<attention_sm90_forward<Element, kTile.head_size, kTile.consumers, Kernel>>(
         queue, {blocks, Kernel::kThreads, sizeof(typename Kernel::Shared)}, params);
   });

@@ -20,8 +20,8 @@ struct TileList {
 
 class PackedTiles {
  public:
-  // Takes no memory unless the problem is packed.
-  PackedTiles(const Problem& problem, int query_rows, bool lists_keys, ScratchLayout& layout);
+  // Takes no memory unless the problem is packed. With 0 `key_rows`, it lists no keys.
+  PackedTiles(const Problem& problem, int query_rows, int key_rows, ScratchLayout& layout);
 
   // Also finds the states of the mask.
   MaskStates launch(const Queue& queue) const;
@@ -30,7 +30,7 @@ class PackedTiles {
 
  private:
   const Problem& problem_;
-  int query_rows_;
+  int query_rows_, key_rows_;
   uint8_t* states_ = nullptr;
 };
 

@@ -14,7 +14,7 @@ constexpr int kThreads = 512;
 
 struct Params {
   Packing packing;
-  int queries, keys, query_rows;
+  int queries, keys, query_rows, key_rows;
   TileList query_tiles, key_tiles;
   const uint8_t* mask;
   int64_t mask_stride;
@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(kThreads) list_tiles(const __grid_constant__ P
     }
     const int2 start = ends.before(end);
     const int queries = max(end.x - start.x, 0), keys = max(end.y - start.y, 0);
-    const int2 count{ceil_div(queries, params.query_rows), ceil_div(keys, kBlockKeys)};
+    const int2 count{ceil_div(queries, params.query_rows), ceil_div(keys, params.key_rows)};
     const int2 place = tiles.before(count);
     const bool is_given = own > 0 && own <= packing.sequences;
     const int query_end = start.x + queries, key_end = start.y + keys;
@@ -96,16 +96,16 @@ __global__ void __launch_bounds__(kThreads) list_tiles(const __grid_constant__ P
 
 }  // namespace
 
-PackedTiles::PackedTiles(const Problem& problem, int query_rows, bool lists_keys,
+PackedTiles::PackedTiles(const Problem& problem, int query_rows, int key_rows,
                          ScratchLayout& layout)
-    : problem_(problem), query_rows_(query_rows) {
+    : problem_(problem), query_rows_(query_rows), key_rows_(key_rows) {
   if (!problem.packing) return;
   const auto take = [&](int rows, int tile_rows) {
     const int room = problem.packing.most_tiles(rows, tile_rows);
     return TileList{layout.take<PackedTile>(room), room};
   };
   queries = take(problem.visibility.queries, query_rows);
-  if (lists_keys) keys = take(problem.visibility.keys, kBlockKeys);
+  if (key_rows > 0) keys = take(problem.visibility.keys, key_rows);
   if (problem.mask) states_ = layout.take<uint8_t>(ceil_div(problem.visibility.keys, kBlockKeys));
 }
 
@@ -114,6 +114,7 @@ MaskStates PackedTiles::launch(const Queue& queue) const {
                       problem_.visibility.queries,
                       problem_.visibility.keys,
                       query_rows_,
+                      std::max(key_rows_, 1),
                       queries,
                       keys,
                       static_cast<const uint8_t*>(problem_.mask.data),

@@ -38,17 +38,28 @@ struct CommonParams {
   float exponent_scale;  // the c of RowStatistics
 };
 
-// What a split found for one query, before the division by the sum.
-template <int kHeadSize>
-struct SplitRow {
-  float values[kHeadSize];
+// `statistics` with a sink's share in the sum. A row without keys stays as it is.
+TK_DEVICE RowStatistics with_sink(RowStatistics statistics, float sink, float exponent_scale) {
+  const float own = fmaf(sink, kLog2E, -statistics.reference * exponent_scale);
+  const float top = fmaxf(own, statistics.log_sum), bottom = fminf(own, statistics.log_sum);
+  statistics.log_sum = isinf(top) ? top : own != own ? own : top + log2f(1 + exp2f(bottom - top));
+  return statistics;
+}
+
+// What a split found for one query, before the division by the sum: a value for each column of the
+// tile, and then these.
+struct SplitEnd {
   float reference, sum;
 };
+TK_HOST_DEVICE constexpr int split_floats(int columns) {
+  return columns + sizeof(SplitEnd) / sizeof(float);
+}
 
 struct ForwardParams : CommonParams {
   int tiles, packed_heads;
-  void* split_rows;  // (batches, heads, queries, tiles) of SplitRow
-  Heads statistics;  // in the planes of the maps
+  int split_columns;
+  float* split_rows;  // (batches, heads, queries, tiles, split_floats)
+  Heads statistics;   // in the planes of the maps
   HeadsMap q, k, v, out;
 };
 
@@ -74,7 +85,9 @@ constexpr int kFragmentFloats = 16 * 64;
 
 struct BackwardParams : CommonParams {
   Gradients gradients;
-  int strips;                     // per head, rounded up to whole steps
+  int strips;  // per head, rounded up to whole steps
+  int strips_per_step;
+  int panels;                     // of 64 columns, in q
   const PackedTile* query_tiles;  // the steps of a packed problem
   StripStatistics* strip_statistics;
   float* references;  // by strip and row
@@ -91,7 +104,8 @@ void launch_split_merge(const Queue& queue, const ForwardParams& params);
 
 void launch_backward_setup(const Queue& queue, const BackwardParams& params);
 template <DType kDType>
-void launch_backward_tiles(const Queue& queue, int blocks, const BackwardParams& params);
+void launch_backward_tiles(const Queue& queue, int blocks, const BackwardTile& tile,
+                           const BackwardParams& params);
 void launch_query_gradient(const Queue& queue, const BackwardParams& params);
 
 }  // namespace tk::attention

@@ -9,6 +9,9 @@ namespace {
 // A section may be twice as large to get this many jobs, about two for each SM.
 constexpr int64_t kSectionBytes = 8 << 20;
 constexpr int kSectionJobs = 256;
+// In a fixed order, a job must start over a step after the one that it waits for. So the jobs
+// between them need more steps than there are SMs.
+constexpr int kOrderedSectionSteps = 192;
 // A split of fewer blocks would spend its time starting and finishing.
 constexpr int kMinSplitBlocks = 2;
 
@@ -31,6 +34,13 @@ int packed_heads(const Problem& problem) {
   return heads;
 }
 
+template <class Tile, int kCount, class Rank>
+const Tile& least(const Tile (&tiles)[kCount], Rank&& rank) {
+  decltype(rank(*tiles)) ranks[kCount];
+  std::transform(tiles, tiles + kCount, ranks, rank);
+  return tiles[std::min_element(ranks, ranks + kCount) - ranks];
+}
+
 // In the time of one score on one SM.
 double estimated_time(const Problem& problem, const ForwardTile& tile, const Device& device) {
   const Visibility& all = problem.visibility;
@@ -38,24 +48,24 @@ double estimated_time(const Problem& problem, const ForwardTile& tile, const Dev
   const int64_t tiles = ceil_div(all.queries, rows) + sequences / 2;
   const int64_t rounds = ceil_div(tiles * problem.batches * problem.heads, device.sm_count);
   const int length = all.keys / std::max(sequences, 1);
-  int keys = round_up(length, tile.block_keys);
+  int keys = round_up(length, tile.keys);
   if (all.is_banded()) {
     // The tiles along a bound reach past it.
     const int seen = std::min(all.left, length / 2) + std::min(all.right, length / 2);
-    keys = std::min(keys, seen + (rows + tile.block_keys) / 2);
+    keys = std::min(keys, seen + (rows + tile.keys) / 2);
   }
   return tile.time_per_score * rounds * rows * keys;
 }
 
 const ForwardTile& choose_tile(const Problem& problem, const Device& device, bool decodes) {
   const auto rank = [&](const ForwardTile& tile) {
-    const bool fits = tile.head_size == kernel_head_size(problem) && tile.decodes == decodes &&
-                      (tile.takes_mask || !problem.mask);
+    const bool fits = tile.head_size >= problem.head_size &&
+                      tile.value_head_size >= problem.value_head_size &&
+                      tile.takes >= problem.needs() && tile.decodes == decodes;
     return std::tuple(!fits, tile.consumers != overrides().consumers,
                       fits ? estimated_time(problem, tile, device) : 0);
   };
-  return *std::min_element(std::begin(kForwardTiles), std::end(kForwardTiles),
-                           [&](const auto& a, const auto& b) { return rank(a) < rank(b); });
+  return least(kForwardTiles, rank);
 }
 
 ForwardPlan plan_decoding(const Problem& problem, const Device& device) {
@@ -72,10 +82,6 @@ ForwardPlan plan_decoding(const Problem& problem, const Device& device) {
 
 }  // namespace
 
-int kernel_head_size(const Problem& problem) {
-  return backward_tile(std::max(problem.head_size, problem.value_head_size)).head_size;
-}
-
 JobOrder::JobOrder(int batches, int heads, int tiles, int64_t section_heads)
     : count_(batches * heads * tiles), heads_(heads) {
   const int all = batches * heads;
@@ -90,7 +96,8 @@ JobOrder::JobOrder(int batches, int heads, int tiles, int64_t section_heads)
 
 ForwardPlan plan_forward(const Problem& problem, const Device& device) {
   const Visibility& visibility = problem.visibility;
-  if (visibility.queries <= kStripRows && !problem.packing && overrides().consumers == 0) {
+  if (visibility.queries <= kStripRows && !problem.packing && !problem.dropout &&
+      overrides().consumers == 0) {
     const ForwardPlan plan = plan_decoding(problem, device);
     // Its float32 results make a trip through memory, which only many keys repay.
     const bool has_many_keys = visibility.keys > 4 * visibility.queries * plan.packed_heads;
@@ -105,12 +112,24 @@ ForwardPlan plan_forward(const Problem& problem, const Device& device) {
   return {tile, 1, tiles, {problem.batches, problem.heads, tiles, section}};
 }
 
-JobOrder plan_backward(const Problem& problem) {
+BackwardPlan plan_backward(const Problem& problem, const Gradients& gradients) {
+  const BackwardTile& tile = least(kBackwardTiles, [&](const BackwardTile& tile) {
+    const bool fits = tile.head_size >= std::max(problem.head_size, problem.value_head_size) &&
+                      tile.takes >= (gradients.mask ? Takes::kAll : problem.needs());
+    const int length = problem.visibility.queries / std::max(problem.packing.sequences, 1);
+    // Packed sequences end in half a step, on average.
+    const int rows = problem.packing ? length + tile.rows / 2 : round_up(length, tile.rows);
+    return std::pair(!fits, tile.time_per_score * rows);
+  });
   // q, its float32 gradient, and that of the output.
   const int64_t per_row = 6 * problem.head_size + 2 * problem.value_head_size;
-  const int tiles = problem.tiles(problem.visibility.keys, kBlockKeys);
-  const int64_t section = section_heads(problem, per_row * problem.visibility.queries, tiles);
-  return {problem.batches, problem.key_heads, tiles, section};
+  const int tiles = problem.tiles(problem.visibility.keys, tile.keys);
+  int64_t section = section_heads(problem, per_row * problem.visibility.queries, tiles);
+  if (gradients.deterministic && gradients.q && !problem.packing) {
+    const int steps = ceil_div(problem.visibility.queries, tile.rows) * problem.group();
+    section = std::max<int64_t>(section, ceil_div(kOrderedSectionSteps, steps));
+  }
+  return {tile, {problem.batches, problem.key_heads, tiles, section}};
 }
 
 Overrides& overrides() {

@@ -9,9 +9,6 @@
 
 namespace tk::attention {
 
-// The head size of the kernel that serves the problem.
-int kernel_head_size(const Problem& problem);
-
 // The order of a kernel's jobs, each of which is one tile of one head.
 //
 // A section of heads, whose operands fit in L2, is done before the next. Within it tile 0 of every
@@ -51,8 +48,12 @@ struct ForwardPlan {
 
 ForwardPlan plan_forward(const Problem& problem, const Device& device);
 
-// A tile is a block of keys, and a head is a key head.
-JobOrder plan_backward(const Problem& problem);
+struct BackwardPlan {
+  const BackwardTile& tile;
+  JobOrder order;  // over the tiles of keys, and the key heads
+};
+
+BackwardPlan plan_backward(const Problem& problem, const Gradients& gradients);
 
 // For tests and tuning: this thread's choices, where they apply. 0 leaves one to the planner.
 struct Overrides {

@@ -106,9 +106,38 @@ struct Visibility {
   }
 };
 
-// A row's softmax is exp2((score - reference) * c - log_sum). With an additive mask, a score is
-// q.k * scale + mask and c is log2(e); otherwise it is q.k, and c includes the scale. The two terms
-// stay apart because a huge reference would absorb the other.
+struct Dropout {
+  const void* seed = nullptr;  // 64 bits on the device; null without dropout
+  // The rarer outcome has the draws up to this, twice. No comparison finds a NaN.
+  uint32_t highest_rare = 0;
+  uint32_t common_mask = 0;  // all ones if most weights are kept
+  float gain = 1;            // of the weights that stay
+
+  TK_HOST_DEVICE explicit operator bool() const { return seed != nullptr; }
+};
+
+// A logit for each head, which takes part in the softmax and has no value.
+struct Sinks {
+  const void* data = nullptr;  // of the operands' dtype, or float32; null without sinks
+  bool is_float32 = false;
+  int64_t stride = 0;
+
+  TK_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+
+  template <class Element, class Real = float>
+  TK_HOST_DEVICE Real at(int head) const {
+    if (is_float32) return static_cast<const float*>(data)[head * stride];
+    return static_cast<Real>(static_cast<const Element*>(data)[head * stride]);
+  }
+};
+
+// What a kernel serves, each with all before it. The last adds soft-capping, dropout and the mask's
+// gradient. They cost registers even where they are not used.
+enum class Takes { kBounds, kMasks, kAll };
+
+// A row's softmax is exp2((score - reference) * c - log_sum). With an additive mask or a cap, a
+// score is what the softmax takes and c is log2(e); otherwise it is q.k, and c includes the scale.
+// The two terms stay apart because a huge reference would absorb the other.
 struct alignas(8) RowStatistics {
   float reference, log_sum;  // log_sum is infinite for a row without keys
 };
@@ -122,9 +151,16 @@ struct Problem {
   Visibility visibility;
   Packing packing;
   float scale;
+  float softcap = 0;  // 0 for none
+  Dropout dropout;
+  Sinks sinks;
   RowStatistics* statistics = nullptr;  // dense (batches, heads, queries); optional in the forward
 
   TK_HOST_DEVICE int group() const { return heads / key_heads; }
+
+  Takes needs() const {
+    return softcap > 0 || dropout ? Takes::kAll : mask ? Takes::kMasks : Takes::kBounds;
+  }
 
   // Per head. Packed sequences may have fewer.
   int tiles(int rows, int tile_rows) const {
@@ -132,10 +168,11 @@ struct Problem {
   }
 };
 
-// `out` and the statistics of the problem are inputs here. Any of q, k and v may be absent.
+// `out` and the statistics of the problem are inputs here. Any of the results may be absent.
 struct Gradients {
   Heads out;
   Heads q, k, v;
+  Mask mask;  // float32 zeros, which are added to. A problem with a cap has none.
   bool deterministic;
 };
 

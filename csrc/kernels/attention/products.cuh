@@ -42,11 +42,19 @@ template <class Element, int kColumns>
 struct Rounded {
   uint32_t pairs[kColumns / 4];
 
-  TK_DEVICE void assign(Sums<kColumns>& sums) {
+  template <class Function>
+  TK_DEVICE void assign(Sums<kColumns>& sums, Function&& function) {
 #pragma unroll
     for (int i = 0; i < kColumns / 4; ++i)
-      pairs[i] = pack_pair<Element>(sums[2 * i], sums[2 * i + 1]);
+      pairs[i] = pack_pair<Element>(function(sums[2 * i]), function(sums[2 * i + 1]));
   }
+
+  TK_DEVICE void assign(Sums<kColumns>& sums) {
+    assign(sums, [](float value) { return value; });
+  }
+
+  // Values `even` and the next.
+  TK_DEVICE float2 pair_at(int even) const { return unpack_pair<Element>(pairs[even / 2]); }
 
   TK_DEVICE void fence() {
     for (uint32_t& pair : pairs) cute::warpgroup_fence_operand(pair);
@@ -61,13 +69,14 @@ struct Place {
 // kRows x kColumns half-precision values, as panels of 64 columns in TMA's 128-byte swizzle.
 template <int kRows, int kColumns>
 struct alignas(kSwizzlePeriodBytes) SharedTile {
-  static constexpr int kPanels = kColumns / kChunkColumns, kPanelBytes = kRows * kRowBytes;
+  static constexpr int kPanels = ceil_div(kColumns, kChunkColumns), kPanelBytes = kRows * kRowBytes;
   uint8_t panels[kPanels][kPanelBytes];
 
-  TK_DEVICE void load(const HeadsMap& source, const Place& at, uint64_t* barrier) {
+  TK_DEVICE void load(const HeadsMap& source, const Place& at, uint64_t* barrier,
+                      int count = kPanels) {
     constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 #pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
+    for (int panel = 0; panel < count; ++panel) {
       cute::SM90_TMA_LOAD_4D::copy(&source.map, barrier, kHint, panels[panel],
                                    panel * kChunkColumns, at.row, at.head * source.head_step,
                                    at.plane * source.batch_step);
@@ -102,6 +111,8 @@ struct alignas(kSwizzlePeriodBytes) SharedTile {
       constexpr uint32_t kSwizzle = static_cast<uint32_t>(cute::SM90::GMMA::LayoutType::B128) << 30;
       return uint64_t{kStrideOffset | kSwizzle} << 32 | (address + (offset >> 4) + kLeadingOffset);
     }
+
+    TK_DEVICE Operand next_panel() const { return {address + (kPanelBytes >> 4)}; }
   };
 
   TK_DEVICE Operand<true> rows_from(int row) const { return {address() + row * (kRowBytes >> 4)}; }
@@ -120,11 +131,13 @@ using CuteValue =
 template <int kColumns>
 using WgmmaShape = cute::tuple<cute::Int<64>, cute::Int<kColumns>, cute::Int<16>>;
 
-template <class Atom, int kColumns, size_t... kIndices, class... Operands>
+// For the sums from value kFirst on.
+template <class Atom, int kFirst = 0, int kColumns, size_t... kIndices, class... Operands>
 TK_DEVICE void issue(Sums<kColumns>& sums, bool accumulates, std::index_sequence<kIndices...>,
                      const Operands&... operands) {
   using cute::SM90::GMMA::ScaleOut;
-  Atom::fma(operands..., sums.values[kIndices]..., accumulates ? ScaleOut::One : ScaleOut::Zero);
+  Atom::fma(operands..., sums.values[kFirst + kIndices]...,
+            accumulates ? ScaleOut::One : ScaleOut::Zero);
 }
 
 // Starts sums = left x right, as one group of wgmmas.
@@ -148,18 +161,28 @@ template <class Element, int kColumns, int kDepth, class Right>
 TK_DEVICE void start_accumulating(Sums<kColumns>& sums, Rounded<Element, kDepth>& left,
                                   Right right) {
   using Value = CuteValue<Element>;
-  using Atom =
-      decltype(cute::SM90::GMMA::rs_op_selector<Value, Value, float, WgmmaShape<kColumns>,
-                                                cute::SM90::GMMA::Major::K, Right::kMajor>());
+  // CuTe's shapes past 32 columns are multiples of 32.
+  constexpr int kRest = kColumns % 32, kWhole = kColumns - kRest;
+  static_assert(kRest == 0 || kWhole == kChunkColumns);
+  const auto add = [&](auto first, auto count, int step, Right part) {
+    using Atom =
+        decltype(cute::SM90::GMMA::rs_op_selector<Value, Value, float, WgmmaShape<count>,
+                                                  cute::SM90::GMMA::Major::K, Right::kMajor>());
+    const uint32_t* pairs = left.pairs + 4 * step;
+    issue<Atom, first / 2>(sums, true, std::make_index_sequence<count / 2>{}, pairs[0], pairs[1],
+                           pairs[2], pairs[3], part.descriptor(step));
+  };
   static_assert(kDepth == 16 * Right::kSteps);
   left.fence();
   sums.fence();
   cute::warpgroup_arrive();
 #pragma unroll
   for (int step = 0; step < Right::kSteps; ++step) {
-    const uint32_t* pairs = left.pairs + 4 * step;
-    issue<Atom>(sums, true, std::make_index_sequence<kColumns / 2>{}, pairs[0], pairs[1], pairs[2],
-                pairs[3], right.descriptor(step));
+    add(std::integral_constant<int, 0>{}, std::integral_constant<int, kWhole>{}, step, right);
+    if constexpr (kRest > 0) {
+      add(std::integral_constant<int, kWhole>{}, std::integral_constant<int, kRest>{}, step,
+          right.next_panel());
+    }
   }
   cute::warpgroup_commit_batch();
 }
@@ -171,26 +194,33 @@ TK_DEVICE void await_products(Done&... done) {
   (done.fence(), ...);
 }
 
-// Stores a warp's 16 rows through `staging`, which has room for them and which TMA has done with.
-template <class Element, int kColumns>
+// Stores a warp's 16 rows through `staging`, which has kRoom chunks and which TMA has done with.
+template <class Element, int kRoom, int kColumns>
 TK_DEVICE void store_rows(Sums<kColumns>& sums, uint8_t* staging, const HeadsMap& target,
                           const Place& at) {
-  constexpr int kChunks = kColumns / kChunkColumns;
+  constexpr int kChunks = ceil_div(kColumns, kChunkColumns), kValues = Chunk<Element>::kValues;
 #pragma unroll
-  for (int i = 0; i < kChunks; ++i) {
-    Chunk<Element>{staging + i * kChunkBytes, lane_index()}.write(
-        &sums[i * Chunk<Element>::kValues]);
-  }
-  cute::tma_store_fence();
-  __syncwarp();
-  if (cute::elect_one_sync()) {
+  for (int first = 0; first < kChunks; first += kRoom) {
+    const int count = min(kRoom, kChunks - first);
+    if (first > 0) wait_for_stores<0>();
 #pragma unroll
-    for (int i = 0; i < kChunks; ++i) {
-      cute::SM90_TMA_STORE_4D::copy(&target.map, staging + i * kChunkBytes, i * kChunkColumns,
-                                    at.row, at.head, at.plane * target.batch_step);
+    for (int i = 0; i < count; ++i) {
+      const int value = (first + i) * kValues;
+      Chunk<Element>{staging + i * kChunkBytes, lane_index()}.write(
+          &sums[value], min(kValues, sums.kCount - value));
     }
+    cute::tma_store_fence();
+    __syncwarp();
+    if (cute::elect_one_sync()) {
+#pragma unroll
+      for (int i = 0; i < count; ++i) {
+        cute::SM90_TMA_STORE_4D::copy(&target.map, staging + i * kChunkBytes,
+                                      (first + i) * kChunkColumns, at.row, at.head,
+                                      at.plane * target.batch_step);
+      }
+    }
+    cute::tma_store_arrive();
   }
-  cute::tma_store_arrive();
 }
 
 }  // namespace tk::attention

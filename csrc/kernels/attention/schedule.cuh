@@ -53,6 +53,7 @@ class Cursor {
     return stage;
   }
 
+  TK_DEVICE int next_stage() const { return stage_; }
   TK_DEVICE const Message& message(int stage) const { return channel_.messages[stage]; }
 
   TK_DEVICE void release(int stage) const {

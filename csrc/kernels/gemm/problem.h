@@ -2,6 +2,7 @@
 
 #include <torch_kernels/c_api.h>
 
+#include "kernels/activation/gate.h"
 #include "kernels/common/dtype.h"
 #include "kernels/common/integer.h"
 #include "kernels/vision/conv/window.h"
@@ -118,7 +119,8 @@ enum class Fusion : uint8_t {
   kSharedInput,
   // The first part's out is the sum of all products.
   kSharedOutput,
-  // Two parts with one `a`. The first's out is activation(gate) * up, and its preactivation both.
+  // Two parts with one `a`, and each with its bias. The first's out is activation(gate) * up, and
+  // its preactivation both.
   kGate,
   // The product is the gradient of hidden = activation(preactivation), which is read, and
   // needs aligned rows that do not repeat. `out` is its gradient.
@@ -136,6 +138,10 @@ enum class Fusion : uint8_t {
   // Both have aligned rows. K counts each tap's channels in whole blocks. It applies bias,
   // activation and addend, all in the operands' dtype.
   kConvolution,
+  // kGate over groups of rows, as in kGroupedRows. Row i is row sources[i] of `a`, which has
+  // aligned rows. Unless the pairing is by halves, both parts and the preactivation are the whole
+  // layer.
+  kExpertGate,
 };
 
 constexpr int kMaxParts = 4;
@@ -149,6 +155,8 @@ struct FusedGemm {
   Matrix row_scales = {}, column_scales = {};  // float32, and broadcast to the product
   Window window = {};
   bool adds_first = false;  // whether a convolution's addend comes before its activation
+  Gate gate = {};
+  const int* sources = nullptr;  // on the device
 };
 
 // The half type that an FP8 product's epilogue reads and writes, beside float32.

@@ -16,9 +16,13 @@ struct Chunks {
   int64_t grain;  // of the first chunk's sizes
 
   // Each chunk reads and writes the whole float32 weight gradient, so fewer are faster. A chunk is
-  // a quarter of the batch, within limits.
-  explicit Chunks(int64_t rows) : rows(rows) {
-    const int64_t chunks = ceil_div(rows, std::clamp<int64_t>(round_up(rows / 4, 256), 512, 4096));
+  // a quarter of the batch; or more, if its logits are small and no larger than that gradient.
+  Chunks(int64_t rows, int64_t classes, int64_t gradient_columns) : rows(rows) {
+    constexpr int64_t kFewLogits = 1 << 28;
+    const int64_t modest =
+        std::min(2 * gradient_columns, kFewLogits / std::max<int64_t>(classes, 1)) / 256 * 256;
+    const int64_t most = std::clamp<int64_t>(std::max(round_up(rows / 4, 256), modest), 512, 4096);
+    const int64_t chunks = ceil_div(rows, most);
     step = std::min(rows, round_up(ceil_div(rows, std::max<int64_t>(chunks, 1)), 256));
     grain = round_up(std::max<int64_t>(ceil_div(step, 4), 1), 128);
   }

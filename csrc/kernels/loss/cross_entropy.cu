@@ -9,6 +9,7 @@
 
 #include "kernels/activation/functions.cuh"
 #include "kernels/common/launch.cuh"
+#include "kernels/common/packed.cuh"
 #include "kernels/loss/per_row.cuh"
 
 namespace tk {
@@ -56,14 +57,24 @@ struct Statistics {
   }
 };
 
-template <class T>
+// Without kTransforms, the softmax takes the logits as they are.
+template <class T, bool kTransforms>
 class Row {
  public:
-  TK_DEVICE Row(T* logits, int classes)
+  TK_DEVICE Row(T* logits, const LogitsChunk& chunk)
       : vectors_(reinterpret_cast<uint4*>(logits)),
-        classes_(classes),
-        count_(ceil_div(classes, kWidth)),
-        per_step_(blockDim.x * kLoadsPerStep) {}
+        classes_(chunk.classes),
+        count_(ceil_div(classes_, kWidth)),
+        per_step_(blockDim.x * kLoadsPerStep),
+        cap_(chunk.softcap),
+        scale_(cap_ > 0 ? chunk.logit_scale / cap_ : chunk.logit_scale) {}
+
+  TK_DEVICE float transformed(float logit) const {
+    if (!kTransforms) return logit;
+    const float scaled = __fmul_rn(logit, scale_);
+    if (cap_ == 0) return scaled;
+    return __fmul_rn(cap_, sizeof(T) == 2 ? approximate_tanh(scaled) : tanhf(scaled));
+  }
 
   TK_DEVICE Statistics<T> gather_statistics() const {
     Statistics<T> statistics;
@@ -92,20 +103,32 @@ class Row {
     return statistics;
   }
 
-  // Writes scale * (softmax - the smoothed one-hot target).
+  // Writes scale * (gain * softmax - the smoothed one-hot target), times the cap's derivative.
   TK_DEVICE void write_gradient(const Statistics<T>& statistics, int target, float smoothing,
-                                float scale) const {
-    const float factor = scale / statistics.exponentials;
+                                float scale, float gain) const {
+    const float factor = scale * gain / statistics.exponentials;
+    const float inverse_cap = kTransforms && cap_ > 0 ? 1 / cap_ : 0;
     const float everywhere = -scale * smoothing / classes_, at_target = -scale * (1 - smoothing);
     for (int first = (count_ - 1) / per_step_ * per_step_ + threadIdx.x; first >= 0;
          first -= per_step_) {
       for_each_vector(first, [&](int index, float (&values)[kWidth]) {
-        for (float& value : values) value = fmaf(statistics.exponential(value), factor, everywhere);
+        float grads[kWidth];
+#pragma unroll
+        for (int i = 0; i < kWidth; ++i) {
+          grads[i] = fmaf(statistics.exponential(values[i]), factor, everywhere);
+        }
         if (index == target / kWidth) {
 #pragma unroll
-          for (int i = 0; i < kWidth; ++i) values[i] += i == target % kWidth ? at_target : 0;
+          for (int i = 0; i < kWidth; ++i) grads[i] += i == target % kWidth ? at_target : 0;
         }
-        reinterpret_cast<Vector<T, kWidth>*>(vectors_)[index] = round_to<T>(values);
+        if (inverse_cap > 0) {
+#pragma unroll
+          for (int i = 0; i < kWidth; ++i) {
+            const float share = values[i] * inverse_cap;
+            grads[i] *= fmaf(share, -share, 1);
+          }
+        }
+        reinterpret_cast<Vector<T, kWidth>*>(vectors_)[index] = round_to<T>(grads);
       });
     }
   }
@@ -142,19 +165,21 @@ class Row {
           values[j] = __uint_as_float(words[j]);
         }
       }
+      for (float& value : values) value = transformed(value);
       function(index, values);
     }
   }
 
   uint4* vectors_;
   int classes_, count_, per_step_;
+  float cap_, scale_;
 };
 
-template <class T>
+template <class T, bool kTransforms>
 __global__ void __launch_bounds__(kMaxThreads)
     cross_entropy(const __grid_constant__ LogitsChunk chunk) {
   T* logits = static_cast<T*>(chunk.logits) + blockIdx.x * chunk.row_stride;
-  const Row<T> row(logits, chunk.classes);
+  const Row<T, kTransforms> row(logits, chunk);
   let_next_kernel_start();
   wait_for_previous_kernel();
 
@@ -171,22 +196,23 @@ __global__ void __launch_bounds__(kMaxThreads)
   }
 
   // Read before the barrier in gather_statistics, after which it may be overwritten.
-  const float chosen = is_in_range ? static_cast<float>(logits[target]) : NAN;
+  const float chosen = is_in_range ? row.transformed(static_cast<float>(logits[target])) : NAN;
   const float weight = chunk.grad_losses.data ? read<float>(chunk.grad_losses, index) : 1;
   const Statistics<T> statistics = row.gather_statistics();
   const float smoothing = chunk.label_smoothing;
+  const float log_sum = logf(statistics.exponentials);
+  const float z = chunk.z_loss > 0 ? statistics.largest + log_sum : 0;
   if (threadIdx.x == 0) {
-    const float log_sum = logf(statistics.exponentials);
     float loss = statistics.largest - chosen + log_sum;
     if (smoothing > 0) {
       const float uniform = statistics.largest - statistics.sum / chunk.classes + log_sum;
       loss = (1 - smoothing) * loss + smoothing * uniform;
     }
-    chunk.losses[index] = {loss, true};
+    chunk.losses[index] = {loss + chunk.z_loss * z * z, true};
   }
   if (chunk.writes_gradient) {
     row.write_gradient(statistics, target, smoothing,
-                       is_in_range ? chunk.gradient_scale * weight : NAN);
+                       is_in_range ? chunk.gradient_scale * weight : NAN, 1 + 2 * chunk.z_loss * z);
   }
 }
 
@@ -198,13 +224,14 @@ void launch_cross_entropy(const Queue& queue, const LogitsChunk& chunk) {
   int threads = 64;
   while (threads < kMaxThreads && row_bytes > threads * 256) threads *= 2;
   const Grid grid{chunk.rows, threads};
-  if (chunk.dtype == DType::kFloat16) {
-    launch<cross_entropy<__half>>(queue, grid, chunk);
-  } else if (chunk.dtype == DType::kBFloat16) {
-    launch<cross_entropy<__nv_bfloat16>>(queue, grid, chunk);
-  } else {
-    launch<cross_entropy<float>>(queue, grid, chunk);
-  }
+  with_type(chunk.dtype, [&](auto tag) {
+    using T = typename decltype(tag)::Type;
+    if (chunk.logit_scale != 1 || chunk.softcap > 0) {
+      launch<cross_entropy<T, true>>(queue, grid, chunk);
+    } else {
+      launch<cross_entropy<T, false>>(queue, grid, chunk);
+    }
+  });
 }
 
 }  // namespace tk

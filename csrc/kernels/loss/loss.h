@@ -68,6 +68,10 @@ struct LogitsChunk {
   PerRow target;
   bool asserts;  // that each target is in range; otherwise a bad one's row is NaN
   float label_smoothing;
+  // The softmax takes the logits times the scale, within a cap unless that is 0. The gradient that
+  // is written lacks the scale.
+  float logit_scale, softcap;
+  float z_loss;
   bool writes_gradient;
   float gradient_scale;
   PerRow grad_losses;  // a further scale

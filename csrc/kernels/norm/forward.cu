@@ -7,9 +7,26 @@
 namespace tk::norm {
 namespace {
 
+// A parameter. Under modulation, each run of rows has its own.
+struct Runs {
+  Runs(const Matrix& matrix)
+      : data(matrix.data),
+        pitch(matrix.axes[matrix.row_rank].stride * size_of(matrix.dtype)),
+        rows(matrix.row_rank == 2 ? matrix.axes[1].size : 1) {}
+
+  template <bool kModulates, class Values>
+  TK_DEVICE const Values* of(int64_t row) const {
+    return reinterpret_cast<const Values*>(kModulates ? data + rows.quotient(row) * pitch : data);
+  }
+
+  const char* data;
+  int64_t pitch;
+  Divisor rows;
+};
+
 struct Params : RowParams {
   Rows x, residual, out, sum;
-  const char *weight, *bias;
+  Runs weight, bias, gate;
 };
 
 // A term of a float32 sum may have a half type, and then fills half a vector.
@@ -33,7 +50,7 @@ TK_DEVICE void unpack_term(const Packed<T>& term, DType dtype, float (&values)[k
   term.unpack(values);
 }
 
-template <class T>
+template <bool kModulates, class T>
 TK_DEVICE void load_and_add(const Params& params, int64_t row, Share share,
                             Packed<T> (&held)[kMaxVectors]) {
   Packed<T> residual[kMaxVectors];
@@ -45,6 +62,11 @@ TK_DEVICE void load_and_add(const Params& params, int64_t row, Share share,
     float sum[kPerVector<T>], term[kPerVector<T>];
     unpack_term(held[i], params.x.dtype, sum);
     unpack_term(residual[i], params.residual.dtype, term);
+    if (kModulates && params.gate.data) {
+      const Packed<T> gate = params.gate.of<true, Packed<T>>(row)[vector];
+#pragma unroll
+      for (int j = 0; j < kPerVector<T>; ++j) sum[j] *= gate[j];
+    }
 #pragma unroll
     for (int j = 0; j < kPerVector<T>; ++j) sum[j] += term[j];
     reinterpret_cast<Packed<T>*>(params.sum[row])[vector] = held[i] = Packed<T>::from(sum);
@@ -61,23 +83,24 @@ TK_DEVICE void forget_unpacked(Packed<T> (&held)[kMaxVectors]) {
   }
 }
 
-template <class Parameter, class T, bool kCentered>
+template <class Parameter, bool kModulates, class T, bool kCentered>
 TK_DEVICE void write_row(const Params& params, int64_t row, Share share,
                          const Packed<T> (&held)[kMaxVectors], Statistics<kCentered> statistics) {
   using Parameters = Packed<Parameter, kPerVector<T>>;
-  const auto* weights = reinterpret_cast<const Parameters*>(params.weight);
-  const auto* biases = reinterpret_cast<const Parameters*>(params.bias);
+  constexpr bool kTakesBias = kCentered || kModulates;
+  const auto* weights = params.weight.of<kModulates, Parameters>(row);
+  const auto* biases = params.bias.of<kModulates, Parameters>(row);
   const float offset = weights ? params.norm.weight_offset : 1;
   auto* out = reinterpret_cast<Packed<T>*>(params.out[row]);
   share.for_each([&](int i, int vector) {
     Parameters weight{}, bias{};
     if (weights) weight = weights[vector];
-    if (kCentered && biases) bias = biases[vector];
+    if (kTakesBias && biases) bias = biases[vector];
     float values[kPerVector<T>];
 #pragma unroll
     for (int j = 0; j < kPerVector<T>; ++j) {
       values[j] = statistics.normalize(held[i][j]) * (weight[j] + offset);
-      if constexpr (kCentered) values[j] += bias[j];
+      if constexpr (kTakesBias) values[j] += bias[j];
     }
     out[vector] = Packed<T>::from(values);
   });
@@ -94,8 +117,9 @@ TK_DEVICE void prefetch(const char* parameter, int bytes) {
 }
 
 // The fewer registers, the more rows are on their way from DRAM. Most instances fit in 40.
-template <class T, class Parameter, bool kCentered, bool kAdds>
-__global__ void __launch_bounds__(kMaxThreads, kAdds || sizeof(Parameter) > sizeof(T) ? 2 : 3)
+template <class T, class Parameter, bool kCentered, bool kAdds, bool kModulates>
+__global__ void __launch_bounds__(kMaxThreads,
+                                  kAdds || kModulates || sizeof(Parameter) > sizeof(T) ? 2 : 3)
     norm_forward_kernel(const __grid_constant__ Params params) {
   __shared__ float4 exchange[kExchangeBytes / sizeof(float4)];
   RowGroup<> group(params, exchange);
@@ -105,14 +129,14 @@ __global__ void __launch_bounds__(kMaxThreads, kAdds || sizeof(Parameter) > size
   const Share share{group.lane, group.size, row < params.norm.rows ? width / kPerVector<T> : 0};
   let_next_kernel_start();
   if (blockIdx.x == 0) {
-    prefetch(params.weight, width * sizeof(Parameter));
-    prefetch(params.bias, width * sizeof(Parameter));
+    prefetch(params.weight.data, width * sizeof(Parameter));
+    prefetch(params.bias.data, width * sizeof(Parameter));
   }
   wait_for_previous_kernel();
 
   Packed<T> held[kMaxVectors] = {};
   if constexpr (kAdds) {
-    load_and_add(params, row, share, held);
+    load_and_add<kModulates>(params, row, share, held);
   } else {
     const auto* x = reinterpret_cast<const Packed<T>*>(params.x[row]);
     share.for_each([&](int i, int vector) { held[i] = x[vector]; });
@@ -141,21 +165,15 @@ __global__ void __launch_bounds__(kMaxThreads, kAdds || sizeof(Parameter) > size
   group.sum(sums);
   statistics.template finish<T>(params, sums[kCentered], sums[0]);
   forget_unpacked(held);
-  write_row<Parameter>(params, row, share, held, statistics);
+  write_row<Parameter, kModulates>(params, row, share, held, statistics);
 }
 
-template <class T, class Parameter>
+template <class T, class Parameter, bool kModulates = false>
 void launch_for(const Queue& queue, const Grid& grid, const Params& params) {
-  const bool centered = params.norm.centered, adds = params.residual.data != nullptr;
-  if (centered && adds) {
-    launch<norm_forward_kernel<T, Parameter, true, true>>(queue, grid, params);
-  } else if (centered) {
-    launch<norm_forward_kernel<T, Parameter, true, false>>(queue, grid, params);
-  } else if (adds) {
-    launch<norm_forward_kernel<T, Parameter, false, true>>(queue, grid, params);
-  } else {
-    launch<norm_forward_kernel<T, Parameter, false, false>>(queue, grid, params);
-  }
+  with_index<4>(2 * params.norm.centered + (params.residual.data != nullptr), [&](auto kind) {
+    launch<norm_forward_kernel<T, Parameter, kind / 2 == 1, kind % 2 == 1, kModulates>>(queue, grid,
+                                                                                        params);
+  });
 }
 
 }  // namespace
@@ -163,11 +181,12 @@ void launch_for(const Queue& queue, const Grid& grid, const Params& params) {
 void launch_one_pass(const Queue& queue, const Forward& problem, const Plan& plan) {
   const Matrix& parameter = problem.weight.data ? problem.weight : problem.bias;
   const bool has_floats = parameter.data != nullptr && parameter.dtype == DType::kFloat32;
-  const Params params{{problem.norm, plan}, problem.x,           problem.residual, problem.out,
-                      problem.sum,          problem.weight.data, problem.bias.data};
+  const Params params{{problem.norm, plan}, problem.x,      problem.residual, problem.out,
+                      problem.sum,          problem.weight, problem.bias,     problem.gate};
   const Grid grid{plan.blocks, plan.threads()};
   with_type(problem.out.dtype, [&](auto tag) {
     using T = typename decltype(tag)::Type;
+    if (problem.modulates) return launch_for<T, T, true>(queue, grid, params);
     (has_floats ? launch_for<T, float> : launch_for<T, T>)(queue, grid, params);
   });
 }

@@ -148,8 +148,26 @@ Plan plan_general(const Backward& problem, const Device& device) {
 
 }  // namespace
 
+bool can_modulate(const Forward& problem) {
+  const auto& [norm, x, residual, weight, bias, out, sum, modulates, gate] = problem;
+  const int width = kVectorBytes / size_of(out.dtype);
+  for (const Matrix* parameter : {&weight, &bias, &gate}) {
+    if (parameter->data == nullptr) continue;
+    const bool repeats = parameter->row_rank == 2 && parameter->axes[1].stride == 0;
+    if (!repeats && parameter->row_rank > 1) return false;
+  }
+  return are_packed({&weight, &bias, &gate}, width) &&
+         suit_one_pass({&x, &residual, &out, &sum}, out.dtype);
+}
+
 Plan plan(const Forward& problem, const Device& device) {
-  const auto& [norm, x, residual, weight, bias, out, sum] = problem;
+  const auto& [norm, x, residual, weight, bias, out, sum, modulates, gate] = problem;
+  if (modulates) {
+    const int64_t vectors = norm.width * size_of(out.dtype) / kVectorBytes;
+    const int threads = std::max(threads_per_row(norm.rows, vectors, device),
+                                 whole_group(ceil_div(vectors, kMaxVectors)));
+    return cover_rows(Kernel::kOnePass, norm.rows, threads);
+  }
   const std::optional<int> threads = one_pass_threads(norm, out.dtype, device);
   if (threads && suit_one_pass({&x, &residual, &out, &sum}, out.dtype) &&
       suit_one_pass(weight, bias, out.dtype)) {

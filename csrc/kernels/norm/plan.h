@@ -37,6 +37,11 @@ struct Plan {
   int threads() const { return threads_per_row * rows_per_block; }
 };
 
+constexpr int kMaxOnePassBytes = kMaxThreads * kMaxVectors * 16;
+
+// Whether the layouts suit that kernel. It takes parameters of the result's dtype.
+bool can_modulate(const Forward& problem);
+
 Plan plan(const Forward& problem, const Device& device);
 Plan plan(const Backward& problem, const Device& device);
 

@@ -27,9 +27,12 @@ struct Norm {
 };
 
 // sum = x + residual, and out = normalize(sum) * (weight + weight_offset) + bias.
+// If it modulates, x is first multiplied by `gate`, and runs of rows have parameters of their own.
 struct Forward {
   Norm norm;
   Matrix x, residual, weight, bias, out, sum;
+  bool modulates = false;  // needs can_modulate
+  Matrix gate = {};
 };
 
 // `x` is what was normalised. Its gradient, plus `grad_sum`, goes to `grad_x` and `grad_copy`.

@@ -16,12 +16,14 @@ struct Part {
   RopeProblem::Strides feature_strides;
   int first_block, threads;
   RowLoops loops;
+  const char* weight;
 };
 
 struct Params {
   RowSplit split;
   bool interleaved, transposed;
   Part parts[2];
+  RopeProblem::Norm norm;
 };
 
 // As an assignment, nvcc splits some of the conditional 16-byte stores into four.
@@ -93,10 +95,53 @@ struct Fragment {
   }
 };
 
-template <bool kInterleaved, class T, class Table, int kWidth>
+// A norm's factors: one for each of the thread's rows, times one for each of its columns.
+template <int kWidth>
+struct Normalizer {
+  template <class T>
+  TK_DEVICE Normalizer(const Params& params, const char* weight, const Columns& columns,
+                       const Fragment<T, kWidth> (&rows)[kRowsPerThread]) {
+    for (float& factor : by_column) factor = 0;
+    if (weight != nullptr) {
+      const auto load = [&](auto* values) {
+        Fragment<std::remove_const_t<std::remove_pointer_t<decltype(values)>>, kWidth> bits;
+        bits.load(values + columns.first, values + columns.second);
+        bits.unpack(by_column);
+      };
+      if (params.norm.weight_dtype == DType::kFloat32) {
+        load(reinterpret_cast<const float*>(weight));
+      } else {
+        load(reinterpret_cast<const T*>(weight));
+      }
+    }
+    for (float& factor : by_column) factor += weight != nullptr ? params.norm.weight_offset : 1;
+
+    const int threads = params.split.threads().value();
+#pragma unroll
+    for (int row = 0; row < kRowsPerThread; ++row) {
+      float x[2 * kWidth], squares = 0;
+      rows[row].unpack(x);
+      for (const float value : x) squares += value * value;
+      for (int lanes = 1; lanes < threads; lanes *= 2)
+        squares += __shfl_xor_sync(~0u, squares, lanes);
+      by_row[row] = __frsqrt_rn(squares / (2 * kWidth * threads) + params.norm.eps);
+    }
+  }
+
+  TK_DEVICE void operator()(int row, float (&x)[2 * kWidth]) const {
+#pragma unroll
+    for (int i = 0; i < 2 * kWidth; ++i) x[i] = x[i] * by_row[row] * by_column[i];
+  }
+
+  float by_row[kRowsPerThread], by_column[2 * kWidth];
+};
+
+// Calls prepare(row, its values) first.
+template <bool kInterleaved, class T, class Table, int kWidth, class Prepare>
 TK_DEVICE void rotate(Fragment<T, kWidth> (&rows)[kRowsPerThread],
                       const Fragment<Table, kWidth>& cos_bits,
-                      const Fragment<Table, kWidth>& sin_bits, bool transposed) {
+                      const Fragment<Table, kWidth>& sin_bits, bool transposed,
+                      const Prepare& prepare) {
   const auto partner = [](int i) { return i ^ (kInterleaved ? 1 : kWidth); };
   Compute<T> cos[2 * kWidth], sin[2 * kWidth], partner_weight[2 * kWidth];
   cos_bits.unpack(cos);
@@ -107,16 +152,17 @@ TK_DEVICE void rotate(Fragment<T, kWidth> (&rows)[kRowsPerThread],
     partner_weight[i] = i < partner(i) ? -weight : weight;
   }
 #pragma unroll
-  for (auto& row : rows) {
+  for (int row = 0; row < kRowsPerThread; ++row) {
     Compute<T> x[2 * kWidth], out[2 * kWidth];
-    row.unpack(x);
+    rows[row].unpack(x);
+    prepare(row, x);
 #pragma unroll
     for (int i = 0; i < 2 * kWidth; ++i) out[i] = x[i] * cos[i] + x[partner(i)] * partner_weight[i];
-    row.pack(out);
+    rows[row].pack(out);
   }
 }
 
-template <class T, class Table, int kWidth>
+template <class T, class Table, int kWidth, bool kNormalizes>
 __global__ void __launch_bounds__(kThreads) rope_kernel(const __grid_constant__ Params params) {
   let_next_kernel_start();
   const Part& part = params.parts[blockIdx.x >= params.parts[1].first_block];
@@ -141,14 +187,29 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(const __grid_constant__ 
     const int64_t row = min(i, place.rows - 1) * part.loops.x_step();
     rows[i].load(first + row, second + row);
   }
+  Fragment<Table, kWidth> cos, sin;
   if (columns.is_rotated) {
-    Fragment<Table, kWidth> cos, sin;
     cos.load(at(kTable, kCos, columns.first), at(kTable, kCos, columns.second));
     sin.load(at(kTable, kSin, columns.first), at(kTable, kSin, columns.second));
-    if (kWidth > 1 && params.interleaved) {
-      rotate<true>(rows, cos, sin, params.transposed);
+  }
+  const auto prepare = [&] {
+    if constexpr (kNormalizes) {
+      return Normalizer<kWidth>(params, part.weight, columns, rows);
     } else {
-      rotate<false>(rows, cos, sin, params.transposed);
+      return [](int, auto&) {};
+    }
+  }();
+  if (columns.is_rotated && kWidth > 1 && params.interleaved) {
+    rotate<true>(rows, cos, sin, params.transposed, prepare);
+  } else if (columns.is_rotated) {
+    rotate<false>(rows, cos, sin, params.transposed, prepare);
+  } else if constexpr (kNormalizes) {
+#pragma unroll
+    for (int row = 0; row < kRowsPerThread; ++row) {
+      float x[2 * kWidth];
+      rows[row].unpack(x);
+      prepare(row, x);
+      rows[row].pack(x);
     }
   }
   T *first_out = at(kValues, kOut, columns.first), *second_out = at(kValues, kOut, columns.second);
@@ -157,27 +218,6 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(const __grid_constant__ 
     const int64_t row = i * part.loops.out_step();
     if (i < place.rows) rows[i].store(first_out + row, second_out + row);
   }
-}
-
-int element_size(const RopeProblem& problem, int operand) {
-  return size_of(operand == kCos || operand == kSin ? problem.table_dtype : problem.dtype);
-}
-
-bool allows_width(const RopeProblem& problem, int width) {
-  if (problem.rotated % (2 * width) != 0 || problem.features % width != 0) return false;
-  for (const RopeProblem::Rows& rows : problem.tensors) {
-    if (rows.rank == 0) continue;
-    for (int operand = 0; operand < RopeProblem::kOperands; ++operand) {
-      const int size = element_size(problem, operand);
-      const int alignment = std::min(width * size, kVectorBytes);
-      if (rows.feature_strides[operand] != 1) return false;
-      if (reinterpret_cast<uintptr_t>(rows.data[operand]) % alignment != 0) return false;
-      for (int dim = 0; dim < rows.rank; ++dim) {
-        if (rows.strides[dim][operand] * size % alignment != 0) return false;
-      }
-    }
-  }
-  return true;
 }
 
 // Halves the longest dimension of one tensor. The other tensor stays with the first half.
@@ -189,42 +229,50 @@ std::array<RopeProblem, 2> halve(const RopeProblem& problem, int tensor) {
   second.shape[dim] -= first.shape[dim];
   for (int operand = 0; operand < RopeProblem::kOperands; ++operand) {
     second.data[operand] +=
-        first.shape[dim] * first.strides[dim][operand] * element_size(problem, operand);
+        first.shape[dim] * first.strides[dim][operand] * problem.element_size(operand);
   }
   halves[1].tensors[1 - tensor].rank = 0;
   return halves;
 }
 
-template <class T, class Table, int kWidth>
+template <class T, class Table, int kWidth, bool kNormalizes = false>
 void launch_with_width(const Queue& queue, const RopeProblem& problem) {
-  Params params{RowSplit(problem, kWidth), problem.interleaved, problem.transposed, {}};
+  Params params{RowSplit(problem, kWidth),
+                problem.interleaved,
+                problem.transposed,
+                {},
+                problem.norm.value_or(RopeProblem::Norm{})};
   int blocks = 0;
   for (int tensor = 0; tensor < 2; ++tensor) {
     const RopeProblem::Rows& rows = problem.tensors[tensor];
     const int64_t threads = RowLoops::count(rows) * params.split.threads().value();
     if (threads > kMaxThreads) {
       for (const RopeProblem& half : halve(problem, tensor)) {
-        launch_with_width<T, Table, kWidth>(queue, half);
+        launch_with_width<T, Table, kWidth, kNormalizes>(queue, half);
       }
       return;
     }
-    params.parts[tensor] = {rows.data, rows.feature_strides, blocks, static_cast<int>(threads),
-                            RowLoops(rows)};
+    params.parts[tensor] = {rows.data,      rows.feature_strides, blocks, static_cast<int>(threads),
+                            RowLoops(rows), rows.weight};
     blocks += ceil_div(params.parts[tensor].threads, kThreads);
   }
-  launch<rope_kernel<T, Table, kWidth>>(queue, {blocks, kThreads}, params);
+  launch<rope_kernel<T, Table, kWidth, kNormalizes>>(queue, {blocks, kThreads}, params);
 }
 
 template <class T, class Table>
 const char* launch_widest(const Queue& queue, const RopeProblem& problem) {
   if constexpr (sizeof(T) <= 4 && (std::is_same_v<Table, T> || std::is_same_v<Table, float>)) {
-    if (constexpr int kWidth = kVectorBytes / sizeof(T); allows_width(problem, kWidth)) {
+    if (constexpr int kWidth = kVectorBytes / sizeof(T); problem.allows_width(kWidth)) {
+      if (problem.norm) {
+        launch_with_width<T, Table, kWidth, true>(queue, problem);
+        return "rope with rms_norm";
+      }
       launch_with_width<T, Table, kWidth>(queue, problem);
       return "rope vectorised";
     }
     // GPT-NeoX's models rotate 20 or 24 features.
     if constexpr (sizeof(T) == 2) {
-      if (allows_width(problem, 2)) {
+      if (problem.allows_width(2)) {
         launch_with_width<T, Table, 2>(queue, problem);
         return "rope paired";
       }

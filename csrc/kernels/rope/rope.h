@@ -3,6 +3,7 @@
 #include <torch_kernels/c_api.h>
 
 #include <array>
+#include <optional>
 
 #include "kernels/common/device.h"
 #include "kernels/common/dtype.h"
@@ -23,6 +24,13 @@ struct RopeProblem {
     int rank;                    // 0 if there are no rows
     int64_t shape[TK_MAX_RANK];  // innermost dimension first
     Strides strides[TK_MAX_RANK];
+    const char* weight;  // of the norm, dense; may be null
+  };
+
+  // An RMSNorm that x passes first.
+  struct Norm {
+    DType weight_dtype;
+    float eps, weight_offset;
   };
 
   DType dtype, table_dtype;
@@ -30,6 +38,14 @@ struct RopeProblem {
   bool interleaved;  // feature 2i is paired with 2i + 1, rather than i with i + rotated / 2
   bool transposed;   // applies the transpose of the map, which gives its gradient
   std::array<Rows, 2> tensors;
+  std::optional<Norm> norm;  // needs vectors, and a power of two of threads for a row, up to a warp
+
+  int element_size(int operand) const {
+    return size_of(operand == kCos || operand == kSin ? table_dtype : dtype);
+  }
+
+  // Whether threads can take this many features in an access.
+  bool allows_width(int width) const;
 };
 
 // Returns the kernel's name.

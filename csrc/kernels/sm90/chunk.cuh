@@ -30,10 +30,10 @@ struct Chunk {
     return reinterpret_cast<T*>(buffer + offset);
   }
 
-  TK_DEVICE void write(const float* values) const {
+  TK_DEVICE void write(const float* values, int count = kValues) const {
     if constexpr (sizeof(T) == 2) {
 #pragma unroll
-      for (int i = 0; i < kValues; i += 8) {
+      for (int i = 0; i < count; i += 8) {
         const float* v = values + i;
         cute::SM90_U32x4_STSM_N::copy(pack_pair<T>(v[0], v[1]), pack_pair<T>(v[2], v[3]),
                                       pack_pair<T>(v[4], v[5]), pack_pair<T>(v[6], v[7]),
@@ -41,7 +41,7 @@ struct Chunk {
       }
     } else {
 #pragma unroll
-      for (int i = 0; i < kValues; i += 2) pair(i) = {values[i], values[i + 1]};
+      for (int i = 0; i < count; i += 2) pair(i) = {values[i], values[i + 1]};
     }
   }
 

@@ -46,9 +46,11 @@ class Pipeline {
     phase_ ^= (position / stages_) & 1;
   }
 
+  TK_DEVICE void wait_until_empty() const { barriers_[stage_].empty.wait(phase_ ^ 1); }
+
   // Producer: waits for the stage to be free, and returns the barrier that its loads signal.
   TK_DEVICE uint64_t* acquire(int bytes) const {
-    barriers_[stage_].empty.wait(phase_ ^ 1);
+    wait_until_empty();
     barriers_[stage_].full.arrive_and_expect_tx(bytes);
     return reinterpret_cast<uint64_t*>(&barriers_[stage_].full);
   }

@@ -78,6 +78,15 @@ void require_packing(const Attention& call) {
   }
 }
 
+void require_sinks(const Tensor& sinks, const Tensor& q) {
+  if (sinks.dtype != DType::kFloat32 && sinks.dtype != q.dtype) {
+    reject("sinks has dtype ", sinks.dtype, ", but needs float32 or q's ", q.dtype);
+  }
+  if (const Shape heads{1, {q.shape[Attention::kHead]}}; !(sinks.shape == heads)) {
+    reject("sinks has shape ", sinks.shape, ", but needs ", heads, ", q's heads");
+  }
+}
+
 attention::Integers integers_of(const Tensor* tensor) {
   if (tensor == nullptr) return {};
   return {tensor->data, tensor->dtype, tensor->stride_from_end(0)};
@@ -91,11 +100,14 @@ bool is_kernel_head_size(int64_t head_size) {
 const char* kernel_refusal(const Attention& call) {
   const Shape &q = call.q.shape, &v = call.v.shape;
   if (!is_kernel_head_size(q[Attention::kColumn]) || !is_kernel_head_size(v[Attention::kColumn])) {
-    return "the kernels need head sizes that are multiples of 8, up to 128";
+    return "the kernels need head sizes that are multiples of 8, up to 256";
   }
   // It has to stay a normal float32 when it is multiplied by log2(e).
   if (!(call.scale() >= FLT_MIN && call.scale() <= FLT_MAX / 2)) {
     return "the kernels need a positive, finite scale";
+  }
+  if (call.softcap != 0 && !(call.softcap >= 0x1p-30 && call.softcap <= 0x1p30)) {
+    return "the kernels need a softcap from 2^-30 to 2^30";
   }
   if (call.attn_mask && !call.attn_mask->shape.is_empty() && v[Attention::kRow] > 1 &&
       call.attn_mask->stride_from_end(0) > 1) {
@@ -124,6 +136,10 @@ Shape Attention::output_shape(bool enable_gqa) const {
   if (offsets || key_offsets) require_packing(*this);
   require_window("window_left", window_left);
   require_window("window_right", window_right);
+  if (!(softcap >= 0 && std::isfinite(softcap))) {
+    reject("softcap is ", softcap, ", but needs to be positive and finite, or 0 for none");
+  }
+  if (sinks) require_sinks(*sinks, q);
   shape.sizes[kColumn] = v.shape[kColumn];
   return shape;
 }
@@ -161,6 +177,11 @@ attention::Packing Attention::packing() const {
   if (offsets == nullptr) return {};
   return {integers_of(offsets), integers_of(key_offsets ? key_offsets : offsets),
           static_cast<int>(offsets->shape[0] - 1)};
+}
+
+attention::Sinks Attention::sink_logits() const {
+  if (sinks == nullptr) return {};
+  return {sinks->data, sinks->dtype == DType::kFloat32, sinks->stride_from_end(0)};
 }
 
 attention::Mask Attention::mask() const {

@@ -15,7 +15,9 @@ constexpr Parameter kAttentionOptions[] = {
     optional_integer("window_right", -1),
     optional("lower_right", TK_BOOL),
     optional("offsets", TK_OPTIONAL_TENSOR).holding(Holds::kIndices).appended(),
-    optional("key_offsets", TK_OPTIONAL_TENSOR).holding(Holds::kIndices).appended()};
+    optional("key_offsets", TK_OPTIONAL_TENSOR).holding(Holds::kIndices).appended(),
+    optional("softcap", TK_FLOAT).appended(),
+    optional("sinks", TK_OPTIONAL_TENSOR).appended()};
 
 struct Attention {
   enum Axis { kBatch, kHead, kRow, kColumn };
@@ -33,6 +35,8 @@ struct Attention {
   bool lower_right = in.integer(in.index_of("lower_right"));
   const Tensor* offsets = in.optional_tensor(in.index_of("offsets"));
   const Tensor* key_offsets = in.optional_tensor(in.index_of("key_offsets"));
+  double softcap = in.real(in.index_of("softcap"));
+  const Tensor* sinks = in.optional_tensor(in.index_of("sinks"));
 
   // Checks the arguments, and returns the shape of the output.
   Shape output_shape(bool enable_gqa) const;
@@ -41,10 +45,11 @@ struct Attention {
   Support support(const Device& device) const;
   double scale() const;
 
-  // These three are for a call that has a backend.
+  // These are for a call that has a backend.
   attention::Visibility visibility() const;
   attention::Mask mask() const;
   attention::Packing packing() const;
+  attention::Sinks sink_logits() const;
 
   // kCublasLt: two products around a softmax, for a chunk of the queries at a time. There
   // must be keys, and `out` must have elements and adjacent columns.

@@ -76,7 +76,8 @@ void copy_unless_same(Sequence& sequence, const Tensor& target, const Tensor& so
   if (target.data != source.data) sequence.copy(target, source);
 }
 
-attention::Problem problem_of(Sequence& sequence, const Attention& call) {
+attention::Problem problem_of(Sequence& sequence, const Attention& call,
+                              const attention::Dropout& dropout) {
   const auto size = [](const Tensor& tensor, int dim) {
     return static_cast<int>(tensor.shape[dim]);
   };
@@ -94,33 +95,65 @@ attention::Problem problem_of(Sequence& sequence, const Attention& call) {
   problem.visibility = call.visibility();
   problem.packing = call.packing();
   problem.scale = static_cast<float>(call.scale());
+  problem.softcap = static_cast<float>(call.softcap);
+  problem.sinks = call.sink_logits();
+  problem.dropout = dropout;
   return problem;
 }
 
 namespace forward {
 
-enum { kDropout = 4, kEnableGqa = 7 };
+enum { kEnableGqa = 7 };
 constexpr Parameter kOfSdpa[] = {
     kMask, optional("dropout_p", TK_FLOAT), optional("is_causal", TK_BOOL),
     optional("scale", TK_OPTIONAL_FLOAT), optional("enable_gqa", TK_BOOL)};
-constexpr auto kParameters = concatenated(kOperands, kOfSdpa, kAttentionOptions);
+constexpr Parameter kSeed[] = {
+    optional("seed", TK_OPTIONAL_TENSOR).holding(Holds::kIndices).appended()};
+constexpr auto kParameters = concatenated(kOperands, kOfSdpa, kAttentionOptions, kSeed);
 
-constexpr Support kNoDropout{kNoBackend, "the kernels have no dropout"};
+// Those of the arguments that `multi_head_attention` lacks.
+struct DropoutCall {
+  const Arguments& in;
+  double probability = in.real(in.index_of("dropout_p"));
+  const Tensor* seed = in.optional_tensor(in.index_of("seed"));
+
+  void check() const {
+    if (!(probability >= 0 && probability <= 1)) {
+      reject("dropout_p is ", probability, ", but needs to be between 0 and 1");
+    }
+    if (seed && (seed->dtype != DType::kInt64 || seed->rank() != 0)) {
+      reject("seed is ", seed->dtype, " of shape ", seed->shape,
+             ", but needs to be an int64 scalar");
+    }
+  }
+
+  // A draw has 16 bits. In their order as bfloat16 they fall from minus infinity's, and rise from
+  // 0.
+  attention::Dropout dropout() const {
+    if (probability == 0) return {};
+    constexpr uint32_t kNegatives = 0x7f81, kMinusInfinity = 0xff80;
+    const uint32_t rare = std::llround(std::min(probability, 1 - probability) * 0x1p16);
+    const uint32_t highest = rare < kNegatives ? kMinusInfinity + 1 - rare : rare - kNegatives;
+    return {seed->data, highest * 0x10001, probability <= 0.5 ? ~0u : 0,
+            probability == 1 ? 0 : static_cast<float>(1 / (1 - probability))};
+  }
+};
 
 template <bool kKeepsStatistics>
 void infer(const Arguments& arguments, TkOutput* outputs) {
   const Attention call{arguments};
   const Shape shape = call.output_shape(arguments.integer(kEnableGqa) != 0);
-  if (const double dropout = arguments.real(kDropout); !(dropout >= 0 && dropout <= 1)) {
-    reject("dropout_p is ", dropout, ", but needs to be between 0 and 1");
-  }
+  DropoutCall{arguments}.check();
   outputs[0] = heads_output(call.q, shape[kColumn]);
   if (kKeepsStatistics) outputs[1] = statistics_output(call.q);
 }
 
 Support supports(const Arguments& arguments, const TkOutput*, const Device& device) {
-  if (arguments.real(kDropout) != 0) return kNoDropout;
-  return Attention{arguments}.support(device);
+  const Support found = Attention{arguments}.support(device);
+  const DropoutCall call{arguments};
+  if (call.probability == 0) return found;
+  if (found.backend != kHopper) return {kNoBackend, found.reason};
+  return call.seed ? found : Support{kNoBackend, "the kernels need a seed for dropout"};
 }
 
 void run_without_keys(Sequence& sequence, const Tensor& out, const Tensor* statistics) {
@@ -133,9 +166,9 @@ void run_without_keys(Sequence& sequence, const Tensor& out, const Tensor* stati
   sequence.fill(term, INFINITY);
 }
 
-void run_kernels(Sequence& sequence, const Attention& call, const Tensor& out,
-                 const Tensor* statistics) {
-  attention::Problem problem = problem_of(sequence, call);
+void run_kernels(Sequence& sequence, const Attention& call, const attention::Dropout& dropout,
+                 const Tensor& out, const Tensor* statistics) {
+  attention::Problem problem = problem_of(sequence, call, dropout);
   const Tensor written = writable(sequence, out);
   problem.out = heads_of(written);
   const Tensor array = statistics ? as_array(sequence, *statistics) : Tensor{};
@@ -150,14 +183,14 @@ void run_kernels(Sequence& sequence, const Attention& call, const Tensor& out,
   if (statistics) copy_unless_same(sequence, *statistics, array);
 }
 
-const char* run(const Call& call, const Attention& attention, const Tensor& out,
-                const Tensor* statistics) {
+const char* run(const Call& call, const Attention& attention, const attention::Dropout& dropout,
+                const Tensor& out, const Tensor* statistics) {
   return Sequence::run(call, [&](Sequence& sequence) {
     if (attention.k.shape[kRow] == 0) {
       run_without_keys(sequence, out, statistics);
       sequence.report("zeros");
     } else if (sequence.is_on_hopper_kernels()) {
-      run_kernels(sequence, attention, out, statistics);
+      run_kernels(sequence, attention, dropout, out, statistics);
     } else {
       const Tensor written =
           has_adjacent_columns(out) ? out : sequence.temporary(out.shape, out.dtype);
@@ -169,8 +202,8 @@ const char* run(const Call& call, const Attention& attention, const Tensor& out,
 
 template <bool kKeepsStatistics>
 const char* launch(const Call& call) {
-  return run(call, Attention{call.arguments}, call.outputs[0],
-             kKeepsStatistics ? call.outputs + 1 : nullptr);
+  return run(call, Attention{call.arguments}, DropoutCall{call.arguments}.dropout(),
+             call.outputs[0], kKeepsStatistics ? call.outputs + 1 : nullptr);
 }
 
 }  // namespace forward
@@ -234,7 +267,7 @@ Support supports(const Arguments& arguments, const TkOutput*, const Device& devi
 const char* launch(const Call& call) {
   const SplitCall split(call.arguments);
   const Tensor out = split_heads(call.outputs[0], split.q.shape[kHead]);
-  return forward::run(call, split.attention, out, nullptr);
+  return forward::run(call, split.attention, {}, out, nullptr);
 }
 
 }  // namespace multi_head
@@ -243,13 +276,16 @@ namespace backward {
 
 constexpr int kGradients = 3;
 
-// The forward call's arguments follow.
-enum { kGrad, kOut, kStatistics, kNeedsQ, kNeedsK, kNeedsV, kDeterministic, kQ, kK };
-constexpr Parameter kOwn[] = {required("grad", TK_TENSOR),       required("out", TK_TENSOR),
-                              required("statistics", TK_TENSOR), required("needs_q", TK_BOOL),
-                              required("needs_k", TK_BOOL),      required("needs_v", TK_BOOL),
+// The forward call's arguments follow. `needs` has a bit for each of q, k, v and the mask.
+enum { kGrad, kOut, kStatistics, kNeeds, kDeterministic, kQ, kK, kV, kMask };
+constexpr Parameter kOwn[] = {required("grad", TK_TENSOR), required("out", TK_TENSOR),
+                              required("statistics", TK_TENSOR), required("needs", TK_INT),
                               required("deterministic", TK_BOOL)};
 constexpr auto kParameters = concatenated(kOwn, forward::kParameters);
+
+bool needs(const Arguments& arguments, int operand) {
+  return arguments.integer(kNeeds) >> (operand - kQ) & 1;
+}
 
 void require_form(const Tensor& tensor, const Shape& shape, DType dtype) {
   if (!(tensor.shape == shape)) {
@@ -268,18 +304,35 @@ void infer(const Arguments& arguments, TkOutput* outputs) {
                promote(dtype, DType::kFloat32));
   for (int i = 0; i < kGradients; ++i) {
     const Tensor& operand = arguments.tensor(kQ + i);
-    outputs[i] = arguments.integer(kNeedsQ + i) ? heads_output(operand, operand.shape[kColumn])
-                                                : absent_output(dtype);
+    outputs[i] = needs(arguments, kQ + i) ? heads_output(operand, operand.shape[kColumn])
+                                          : absent_output(dtype);
   }
+  forward::DropoutCall{arguments}.check();
+  const DType wide = promote(dtype, DType::kFloat32);
+  const Tensor* mask = arguments.optional_tensor(kMask);
+  if (needs(arguments, kMask) && (mask == nullptr || mask->dtype == DType::kBool)) {
+    reject("only an additive attn_mask has a gradient");
+  }
+  outputs[kGradients] =
+      needs(arguments, kMask) ? contiguous_output(mask->shape, wide) : absent_output(wide);
 }
 
-Support supports(const Arguments& arguments, const TkOutput*, const Device& device) {
-  if (arguments.real(kQ + forward::kDropout) != 0) return forward::kNoDropout;
-  return Attention{arguments}.support(device);
+Support supports(const Arguments& arguments, const TkOutput* outputs, const Device& device) {
+  if (needs(arguments, kMask)) {
+    const Attention call{arguments};
+    if (call.softcap != 0)
+      return {kNoBackend, "the kernels give a mask no gradient under a softcap"};
+    const Shape scores = with_columns(call.q.shape, call.k.shape[Attention::kRow]);
+    if (arguments.integer(kDeterministic) && !(arguments.tensor(kMask).shape == scores)) {
+      return {kNoBackend, "the gradient of a mask that broadcasts is summed in no fixed order"};
+    }
+  }
+  return forward::supports(arguments, outputs, device);
 }
 
 void run_kernels(Sequence& sequence, const Arguments& arguments, const Tensor* outputs) {
-  attention::Problem problem = problem_of(sequence, Attention{arguments});
+  attention::Problem problem =
+      problem_of(sequence, Attention{arguments}, forward::DropoutCall{arguments}.dropout());
   problem.out = readable(sequence, arguments.tensor(kOut));
   const Tensor array = as_array(sequence, arguments.tensor(kStatistics));
   copy_unless_same(sequence, array, arguments.tensor(kStatistics));
@@ -288,8 +341,12 @@ void run_kernels(Sequence& sequence, const Arguments& arguments, const Tensor* o
   Tensor written[kGradients];
   for (int i = 0; i < kGradients; ++i) written[i] = writable(sequence, outputs[i]);
   [[maybe_unused]] const attention::Gradients gradients{
-      readable(sequence, arguments.tensor(kGrad)), heads_of(written[0]), heads_of(written[1]),
-      heads_of(written[2]), arguments.integer(kDeterministic) != 0};
+      readable(sequence, arguments.tensor(kGrad)),
+      heads_of(written[0]),
+      heads_of(written[1]),
+      heads_of(written[2]),
+      {heads_of(outputs[kGradients]), DType::kFloat32, outputs[kGradients].stride_from_end(0)},
+      arguments.integer(kDeterministic) != 0};
   if constexpr (kWithCuda) {
     char* scratch = sequence.reserve(attention::backward_scratch_bytes(problem, gradients));
     sequence.launch([&](const Queue& queue) {
@@ -302,6 +359,7 @@ void run_kernels(Sequence& sequence, const Arguments& arguments, const Tensor* o
 const char* launch(const Call& call) {
   const Arguments& arguments = call.arguments;
   return Sequence::run(call, [&](Sequence& sequence) {
+    sequence.fill(call.outputs[kGradients], 0);
     if (arguments.tensor(kQ).shape.is_empty() || arguments.tensor(kK).shape.is_empty()) {
       for (int i = 0; i < kGradients; ++i) sequence.fill(call.outputs[i], 0);
       sequence.report("zeros");
@@ -320,7 +378,7 @@ constexpr Op kRows[] = {
      multi_head::infer, multi_head::supports, multi_head::launch},
     {signature("_attention_forward", forward::kParameters, 2), kHopper, forward::infer<true>,
      forward::supports, forward::launch<true>},
-    {signature("_attention_backward", backward::kParameters, backward::kGradients), kHopper,
+    {signature("_attention_backward", backward::kParameters, backward::kGradients + 1), kHopper,
      backward::infer, backward::supports, backward::launch},
 };
 

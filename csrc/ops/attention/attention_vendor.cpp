@@ -113,7 +113,9 @@ void Attention::run_in_chunks(Sequence& sequence, const Tensor& out) const {
   softmax.heads = static_cast<int>(q.shape[kHead]);
   softmax.mask = mask();
   softmax.visibility = visibility();
+  softmax.sinks = sink_logits();
   softmax.scale = scale();
+  softmax.softcap = softcap;
   softmax.gain = q.dtype == DType::kFloat16 ? kFloat16Gain : 1;
 
   Extents first{};

@@ -60,6 +60,12 @@ Matrix transposed(Matrix matrix) {
   return matrix;
 }
 
+Matrix moved(Matrix matrix, int64_t row, int64_t column) {
+  const int64_t elements = row * matrix.row_stride + column * matrix.column_stride;
+  if (matrix) matrix.data = static_cast<char*>(matrix.data) + elements * size_of(matrix.dtype);
+  return matrix;
+}
+
 Tensor plane_of(const Tensor& tensor, int index) {
   Tensor plane = tensor;
   plane.data += index * tensor.strides[0] * size_of(tensor.dtype);

@@ -24,6 +24,9 @@ Matrix bias_row(const Tensor* bias);
 
 Matrix transposed(Matrix matrix);
 
+// The part that starts there. An absent matrix stays absent.
+Matrix moved(Matrix matrix, int64_t row, int64_t column);
+
 // One index of the first dimension.
 Tensor plane_of(const Tensor& tensor, int index);
 

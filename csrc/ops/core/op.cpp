@@ -49,9 +49,10 @@ std::optional<DType> Arguments::optional_dtype(int index) const {
 
 TkActivation Arguments::activation(int index) const {
   const int64_t code = integer(index);
-  if (code < TK_ACTIVATION_NONE || code > TK_ACTIVATION_SILU) {
+  if (code < TK_ACTIVATION_NONE || code > TK_ACTIVATION_SQUARED_RELU) {
     reject(op_.parameters[index].name, " is ", code,
-           ", but needs 0 (none), 1 (gelu), 2 (gelu_tanh), 3 (relu) or 4 (silu)");
+           ", but needs 0 (none), 1 (gelu), 2 (gelu_tanh), 3 (relu), 4 (silu), ",
+           "5 (quick_gelu) or 6 (squared_relu)");
   }
   return static_cast<TkActivation>(code);
 }

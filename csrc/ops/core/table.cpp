@@ -54,6 +54,7 @@ const Entry* entry_of(const TkOp* handle) {
 }  // namespace
 
 void Registration::add(const Op& row) {
+  if (row.output_count > TK_MAX_OUTPUTS) reject(row.name, " has too many outputs");
   const auto is_later = [&](const Entry& other) {
     return std::strcmp(other.row->name, row.name) > 0;
   };

@@ -227,6 +227,20 @@ TkOutput channels_last_output(const Shape& shape, DType dtype) {
   return dense_output(shape, dtype, order);
 }
 
+Tensor Tensor::expanded(const Shape& target) const {
+  Tensor view = *this;
+  view.shape = target;
+  for (int back = 0; back < target.rank; ++back)
+    view.strides[target.rank - 1 - back] = stride_from_end(back);
+  return view;
+}
+
+void require_rank(const Tensor& tensor, int rank, const char* form) {
+  if (tensor.rank() != rank) {
+    reject(tensor.name, " has shape ", tensor.shape, ", but needs the shape ", form);
+  }
+}
+
 void require_same_device(const Tensor& tensor, const Tensor& model) {
   if (tensor.device.device_type != model.device.device_type ||
       tensor.device.device_id != model.device.device_id) {

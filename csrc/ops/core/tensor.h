@@ -38,6 +38,8 @@ struct Tensor {
   int64_t stride_from_end(int back) const {
     return shape.from_end(back) == 1 ? 0 : strides[rank() - 1 - back];
   }
+  // The view that is broadcast to `target`.
+  Tensor expanded(const Shape& target) const;
 };
 
 // Which dtypes a tensor may have. A mask is real or boolean, and classes are indices or uint8.
@@ -64,6 +66,8 @@ bool is_channels_last(const Tensor& tensor);
 // The shape has at least two dimensions, of which the second is innermost.
 TkOutput channels_last_output(const Shape& shape, DType dtype);
 
+// `form` names the dimensions.
+void require_rank(const Tensor& tensor, int rank, const char* form);
 void require_same_device(const Tensor& tensor, const Tensor& model);
 void require_same_dtype(const Tensor& tensor, const Tensor& model);
 void require_distinct_elements(const Tensor& tensor);

@@ -24,7 +24,7 @@ struct Mlp {
   const Tensor& x;
   const Tensor& first;  // the gate's weight, if there is an `up`
   const Tensor* first_bias;
-  const Tensor* up;
+  const Tensor *up, *up_bias;
   const Tensor& second;
   const Tensor* second_bias;
   const Tensor* residual;
@@ -36,7 +36,7 @@ struct Mlp {
     Tensor hidden = x;
     hidden.name = "the hidden layer";
     hidden.shape = layer_shape(x, first, first_bias);
-    if (up != nullptr && !(layer_shape(x, *up, nullptr) == hidden.shape)) {
+    if (up != nullptr && !(layer_shape(x, *up, up_bias) == hidden.shape)) {
       reject(up->name, " has shape ", up->shape, ", but needs ", first.shape, ", the shape of ",
              first.name);
     }
@@ -80,15 +80,17 @@ struct Mlp {
       gate.epilogue.preactivation =
           with_planes(output_rows(plane_of(*preactivation, 0)), *preactivation);
     }
+    gate.epilogue.bias = bias_row(first_bias);
     GemmProblem parts[] = {gate, gate};
+    parts[1].epilogue.bias = bias_row(up_bias);
     parts[1].b = *view_rows(*up);
     sequence.multiply({Fusion::kGate, parts, 2});
   }
 
   void gate_in_steps(Sequence& sequence, const Tensor& hidden) const {
     const Tensor factor = sequence.temporary(hidden.shape, x.dtype);
-    Product{x, first, true}.run(sequence, hidden, nullptr);
-    Product{x, *up, true}.run(sequence, factor, nullptr);
+    Product{x, first, true, first_bias}.run(sequence, hidden, nullptr);
+    Product{x, *up, true, up_bias}.run(sequence, factor, nullptr);
     sequence.launch([&](const Queue& queue) {
       run_elementwise(queue, Elementwise::kGate, activation, hidden, hidden, &factor);
     });
@@ -108,15 +110,19 @@ constexpr Parameter kGatedParameters[] = {required("x", TK_TENSOR),
                                           required("w_up", TK_TENSOR),
                                           required("w_down", TK_TENSOR),
                                           optional("residual", TK_OPTIONAL_TENSOR),
-                                          optional_integer("activation", TK_ACTIVATION_SILU)};
+                                          optional_integer("activation", TK_ACTIVATION_SILU),
+                                          optional("b_gate", TK_OPTIONAL_TENSOR).appended(),
+                                          optional("b_up", TK_OPTIONAL_TENSOR).appended(),
+                                          optional("b_down", TK_OPTIONAL_TENSOR).appended()};
 
 template <bool kGated>
 Mlp describe(const Arguments& in) {
   if (kGated) {
-    return {in.tensor(0), in.tensor(1),          nullptr,         &in.tensor(2), in.tensor(3),
-            nullptr,      in.optional_tensor(4), in.activation(5)};
+    return {in.tensor(0),          in.tensor(1),          in.optional_tensor(6),
+            &in.tensor(2),         in.optional_tensor(7), in.tensor(3),
+            in.optional_tensor(8), in.optional_tensor(4), in.activation(5)};
   }
-  return {in.tensor(0), in.tensor(1),          in.optional_tensor(2), nullptr,
+  return {in.tensor(0), in.tensor(1),          in.optional_tensor(2), nullptr,         nullptr,
           in.tensor(3), in.optional_tensor(4), in.optional_tensor(5), in.activation(6)};
 }
 

@@ -1,6 +1,7 @@
 // The row `linear_cross_entropy`; `_linear_cross_entropy_gradients`, which also returns the float32
 // gradients of the rows' summed losses; and `_scale_and_round`, which finishes those.
 #include <algorithm>
+#include <cfloat>
 
 #include "kernels/common/error.h"
 #include "kernels/loss/loss.h"
@@ -13,6 +14,8 @@ namespace {
 
 // A probability of 1e-5 would be subnormal in float16. The products undo the scale.
 constexpr float kFloat16GradientScale = 1 << 14;
+// A z-loss takes a row's gradient past 1.
+constexpr float kZLossHeadroom = 1 << 6;
 
 PerRow per_row(const Tensor* tensor) {
   if (tensor == nullptr) return {};
@@ -26,11 +29,6 @@ PerRow per_row(const Tensor* tensor) {
     values.strides[dim] = loops[dim].strides[0];
   }
   return values;
-}
-
-Matrix from_row(Matrix matrix, int64_t row) {
-  matrix.data = static_cast<char*>(matrix.data) + row * matrix.row_stride * size_of(matrix.dtype);
-  return matrix;
 }
 
 // Each is null unless it is wanted.
@@ -54,7 +52,10 @@ class Loss {
         ignore_index_(in.integer(first_option)),
         reduction_(in.integer(first_option + 1)),
         label_smoothing_(in.real(first_option + 2)),
-        dtype_(in.optional_dtype(first_option + 3).value_or(x_.dtype)) {}
+        dtype_(in.optional_dtype(first_option + 3).value_or(x_.dtype)),
+        logit_scale_(in.real(first_option + 4)),
+        softcap_(in.real(first_option + 5)),
+        z_loss_(in.real(first_option + 6)) {}
 
   TkOutput output() const {
     Shape rows = layer_shape(x_, weight_, bias_);
@@ -71,6 +72,14 @@ class Loss {
     if (!(label_smoothing_ >= 0 && label_smoothing_ <= 1)) {
       reject("label_smoothing is ", label_smoothing_, ", but needs to be from 0 to 1");
     }
+    if (!(logit_scale_ > 0 && logit_scale_ <= FLT_MAX)) {
+      reject("logit_scale is ", logit_scale_, ", but needs to be positive and finite");
+    }
+    for (const auto& [name, value] : {std::pair{"softcap", softcap_}, {"z_loss", z_loss_}}) {
+      if (!(value >= 0 && value <= FLT_MAX)) {
+        reject(name, " is ", value, ", but needs to be finite and not negative");
+      }
+    }
     if (dtype_ != x_.dtype && dtype_ != DType::kFloat32) {
       reject("out_dtype is ", dtype_, ", but needs float32 or ", x_.dtype, ", the dtype of x");
     }
@@ -80,8 +89,11 @@ class Loss {
   Support support(const Device& device) const {
     if (x_.dtype == DType::kFloat64) return {kNoBackend, "the loss has no float64 kernel"};
     if (rows() > kMaxGemmExtent) return kExtentRefusal;
-    const Support logits =
-        matrix_support(x_.dtype, Chunks(rows()).step, std::max(classes(), features()), device);
+    if (softcap_ != 0 && !(softcap_ >= 0x1p-30 && softcap_ <= 0x1p30)) {
+      return {kNoBackend, "the kernel needs a softcap from 2^-30 to 2^30"};
+    }
+    const Support logits = matrix_support(x_.dtype, Chunks(rows(), classes(), features()).step,
+                                          std::max(classes(), features()), device);
     if (logits.backend == kNoBackend) return logits;
     return matrix_support(x_.dtype, classes(), features(), device);
   }
@@ -122,11 +134,12 @@ class Loss {
 
   // The caller's own weights already hold a loss scale, if one is needed.
   float gradient_scale() const {
-    return x_.dtype == DType::kFloat16 && grad_losses_ == nullptr ? kFloat16GradientScale : 1;
+    if (x_.dtype != DType::kFloat16 || grad_losses_ != nullptr) return 1;
+    return kFloat16GradientScale / (z_loss_ > 0 ? kZLossHeadroom : 1);
   }
 
   void run_chunks(Sequence& sequence, RowLoss* losses, const Gradients& gradients) const {
-    const Chunks chunks(rows());
+    const Chunks chunks(rows(), classes(), gradients.weight != nullptr ? features() : 0);
     const bool skips = sequence.is_on_hopper_kernels();
     const Matrix x = sequence.input_rows(x_);
     const auto temporary = [&](int64_t columns) {
@@ -194,8 +207,9 @@ class Loss {
         launch_cross_entropy(
             queue, {chunk.logits.data, x_.dtype, chunk.logits.row_stride, chunk.slots, chunk.rows,
                     static_cast<int>(classes()), per_row(&target_), sequence.asserts(),
-                    static_cast<float>(label_smoothing_), writes_gradient, gradient_scale(),
-                    per_row(grad_losses_), losses});
+                    static_cast<float>(label_smoothing_), static_cast<float>(logit_scale_),
+                    static_cast<float>(softcap_), static_cast<float>(z_loss_), writes_gradient,
+                    gradient_scale(), per_row(grad_losses_), losses});
       }
     });
   }
@@ -204,8 +218,8 @@ class Loss {
     multiply(sequence, chunk, [&](int64_t rows) {
       GemmProblem problem =
           product_of(chunk.logits, transposed(*view_rows(weight_)),
-                     from_row(output_rows(out), chunk.first_slot), rows, features(), classes());
-      problem.epilogue.alpha = 1 / gradient_scale();
+                     moved(output_rows(out), chunk.first_slot, 0), rows, features(), classes());
+      problem.epilogue.alpha = logit_scale_ / gradient_scale();
       return problem;
     });
   }
@@ -215,7 +229,7 @@ class Loss {
     const bool accumulates = chunk.first_slot > 0;
     multiply(sequence, chunk, [&](int64_t rows) {
       GemmProblem problem = weight_gradient(chunk.logits, chunk.x, out, rows);
-      problem.epilogue.alpha = 1 / gradient_scale();
+      problem.epilogue.alpha = logit_scale_ / gradient_scale();
       if (accumulates) problem.epilogue.addend = problem.epilogue.out;
       if (bias != nullptr) {
         problem.row_sums = {bias->data, bias->dtype, bias->strides[0], problem.row_sums.of_b,
@@ -230,6 +244,7 @@ class Loss {
   int64_t ignore_index_, reduction_;
   double label_smoothing_;
   DType dtype_;
+  double logit_scale_, softcap_, z_loss_;
 };
 
 const char* run(const Call& call, const Loss& loss, const Gradients& gradients) {
@@ -247,7 +262,10 @@ constexpr Parameter kParameters[] = {required("x", TK_TENSOR),
                                      optional_integer("ignore_index", -100),
                                      optional_integer("reduction", 1),
                                      optional_real("label_smoothing", 0),
-                                     optional("out_dtype", TK_OPTIONAL_DTYPE)};
+                                     optional("out_dtype", TK_OPTIONAL_DTYPE),
+                                     optional_real("logit_scale", 1).appended(),
+                                     optional("softcap", TK_FLOAT).appended(),
+                                     optional("z_loss", TK_FLOAT).appended()};
 
 void infer(const Arguments& in, TkOutput* outputs) { outputs[0] = Loss(in, kFirstOption).output(); }
 
@@ -261,7 +279,7 @@ const char* launch(const Call& call) { return run(call, {call.arguments, kFirstO
 
 namespace gradients {
 
-enum { kFirstOption = 5, kNeedsX = 9, kNeedsWeight, kNeedsBias, kTransposed };
+enum { kFirstOption = 5, kNeedsX = 12, kNeedsWeight, kNeedsBias, kTransposed };
 constexpr Parameter kParameters[] = {required("x", TK_TENSOR),
                                      required("weight", TK_TENSOR),
                                      required("target", TK_TENSOR).holding(Holds::kClasses),
@@ -271,6 +289,9 @@ constexpr Parameter kParameters[] = {required("x", TK_TENSOR),
                                      required("reduction", TK_INT),
                                      required("label_smoothing", TK_FLOAT),
                                      required("out_dtype", TK_OPTIONAL_DTYPE),
+                                     required("logit_scale", TK_FLOAT),
+                                     required("softcap", TK_FLOAT),
+                                     required("z_loss", TK_FLOAT),
                                      required("needs_x", TK_BOOL),
                                      required("needs_weight", TK_BOOL),
                                      required("needs_bias", TK_BOOL),

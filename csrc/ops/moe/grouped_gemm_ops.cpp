@@ -13,12 +13,6 @@ constexpr Parameter kParameters[] = {required("a", TK_TENSOR), required("b", TK_
                                      optional("bias", TK_OPTIONAL_TENSOR),
                                      optional("activation", TK_INT)};
 
-void require_rank(const Tensor& tensor, int rank, const char* form) {
-  if (tensor.rank() != rank) {
-    reject(tensor.name, " has shape ", tensor.shape, ", but needs the shape ", form);
-  }
-}
-
 void infer(const Arguments& arguments, TkOutput* outputs) {
   const Tensor &a = arguments.tensor(kA), &b = arguments.tensor(kB);
   const Tensor& offsets = arguments.tensor(kOffsets);

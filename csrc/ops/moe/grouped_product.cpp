@@ -6,9 +6,7 @@
 #include "ops/core/matrices.h"
 
 namespace tk {
-namespace {
 
-// A `(groups, rows, columns)` tensor.
 Matrix per_group(const Tensor& tensor) {
   return {tensor.data,
           tensor.dtype,
@@ -17,7 +15,11 @@ Matrix per_group(const Tensor& tensor) {
           {tensor.stride_from_end(2)}};
 }
 
-}  // namespace
+Matrix bias_per_group(const Tensor* bias) {
+  Matrix rows = bias_row(bias);
+  std::swap(rows.row_stride, rows.batch_strides[0]);
+  return rows;
+}
 
 void GroupedProduct::run(Sequence& sequence, const Tensor& out, const Tensor* preactivation) const {
   GemmProblem problem = product_of(*view_rows(a), transposed(per_group(b)), output_rows(out),
@@ -25,10 +27,7 @@ void GroupedProduct::run(Sequence& sequence, const Tensor& out, const Tensor* pr
   Epilogue& epilogue = problem.epilogue;
   epilogue.activation = activation;
   if (preactivation) epilogue.preactivation = output_rows(*preactivation);
-  if (bias) {
-    epilogue.bias = *view_rows(*bias);
-    std::swap(epilogue.bias.row_stride, epilogue.bias.batch_strides[0]);
-  }
+  epilogue.bias = bias_per_group(bias);
   sequence.multiply(grouped(Fusion::kGroupedRows, problem, offsets));
 }
 

@@ -5,6 +5,12 @@
 
 namespace tk {
 
+// A `(groups, rows, columns)` tensor.
+Matrix per_group(const Tensor& tensor);
+
+// Absent for null.
+Matrix bias_per_group(const Tensor* bias);
+
 // activation(a[rows] @ b[group] + bias[group])
 struct GroupedProduct {
   const Tensor &a, &b, &offsets;

@@ -1,10 +1,10 @@
-// The rows `layer_norm`, `rms_norm`, their `add_` forms, and `_norm_backward`, which serves all.
+// The rows `layer_norm`, `rms_norm`, `modulated_norm`, their `add_` forms, and `_norm_backward`.
 #include <algorithm>
 
 #include "kernels/common/error.h"
 #include "kernels/norm/norm.h"
 #include "ops/core/dimensions.h"
-#include "ops/core/op.h"
+#include "ops/core/staged.h"
 
 namespace tk {
 namespace {
@@ -158,6 +158,93 @@ constexpr Op row(const char* name, const Parameter (&parameters)[kCount]) {
 
 }  // namespace forward
 
+namespace modulated {
+
+constexpr Parameter kModulation[] = {optional("scale", TK_OPTIONAL_TENSOR),
+                                     optional("shift", TK_OPTIONAL_TENSOR),
+                                     optional_real("eps", 1e-6), optional_real("scale_offset", 1),
+                                     optional_integer("centered", 1, TK_BOOL)};
+constexpr Parameter kInput[] = {forward::kX};
+constexpr Parameter kTerms[] = {forward::kX, forward::kResidual,
+                                required("gate", TK_OPTIONAL_TENSOR)};
+constexpr auto kParameters = concatenated(kInput, kModulation);
+constexpr auto kAddParameters = concatenated(kTerms, kModulation);
+
+template <bool kAdds>
+struct Row {
+  enum { kX, kResidual, kGate, kScale = 1 + 2 * kAdds, kShift, kEps, kOffset, kCentered };
+
+  static void infer(const Arguments& arguments, TkOutput* outputs) {
+    const Tensor& x = arguments.tensor(kX);
+    if (x.rank() == 0) reject("x is a scalar, but needs at least 1 dimension");
+    for (int index = kX + 1; index <= kShift; ++index) {
+      if (const Tensor* tensor = arguments.optional_tensor(index))
+        require_broadcast(*tensor, x.shape);
+    }
+    const DType dtype = kAdds ? promote(x.dtype, arguments.tensor(kResidual).dtype) : x.dtype;
+    outputs[0] = contiguous_output(x.shape, dtype);
+    if (kAdds) outputs[1] = outputs[0];
+  }
+
+  static Support supports(const Arguments& in, const TkOutput* outputs, const Device& device) {
+    const DType dtype = from_dlpack(outputs[0].dtype, "out");
+    for (int index = kScale - kAdds; index <= kShift; ++index) {
+      if (const Tensor* parameter = in.optional_tensor(index);
+          parameter && parameter->dtype != dtype) {
+        return {kNoBackend, "the kernel takes a gate, a scale and a shift of the result's dtype"};
+      }
+    }
+    const norm::Norm rows = Split(in.tensor(kX), 1).describe(false, 0, 0);
+    const int64_t bytes = rows.width * size_of(dtype);
+    if (bytes % kVectorBytes != 0 || bytes > norm::kMaxOnePassBytes || rows.rows > INT32_MAX) {
+      return {kNoBackend,
+              "the kernel takes under 2^31 rows, each a multiple of 16 bytes up to 32 KB"};
+    }
+    return best_of(kPortable, dtype, device);
+  }
+
+  static const char* launch(const Call& call) {
+    const Arguments& in = call.arguments;
+    const Split split(in.tensor(kX), 1);
+    Tensor expanded[kShift + 1];
+    const auto input = [&](int index, bool is_taken = true) -> const Tensor* {
+      const Tensor* given = is_taken ? in.optional_tensor(index) : nullptr;
+      return given ? &(expanded[index] = given->expanded(in.tensor(kX).shape)) : nullptr;
+    };
+    const auto describe = [&](const Operands<7>& operands) -> std::optional<norm::Forward> {
+      const auto [out, sum, x, residual, gate, scale, shift] = operands;
+      const norm::Forward problem{
+          split.describe(in.integer(kCentered) != 0, in.real(kEps), in.real(kOffset)),
+          split.matrix(x),
+          split.matrix(residual),
+          split.matrix(scale),
+          split.matrix(shift),
+          split.matrix(out),
+          split.matrix(sum),
+          /*modulates=*/true,
+          split.matrix(gate)};
+      return norm::can_modulate(problem) ? std::optional(problem) : std::nullopt;
+    };
+    const Operands<7> operands{&call.outputs[0],    kAdds ? &call.outputs[1] : nullptr,
+                               input(kX),           input(kResidual, kAdds),
+                               input(kGate, kAdds), input(kScale),
+                               input(kShift)};
+    return run_staged<2>(call, operands, describe,
+                         [](const Queue& queue, const norm::Forward& problem) {
+                           const norm::Plan plan = norm::plan(problem, queue.device);
+                           if constexpr (kWithCuda) norm::run(queue, problem, plan);
+                           return norm::describe("modulated", plan);
+                         });
+  }
+
+  template <class Parameters>
+  static constexpr Op row(const char* name, const Parameters& parameters) {
+    return {signature(name, parameters, 1 + kAdds), kPortable, infer, supports, launch};
+  }
+};
+
+}  // namespace modulated
+
 // `x` is what was normalised: in the `add_` forms, the sum. The outputs are its gradient plus
 // `grad_sum`, the same rounded to `copy_dtype`, and the gradients of the weight and the bias.
 // The last four arguments say which of them are wanted.
@@ -249,6 +336,8 @@ constexpr Op kRows[] = {
     forward::row<false, false>("rms_norm", forward::kRmsNorm),
     forward::row<true, true>("add_layer_norm", forward::kAddLayerNorm),
     forward::row<false, true>("add_rms_norm", forward::kAddRmsNorm),
+    modulated::Row<false>::row("modulated_norm", modulated::kParameters),
+    modulated::Row<true>::row("add_modulated_norm", modulated::kAddParameters),
     {signature("_norm_backward", backward::kParameters, 4), kPortable, backward::infer,
      backward::supports, backward::launch},
 };

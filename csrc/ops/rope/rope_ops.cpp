@@ -1,15 +1,15 @@
-// The rows `rope` and `_rope_backward`.
+// The rows `rope`, `_rope_backward` and `rms_norm_rope`.
 #include <algorithm>
 
 #include "kernels/common/error.h"
 #include "kernels/rope/rope.h"
 #include "ops/core/dimensions.h"
-#include "ops/core/op.h"
+#include "ops/core/staged.h"
 
 namespace tk {
 namespace {
 
-enum { kQ, kK, kCos, kSin, kInterleaved };
+enum { kQ, kK, kCos, kSin, kInterleaved, kQWeight, kKWeight, kEps, kWeightOffset };
 
 constexpr Parameter kForward[] = {required("q", TK_TENSOR), required("k", TK_TENSOR),
                                   required("cos", TK_TENSOR), required("sin", TK_TENSOR),
@@ -68,11 +68,12 @@ void infer(const Arguments& arguments, TkOutput* outputs) {
   outputs[1] = k != nullptr ? elementwise_output({k}) : absent_output(q.dtype);
 }
 
-RopeProblem::Rows rows_of(const Tensor& out, const Tensor* x, const Arguments& arguments) {
+RopeProblem::Rows rows_of(const Tensor& out, const Tensor* x, const Tensor& given_cos,
+                          const Tensor& given_sin) {
   RopeProblem::Rows rows{};
   if (out.shape.is_empty()) return rows;
-  const Tensor cos = with_implied_heads(arguments.tensor(kCos), *x);
-  const Tensor sin = with_implied_heads(arguments.tensor(kSin), *x);
+  const Tensor cos = with_implied_heads(given_cos, *x);
+  const Tensor sin = with_implied_heads(given_sin, *x);
   const auto strides = [&](int back) -> RopeProblem::Strides {
     return {out.stride_from_end(back), x->stride_from_end(back), cos.stride_from_end(back),
             sin.stride_from_end(back)};
@@ -99,25 +100,104 @@ RopeProblem::Rows rows_of(const Tensor& out, const Tensor* x, const Arguments& a
   return rows;
 }
 
-template <bool kTransposed>
-const char* launch(const Call& call) {
-  const Arguments& arguments = call.arguments;
-  const Tensor &q = arguments.tensor(kQ), &cos = arguments.tensor(kCos);
-  const RopeProblem problem{q.dtype,
-                            cos.dtype,
-                            static_cast<int>(q.shape.from_end(0)),
-                            static_cast<int>(cos.shape.from_end(0)),
-                            arguments.integer(kInterleaved) != 0,
-                            kTransposed,
-                            {rows_of(call.outputs[0], &q, arguments),
-                             rows_of(call.outputs[1], arguments.optional_tensor(kK), arguments)}};
-  if constexpr (kWithCuda) return launch_rope(call.queue, problem);
+Operands<8> operands_of(const Call& call) {
+  const Arguments& in = call.arguments;
+  return {&call.outputs[0],
+          &call.outputs[1],
+          &in.tensor(kQ),
+          in.optional_tensor(kK),
+          &in.tensor(kCos),
+          &in.tensor(kSin),
+          in.optional_tensor(kQWeight),
+          in.optional_tensor(kKWeight)};
+}
+
+RopeProblem describe(const Arguments& arguments, const Operands<8>& operands, bool transposed) {
+  const auto [new_q, new_k, q, k, cos, sin, q_weight, k_weight] = operands;
+  return {q->dtype,
+          cos->dtype,
+          static_cast<int>(q->shape.from_end(0)),
+          static_cast<int>(cos->shape.from_end(0)),
+          arguments.integer(kInterleaved) != 0,
+          transposed,
+          {rows_of(*new_q, q, *cos, *sin), rows_of(*new_k, k, *cos, *sin)},
+          {}};
+}
+
+const char* run([[maybe_unused]] const Queue& queue, [[maybe_unused]] const RopeProblem& problem) {
+  if constexpr (kWithCuda) return launch_rope(queue, problem);
   return nullptr;
 }
+
+template <bool kTransposed>
+const char* launch(const Call& call) {
+  return run(call.queue, describe(call.arguments, operands_of(call), kTransposed));
+}
+
+namespace with_norm {
+
+constexpr Parameter kNorm[] = {optional("q_weight", TK_OPTIONAL_TENSOR),
+                               optional("k_weight", TK_OPTIONAL_TENSOR), optional_real("eps", 1e-6),
+                               optional("weight_offset", TK_FLOAT)};
+constexpr auto kParameters = concatenated(kForward, kNorm);
+
+void infer(const Arguments& arguments, TkOutput* outputs) {
+  tk::infer(arguments, outputs);
+  const Shape wanted{1, {arguments.tensor(kQ).shape.from_end(0)}};
+  for (const Tensor* weight :
+       {arguments.optional_tensor(kQWeight), arguments.optional_tensor(kKWeight)}) {
+    if (weight != nullptr && !(weight->shape == wanted)) {
+      reject(weight->name, " has shape ", weight->shape, ", but needs ", wanted, ", the head size");
+    }
+  }
+}
+
+Support supports(const Arguments& in, const TkOutput*, const Device& device) {
+  const Tensor &q = in.tensor(kQ), &cos = in.tensor(kCos);
+  const Tensor *first = in.optional_tensor(kQWeight), *second = in.optional_tensor(kKWeight);
+  for (const Tensor* factor : {&cos, first, second}) {
+    if (factor != nullptr && factor->dtype != q.dtype && factor->dtype != DType::kFloat32) {
+      return {kNoBackend, "the kernel takes tables and weights of q's dtype, or float32"};
+    }
+  }
+  if (first && second && first->dtype != second->dtype)
+    return {kNoBackend, "the weights differ in dtype"};
+  // A row's threads take 32 bytes each, and add up by shuffles.
+  const int64_t bytes = q.shape.from_end(0) * size_of(q.dtype);
+  if (bytes < 32 || bytes > 1024 || (bytes & (bytes - 1)) != 0 ||
+      cos.shape.from_end(0) * size_of(q.dtype) % 32 != 0) {
+    return {kNoBackend,
+            "the kernel takes heads of 32, 64 and so on to 1024 bytes, and turns multiples of 32"};
+  }
+  return best_of(kPortable, q.dtype, device);
+}
+
+const char* launch(const Call& call) {
+  const Arguments& in = call.arguments;
+  const auto with_norm = [&](const Operands<8>& operands) -> std::optional<RopeProblem> {
+    RopeProblem problem = describe(in, operands, /*transposed=*/false);
+    problem.norm = {problem.dtype, static_cast<float>(in.real(kEps)),
+                    static_cast<float>(in.real(kWeightOffset))};
+    for (const int i : {0, 1}) {
+      const Tensor* weight = operands[6 + i];
+      if (weight == nullptr) continue;
+      if (weight->strides[0] != 1 || !is_vector_aligned(weight->data)) return {};
+      problem.norm->weight_dtype = weight->dtype;
+      problem.tensors[i].weight = weight->data;
+    }
+    if (!problem.allows_width(kVectorBytes / size_of(problem.dtype))) return {};
+    return problem;
+  };
+  return run_staged<2>(call, operands_of(call), with_norm, run);
+}
+
+}  // namespace with_norm
 
 constexpr Op kRows[] = {
     {signature("rope", kForward, 2), kPortable, infer, always, launch<false>},
     {signature("_rope_backward", kBackward, 2), kPortable, infer, always, launch<true>},
+    {signature("rms_norm_rope", with_norm::kParameters, 2), kPortable, with_norm::infer,
+     with_norm::supports, with_norm::launch},
 };
 
 const Registration kRegistration(kRows);

@@ -31,8 +31,11 @@ def attend_fused(call: Call) -> Tensor:
     """Runs `call` under PyTorch's autograd, with what SDPA cannot express turned into a mask."""
     if any(tensor.numel() == 0 for tensor in call[:3]) or _trains_only_the_bias(call):
         return attend(call)
-    if call.offsets is not None and can_read(call.offsets):
+    has_seed = call.dropout_p != 0 and call.seed is not None
+    if call.offsets is not None and can_read(call.offsets) and not has_seed:
         return _attend_apart(call, call.offsets)
+    if call.softcap or call.sinks is not None or has_seed:  # SDPA has none of these.
+        return attend(call)
 
     (q, k, v), bias = with_clean_padding(call)[:3], call.bias
     scale = float(default_scale(q)) if call.scale is None else call.scale

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_kernels._torch_compat import without_autocast
+from torch_kernels.ops.attention._dropout import is_kept
 
 UNLIMITED = -1
 
@@ -34,6 +35,13 @@ class Call(NamedTuple):
     lower_right: bool = False
     offsets: Tensor | None = None
     key_offsets: Tensor | None = None
+    softcap: float = 0.0
+    sinks: Tensor | None = None
+    seed: Tensor | None = None
+
+    @property
+    def lacks_seed(self) -> bool:
+        return self.dropout_p != 0 and self.seed is None
 
     @property
     def has_window(self) -> bool:
@@ -105,6 +113,14 @@ def check_attention(op_name: str, call: Call) -> None:
         reject(problem)
     if not 0 <= call.dropout_p <= 1:
         reject(f"dropout_p is {call.dropout_p}, but needs to be from 0 to 1")
+    if (seed := call.seed) is not None and (seed.dtype != torch.int64 or seed.dim() != 0):
+        reject(f"seed is {seed.dtype} of shape {list(seed.shape)}, but needs to be an int64 scalar")
+    if not 0 <= call.softcap < math.inf:
+        reject(f"softcap is {call.softcap}, but needs to be positive and finite, or 0 for none")
+    if call.sinks is not None and call.sinks.dtype not in (torch.float32, q.dtype):
+        reject(f"sinks has dtype {call.sinks.dtype}, but needs float32 or q's {q.dtype}")
+    if call.sinks is not None and call.sinks.shape != (heads,):
+        reject_shape("sinks", call.sinks, f"[{heads}], q's heads")
     for name, reach in (("window_left", call.window_left), ("window_right", call.window_right)):
         if reach < UNLIMITED:
             reject(f"{name} is {reach}, but needs to be at least 0, or -1 for no limit")
@@ -221,15 +237,18 @@ def attend(call: Call) -> Tensor:
     call = with_clean_padding(call)
     q, v = call.q, repeat_heads(call.v, call.q.shape[1])
     with without_autocast():
-        scores, has_keys = _products(call) * _scale(call), None
+        scores, has_keys = _scores(call), None
         if call.may_lack_keys:
             bias, has_keys = _whole_bias(call, scores.dtype)
             scores = scores + bias
         else:
             scores = _hide(scores, call)
-        weights = scores.softmax(-1)
-        if call.dropout_p > 0:
-            weights = F.dropout(weights, call.dropout_p)
+        if call.sinks is None:
+            weights = scores.softmax(-1)
+        else:
+            sinks = call.sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:3], 1)
+            weights = torch.cat([sinks, scores], -1).softmax(-1)[..., 1:]
+        weights = dropped(weights, call)
         out = weights @ v.to(weights.dtype)
         out = out if has_keys is None else torch.where(has_keys, out, 0.0)
         return laid_out(out.to(q.dtype), q)
@@ -246,25 +265,68 @@ def row_statistics(call: Call) -> Tensor:
         has_keys = largest != -math.inf
         reference = torch.where(has_keys, largest, 0.0)
         total = ((scores - reference) * c).exp2().sum(-1, keepdim=True)
+        if call.sinks is not None:
+            total = total + _sink_exponents(call, reference).exp2()
         log_sum = torch.where(has_keys, total, math.inf).log2()
         return torch.cat([reference, log_sum], -1).contiguous()
 
 
 def gradients(grad: Tensor, out: Tensor, statistics: Tensor, call: Call) -> list[Tensor]:
-    """Those of q, k and v, from what the forward pass saved."""
+    """Those of q, k, v and the scores, from what the forward pass saved."""
     heads, key_heads = call.q.shape[1], call.k.shape[1]
     with without_autocast():
         scores, c = _kernel_scores(call)
         q, k, v = (repeat_heads(x, heads).to(scores.dtype) for x in with_clean_padding(call)[:3])
         grad, out = grad.to(scores.dtype), out.to(scores.dtype)
         weights = ((scores - statistics[..., :1]) * c - statistics[..., 1:]).exp2()
-        grad_scores = weights * (grad @ v.mT - (grad * out).sum(-1, keepdim=True)) * _scale(call)
-        grad_q, grad_k, grad_v = grad_scores @ k, grad_scores.mT @ q, weights.mT @ grad
+        deltas = (grad * out).sum(-1, keepdim=True)
+        grad_scores = weights * (dropped(grad @ v.mT, call) - deltas)
+        slopes = 1 - (_scores(call) / call.softcap).square() if call.softcap else 1
+        grad_products = grad_scores * slopes * _scale(call)
+        grad_q, grad_k = grad_products @ k, grad_products.mT @ q
+        grad_v = dropped(weights, call).mT @ grad
         if key_heads != heads:
             groups = key_heads, heads // key_heads
             grad_k, grad_v = (x.unflatten(1, groups).sum(2) for x in (grad_k, grad_v))
     pairs = zip((grad_q, grad_k, grad_v), call[:3], strict=True)
-    return [laid_out(gradient.to(x.dtype), x) for gradient, x in pairs]
+    return [*(laid_out(gradient.to(x.dtype), x) for gradient, x in pairs), grad_scores]
+
+
+def sink_gradient(grad: Tensor, out: Tensor, statistics: Tensor, call: Call) -> Tensor:
+    """For a call that the kernels serve."""
+    reference, log_sum = statistics.split(1, -1)
+    # Beside a mask of -1e9, one rounding of the exponent would overflow.
+    exponents = (_sink_exponents(call, reference) - log_sum).clamp(max=0)
+    weights = exponents.exp2().where(log_sum != math.inf, 0.0)
+    deltas = (grad.to(weights.dtype) * out).sum(-1, keepdim=True)
+    return -torch.sum(weights * deltas, (0, 2, 3))
+
+
+def _sink_exponents(call: Call, reference: Tensor) -> Tensor:
+    assert call.sinks is not None
+    sinks = call.sinks.to(reference.dtype)[:, None, None]
+    return sinks * _LOG2_E - reference * _exponent_scale(call)
+
+
+def dropped(weights: Tensor, call: Call) -> Tensor:
+    if call.dropout_p == 0:
+        return weights
+    if call.seed is None:
+        return F.dropout(weights, call.dropout_p)
+    batch, head, query, key = (
+        torch.arange(size, device=weights.device).view(-1, *[1] * (3 - dim))
+        for dim, size in enumerate(weights.shape)
+    )
+    if call.offsets is not None:
+        # Positions count from their sequence's start, and its first key stands for the batch.
+        of_keys = call.offsets if call.key_offsets is None else call.key_offsets
+        numbers = (_sequence_numbers(call.offsets, len(query)) - 1).clamp(min=0)
+        first, batch = (
+            x.long().clamp(min=0).cummax(0).values[numbers] for x in (call.offsets, of_keys)
+        )
+        query, key = query - first, key - batch
+    gain = 0 if call.dropout_p == 1 else 1 / (1 - call.dropout_p)
+    return weights * is_kept(call.seed, call.dropout_p, batch, head, query, key) * gain
 
 
 def _scale(call: Call) -> float:
@@ -274,6 +336,11 @@ def _scale(call: Call) -> float:
 def _products(call: Call) -> Tensor:
     wide = torch.promote_types(call.q.dtype, torch.float32)
     return call.q.to(wide) @ repeat_heads(call.k, call.q.shape[1]).to(wide).mT
+
+
+def _scores(call: Call) -> Tensor:
+    scores = _products(call) * _scale(call)
+    return (scores / call.softcap).tanh() * call.softcap if call.softcap else scores
 
 
 def _hide(scores: Tensor, call: Call) -> Tensor:
@@ -298,7 +365,13 @@ def _whole_bias(call: Call, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 def _kernel_scores(call: Call) -> tuple[Tensor, float]:
     """Scores in the units of the statistics, and the factor that makes them powers of two."""
-    scale = _scale(call)
-    if call.bias is None and scale > 0:
-        return _hide(_products(call), call), scale * _LOG2_E
-    return _hide(_products(call) * scale, call), _LOG2_E
+    scores = _products(call) if _scales_late(call) else _scores(call)
+    return _hide(scores, call), _exponent_scale(call)
+
+
+def _scales_late(call: Call) -> bool:
+    return call.bias is None and not call.softcap and _scale(call) > 0
+
+
+def _exponent_scale(call: Call) -> float:
+    return _LOG2_E * (_scale(call) if _scales_late(call) else 1)

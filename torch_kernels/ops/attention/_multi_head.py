@@ -117,6 +117,6 @@ def _multi_head_attention_rule(
         ("batch",),
     ]
     has_whole_heads = math.gcd(heads, key_heads) % q.device_mesh.size() == 0
-    is_packed = any(offsets is not None for offsets in rest[_OFFSETS:])
+    is_packed = any(offsets is not None for offsets in rest[_OFFSETS : _OFFSETS + 2])
     ways = [] if is_packed else ["batch"]
     return Rule(inputs, [batch], ways, unfused=by_head if has_whole_heads else None)

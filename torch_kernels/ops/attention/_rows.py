@@ -23,6 +23,7 @@ from torch_kernels.ops._core._registration import ROWS, Cast, register
 from torch_kernels.ops._core._row import NativeRow
 from torch_kernels.ops._core._sharding import broadcast_labels, has_dtensor, sharding_rule
 from torch_kernels.ops._core._sharding_plan import Rule
+from torch_kernels.ops.attention._dropout import new_seed
 from torch_kernels.ops.attention._fallback import attend_fused
 from torch_kernels.ops.attention._meaning import (
     Call,
@@ -31,17 +32,21 @@ from torch_kernels.ops.attention._meaning import (
     empty_heads,
     gradients,
     row_statistics,
+    sink_gradient,
 )
 
-_TENSORS = "q", "k", "v", "attn_mask", "key_lengths", "offsets", "key_offsets"
+_TENSORS = "q", "k", "v", "attn_mask", "key_lengths", "offsets", "key_offsets", "sinks", "seed"
+_MASK, _SINKS = map(Call._fields.index, ("attn_mask", "sinks"))
+# The results of `_attention_backward` are the gradients of this many arguments.
+_GRADIENTS = _MASK + 1
 
 
 def why_unserved(call: Call) -> str | None:
     """Why the kernels cannot train `call`, which may be traced."""
-    if call.dropout_p != 0:
-        return "the kernels have no dropout"
-    if call.attn_mask is not None and call.attn_mask.requires_grad:
-        return "attn_mask needs a gradient"
+    if call.softcap and call.attn_mask is not None and call.attn_mask.requires_grad:
+        return "the kernels give a mask no gradient under a softcap"
+    if call.lacks_seed:
+        call = call._replace(seed=_support.Operand(torch.int64, ()))  # type: ignore[arg-type]
     if reason := _support.why_no_gpu(call.q.device):
         return reason
     try:
@@ -64,17 +69,17 @@ def _fallback(*args: Any) -> Tensor:
 def _divert(keyset: DispatchKeySet, *args: Any) -> Tensor | None:
     """Gives SDPA and its derivative the calls that we could only train by running it twice.
 
-    Dropout always goes there: a compiler would take an opaque node for a pure one.
+    Dropout goes there too, or else gets a seed: a compiler takes our ops for pure ones.
     """
     call = Call(*args)
-    if call.dropout_p == 0:
+    if not call.lacks_seed:
         if not is_differentiating(*args):
             return None
         if has_tracing_keys(keyset) and is_real(call.q):  # A dispatch mode sees our ops whole.
             return None
     reason = why_unserved(call)
     if reason is None:
-        return None
+        return row.op(*call._replace(seed=new_seed(call.q.device))) if call.lacks_seed else None
     check_attention("attention", call)
     if _log.ENABLED:
         _log.log_call(row.op, args, f"PyTorch ({reason})")
@@ -84,7 +89,7 @@ def _divert(keyset: DispatchKeySet, *args: Any) -> Tensor | None:
 def _functionalize(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
     """Keeps dropout visible in graphs traced under `inference_mode`, which skips `_divert`."""
     call = Call(*args, **kwargs)
-    if call.dropout_p == 0 or has_dtensor(call):
+    if not call.lacks_seed or has_dtensor(call):
         return mode.__torch_dispatch__(op, types, args, kwargs)
     with mode:
         return attend_fused(call)
@@ -109,14 +114,32 @@ def _backward(ctx: Any, needs: Sequence[bool], grad: Tensor) -> Gradients:
     results = saved[len(_TENSORS) :]
     needs_history = torch.is_grad_enabled()
     if results and not needs_history:
-        flags = *needs[:3], torch.are_deterministic_algorithms_enabled()
-        found = _backward_row.op(grad, *results, *flags, *call)
-        return tuple(x if need else None for x, need in zip(found, needs, strict=False))
+        return _kernel_gradients(grad, results[0], results[1], needs, call)
 
-    def recompute(*tensors: Any) -> Tensor:
-        return (attend if needs_history else attend_fused)(Call(*tensors, *call[4:]))
+    def recompute(*args: Any) -> Tensor:
+        return (attend if needs_history else attend_fused)(Call(*args))
 
-    return differentiate_reference(recompute, call[:4], needs[:4], grad)
+    return differentiate_reference(recompute, call, needs, grad)
+
+
+def _kernel_gradients(
+    grad: Tensor, out: Tensor, statistics: Tensor, needs: Sequence[bool], call: Call
+) -> Gradients:
+    found: list[Tensor | None] = [None] * len(call)
+    if needs[_SINKS]:
+        found[_SINKS] = sink_gradient(grad, out, statistics, call)
+    is_ordered = torch.are_deterministic_algorithms_enabled()
+    if needs[_MASK] and is_ordered and call.attn_mask is not None:
+        # Each score then has its own gradient, and autograd adds them up.
+        call = call._replace(attn_mask=call.attn_mask.expand(*call.q.shape[:3], call.k.shape[2]))
+    if bits := sum(need << index for index, need in enumerate(needs[:_GRADIENTS])):
+        results = _backward_row.op(grad, out, statistics, bits, is_ordered, *call)
+        found[:_GRADIENTS] = (x if need else None for x, need in zip(results, needs, strict=False))
+    return tuple(found)
+
+
+def _are_needed(bits: int) -> list[bool]:
+    return [bool(bits >> index & 1) for index in range(_GRADIENTS)]
 
 
 def _forward_reference(*args: Any) -> tuple[Tensor, Tensor]:
@@ -124,12 +147,14 @@ def _forward_reference(*args: Any) -> tuple[Tensor, Tensor]:
 
 
 def _backward_reference(
-    grad: Tensor, out: Tensor, statistics: Tensor, *args: Any
+    grad: Tensor, out: Tensor, statistics: Tensor, needs: int, is_ordered: bool, *args: Any
 ) -> tuple[Tensor, ...]:
-    needs_q, needs_k, needs_v, _, *saved = args
-    found = gradients(grad, out, statistics, Call(*saved))
-    needs = needs_q, needs_k, needs_v
-    return tuple(x if need else x.new_empty(0) for x, need in zip(found, needs, strict=True))
+    call = Call(*args)
+    found = gradients(grad, out, statistics, call)
+    if call.attn_mask is not None:
+        found[_MASK] = found[_MASK].sum_to_size(call.attn_mask.shape).contiguous()
+    pairs = zip(found, _are_needed(needs), strict=True)
+    return tuple(x if need else x.new_empty(0) for x, need in pairs)
 
 
 def _fake(*args: Any) -> Tensor:
@@ -143,9 +168,13 @@ def _fake_forward(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     return _fake(q, *rest), q.new_empty((*q.shape[:3], 2), dtype=wide)
 
 
-def _fake_backward(*args: Any) -> tuple[Tensor, ...]:
-    pairs = zip(args[7:10], args[3:6], strict=True)
-    return tuple(empty_heads(x, x.shape[3]) if need else x.new_empty(0) for x, need in pairs)
+def _fake_backward(
+    grad: Tensor, out: Tensor, statistics: Tensor, needs: int, is_ordered: bool, *args: Any
+) -> tuple[Tensor, ...]:
+    *of_operands, of_mask = _are_needed(needs)
+    pairs = zip(args, of_operands, strict=False)
+    found = (empty_heads(x, x.shape[3]) if need else x.new_empty(0) for x, need in pairs)
+    return *found, statistics.new_empty(args[_MASK].shape if of_mask else 0)
 
 
 def _autocast(cast: Cast, *args: Any) -> tuple[Any, ...]:
@@ -163,7 +192,11 @@ def mapped_into_batch(op: Any) -> Callable[..., tuple[Any, Any]]:
     def rule(info: Any, dims: Sequence[int | None], *args: Any) -> tuple[Any, Any]:
         given = dict(zip(names, args, strict=False))
         # The reference follows vmap's `randomness`. Packed sequences have no batch to join.
-        if given.get("dropout_p") or given.get("offsets") is not None:
+        # Nor have sinks, or the sums of a mask's gradient.
+        is_whole = given.get("offsets") is not None or given.get("sinks") is not None
+        has_mask = given.get("attn_mask") is not None
+        trains_mask = has_mask and _are_needed(given.get("needs", 0))[_MASK]
+        if given.get("dropout_p") or is_whole or trains_mask:
             return map_reference(ROWS[op], info, dims, *args)
         batches = batch_first(args[0], dims[0], info.batch_size).shape[:2]
 
@@ -224,23 +257,24 @@ def _attention_rule(*args: Any) -> Rule:
     has_positions = call.is_causal or call.has_window
     rows = ["batch", *["queries"] * (not has_positions)] if call.offsets is None else []
     return Rule(
-        [queries, keys, keys, mask, (), (), (), (), ("batch",)],
+        [queries, keys, keys, mask, *[()] * 4, ("batch",), *[()] * 6, ("heads",)],
         [queries, queries],
-        ways=[("heads", "key_heads"), *rows],
+        # A shard would count the positions of its draws from 0 too.
+        ways=[("heads", "key_heads"), *rows] if call.seed is None else [],
         grouped=grouped,
         layouts=[call.q, None],
-        random="batch" if call.dropout_p != 0 else None,
+        random="batch" if call.lacks_seed else None,
     )
 
 
 @sharding_rule("_attention_backward")
 def _attention_backward_rule(grad: Tensor, out: Tensor, statistics: Tensor, *args: Any) -> Rule:
-    needs, call = args[:3], args[4:]
+    needs, call = _are_needed(args[0]), args[2:]
     rule = _attention_rule(*call)
     queries = rule.inputs[0]
     return rule._replace(
-        inputs=[queries, queries, queries, *[()] * 4, *rule.inputs],
+        inputs=[queries, queries, queries, (), (), *rule.inputs],
         outputs=[x if need else None for x, need in zip(rule.inputs, needs, strict=False)],
-        summed=["heads", "queries"],
-        layouts=call[:3],
+        summed=["batch", "heads", "queries"],
+        layouts=[*call[:3], None],
     )

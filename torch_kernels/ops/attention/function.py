@@ -34,6 +34,8 @@ def attention(
     lower_right: bool = False,
     offsets: Tensor | None = None,
     key_offsets: Tensor | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """`torch.nn.functional.scaled_dot_product_attention`, without the work for masked keys.
 
@@ -57,12 +59,13 @@ def attention(
         offsets: `(sequences + 1,)` integers: where each of the packed sequences starts, and where
             the last ends. The operands are then `(tokens, heads, head_dim)`, or have a batch of 1.
         key_offsets: The same for the keys and values, if theirs differ.
+        softcap: The scaled scores become `softcap * tanh(scores / softcap)`, before the mask.
+        sinks: `(heads,)`: a logit that joins each of a head's softmaxes, and has no value.
     """
     if q.is_nested or k.is_nested or v.is_nested:
-        if lower_right or any(x is not None for x in (key_lengths, window, offsets, key_offsets)):
-            raise ValueError(
-                "attention: nested tensors take no key_lengths, window, lower_right or offsets"
-            )
+        own = key_lengths, window, offsets, key_offsets, softcap, sinks
+        if lower_right or any(x is not None for x in own):
+            raise ValueError("attention: nested tensors take only the arguments that SDPA has")
         if _log.ENABLED and not torch.compiler.is_compiling():
             _log.log_call(_op, (), "PyTorch (the kernels take no nested tensors)")
         return F.scaled_dot_product_attention(
@@ -77,7 +80,7 @@ def attention(
         is_causal, lower_right = True, attn_mask.variant == CausalVariant.LOWER_RIGHT
         attn_mask = None
     options = dropout_p, is_causal, scale
-    band = *_reaches(window), lower_right, offsets, key_offsets
+    band = *_reaches(window), lower_right, offsets, key_offsets, softcap or 0.0, sinks
     if offsets is not None and q.dim() == k.dim() == v.dim() == 3:
         q, k, v = (x.transpose(0, 1).unsqueeze(0) for x in (q, k, v))
         packed: Tensor = _op(q, k, v, attn_mask, *options, enable_gqa, key_lengths, *band)

@@ -47,6 +47,10 @@ def gated_mlp(
     w_down: Tensor,
     activation: Activation | None = "silu",
     residual: Tensor | None = None,
+    *,
+    b_gate: Tensor | None = None,
+    b_up: Tensor | None = None,
+    b_down: Tensor | None = None,
 ) -> Tensor:
     """`(activation(x @ w_gate.T) * (x @ w_up.T)) @ w_down.T + residual`.
 
@@ -55,11 +59,14 @@ def gated_mlp(
         w_gate: `(hidden_features, in_features)`.
         w_up: `(hidden_features, in_features)`.
         w_down: `(out_features, hidden_features)`.
-        activation: `"silu"` for SwiGLU, `"gelu"` or `"gelu_tanh"` for GeGLU, `"relu"` or None.
+        activation: One of those of `linear`: `"silu"` for SwiGLU, and `"gelu"` for GeGLU.
         residual: Broadcast to the output, whose dtype is the promotion of x's and this one's.
+        b_gate: The bias of the gate's layer.
+        b_up: That of `up`.
+        b_down: That of the last layer.
     """
     code = activation_code("gated_mlp", activation)
-    out: Tensor = _gated_mlp.op(x, w_gate, w_up, w_down, residual, code)
+    out: Tensor = _gated_mlp.op(x, w_gate, w_up, w_down, residual, code, b_gate, b_up, b_down)
     return out
 
 
@@ -74,9 +81,12 @@ def _reference(
     w_down: Tensor,
     residual: Tensor | None = None,
     activation: int = SILU,
+    b_gate: Tensor | None = None,
+    b_up: Tensor | None = None,
+    b_down: Tensor | None = None,
 ) -> Tensor:
-    hidden = _hidden(F.linear(x, w_gate), F.linear(x, w_up), activation)
-    return with_residual(F.linear(hidden, w_down), residual)
+    hidden = _hidden(F.linear(x, w_gate, b_gate), F.linear(x, w_up, b_up), activation)
+    return with_residual(F.linear(hidden, w_down, b_down), residual)
 
 
 def _forward_reference(
@@ -86,9 +96,14 @@ def _forward_reference(
     w_down: Tensor,
     residual: Tensor | None = None,
     activation: int = SILU,
+    b_gate: Tensor | None = None,
+    b_up: Tensor | None = None,
+    b_down: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    preactivations = torch.stack((F.linear(x, w_gate), F.linear(x, w_up))).contiguous()
-    out = F.linear(_hidden(preactivations[0], preactivations[1], activation), w_down)
+    preactivations = torch.stack(
+        (F.linear(x, w_gate, b_gate), F.linear(x, w_up, b_up))
+    ).contiguous()
+    out = F.linear(_hidden(preactivations[0], preactivations[1], activation), w_down, b_down)
     return with_residual(out, residual), preactivations
 
 
@@ -112,64 +127,66 @@ def _forward(
     w_down: Tensor,
     residual: Tensor | None = None,
     activation: int = SILU,
+    b_gate: Tensor | None = None,
+    b_up: Tensor | None = None,
+    b_down: Tensor | None = None,
 ) -> Any:
     needs, operands = ctx.needs_input_grad, (x, w_gate, w_up, w_down)
+    args = *operands, residual, activation, b_gate, b_up, b_down
     ctx.problem = x.dtype, is_transposed(w_down.stride()), activation
-    if not any(needs[1:5]):
-        return _gated_mlp.redispatch(keyset, *operands, residual, activation)
-    out, preactivations = _gated_mlp_forward.redispatch(keyset, *operands, residual, activation)
-    ctx.save_for_backward(preactivations, *(operands if any(needs[1:4]) else ()))
+    needs_first = any(needs[1:4]) or any(needs[7:9])
+    if not needs_first and not needs[4]:
+        return _gated_mlp.redispatch(keyset, *args)
+    out, preactivations = _gated_mlp_forward.redispatch(keyset, *args)
+    ctx.save_for_backward(preactivations, *(*operands, b_gate, b_up, b_down) * needs_first)
     return out
 
 
 def _backward(ctx: Any, needs: Sequence[bool], grad: Tensor) -> Gradients:
-    needs_x, needs_gate, needs_up, needs_down, needs_residual, _ = needs
+    needs_x, needs_gate, needs_up, needs_down, needs_residual, _, *needs_biases = needs
     dtype, down_is_transposed, activation = ctx.problem
-    grad_residual = grad if needs_residual else None
-    if not any(needs[:4]):
-        return None, None, None, None, grad_residual
+    grad_residual, grad = grad if needs_residual else None, grad.to(dtype)
+    if not (needs_x or needs_gate or needs_up or any(needs_biases[:2])):
+        saved = ctx.saved_tensors
+        hidden = _hidden(saved[0][0], saved[0][1], activation) if needs_down else None
+        down = parameter_gradients(grad, hidden, down_is_transposed, needs_biases[2])
+        return None, None, None, down[0], grad_residual, None, None, None, down[1]
 
-    grad = grad.to(dtype)
-    if not (needs_x or needs_gate or needs_up):
-        gate, up = ctx.saved_tensors[0].unbind()
-        hidden = _hidden(gate, up, activation)
-        grad_down, _ = parameter_gradients(grad, hidden, down_is_transposed, False)
-        return None, None, None, grad_down, grad_residual
-
-    preactivations, x, w_gate, w_up, w_down = ctx.saved_tensors
+    preactivations, x, w_gate, w_up, w_down, *biases = ctx.saved_tensors
     if torch.is_grad_enabled():
-        args = x, w_gate, w_up, w_down, None, activation
-        grads = differentiate_reference(_reference, args, (*needs[:4], False, False), grad)
-        return *grads[:4], grad_residual
+        args = x, w_gate, w_up, w_down, None, activation, *biases
+        grads = differentiate_reference(_reference, args, (*needs[:4], False, *needs[5:]), grad)
+        return *grads[:4], grad_residual, *grads[5:]
 
     # Each tensor of the hidden size is freed as soon as it has been read.
     release_saved_tensors(ctx)
     both, hidden = _gated_mlp_backward.op(grad, preactivations, w_down, activation, needs_down)
     del preactivations
-    grad_down, _ = parameter_gradients(
-        grad, hidden if needs_down else None, down_is_transposed, False
+    down = parameter_gradients(
+        grad, hidden if needs_down else None, down_is_transposed, needs_biases[2]
     )
     del hidden
-    gate, up = both[0], both[1]
-    grad_x = multi_linear_backward.op(gate, w_gate, up, w_up) if needs_x else None
+    grad_x = multi_linear_backward.op(both[0], w_gate, both[1], w_up) if needs_x else None
 
-    gate_is_transposed, up_is_transposed = map(is_transposed, (w_gate.stride(), w_up.stride()))
-    if needs_gate and needs_up and gate_is_transposed == up_is_transposed:
+    layouts = [is_transposed(weight.stride()) for weight in (w_gate, w_up)]
+    if needs_gate and needs_up and layouts[0] == layouts[1] and not any(needs_biases[:2]):
         rows = as_matrix(x).expand(2, -1, -1)
-        pair = weight_gradient(both.view(2, rows.shape[1], both.shape[-1]), rows, up_is_transposed)
-        return grad_x, pair[0], pair[1], grad_down, grad_residual
-    grad_gate, _ = parameter_gradients(gate, x if needs_gate else None, gate_is_transposed, False)
-    grad_up, _ = parameter_gradients(up, x if needs_up else None, up_is_transposed, False)
-    return grad_x, grad_gate, grad_up, grad_down, grad_residual
+        pair = weight_gradient(both.view(2, rows.shape[1], both.shape[-1]), rows, layouts[0])
+        return grad_x, pair[0], pair[1], down[0], grad_residual, None, None, None, down[1]
+    gate, up = (
+        parameter_gradients(both[i], x if needs[1 + i] else None, layouts[i], needs_biases[i])
+        for i in range(2)
+    )
+    return grad_x, gate[0], up[0], down[0], grad_residual, None, gate[1], up[1], down[1]
 
 
 def _autocast(cast: Cast, *args: Any) -> tuple[Any, ...]:
     # The residual keeps its dtype, as it does in `F.linear(...) + residual`.
-    return *map(cast, args[:4]), *args[4:]
+    return *map(cast, args[:4]), *args[4:6], *map(cast, args[6:])
 
 
 def _vmap(info: Any, dims: Sequence[int | None], *args: Any) -> tuple[Any, int]:
-    if is_any_mapped(dims[1:4]):
+    if is_any_mapped((*dims[1:4], *dims[6:])):
         return map_reference(_gated_mlp, info, dims, *args)
     x, rest = mapped_rows("gated_mlp", args[0], dims[0], info.batch_size), list(args[4:])
     if rest and rest[0] is not None:
@@ -201,18 +218,24 @@ def _gated_mlp_rule(
     w_down: Tensor,
     residual: Tensor | None = None,
     activation: int = SILU,
+    b_gate: Tensor | None = None,
+    b_up: Tensor | None = None,
+    b_down: Tensor | None = None,
 ) -> Rule:
     def unfused() -> Any:
         if residual is not None:
-            out = torch.ops.Kernels.gated_mlp(x, w_gate, w_up, w_down, None, activation)
+            biases = b_gate, b_up, b_down
+            out = torch.ops.Kernels.gated_mlp(x, w_gate, w_up, w_down, None, activation, *biases)
             return map_shards(with_residual, out, residual)
-        both = torch.ops.Kernels.multi_linear_2(x, w_gate, w_up)
+        both = torch.ops.Kernels.multi_linear_2(x, w_gate, w_up, b_gate, b_up)
         return torch.ops.Kernels.linear(
-            map_shards(lambda gate, up: activate(gate, activation) * up, *both), w_down
+            map_shards(lambda gate, up: activate(gate, activation) * up, *both), w_down, b_down
         )
 
     parameters: list[Labels] = [("hidden", None), ("hidden", None), ("n", "hidden")]
-    rule = two_layers_rule(x, parameters, residual, unfused)._replace(addends=[4])
+    rule = two_layers_rule(x, parameters, residual, unfused)
+    inputs = [*rule.inputs, (), ("hidden",), ("hidden",), ("n",)]
+    rule = rule._replace(inputs=inputs, addends=[4, 8])
     return rule if w_gate.shape == w_up.shape else Rule()
 
 

@@ -46,7 +46,8 @@ def linear(
         x: The input, `(..., in_features)`.
         weight: `(out_features, in_features)` or `(in_features,)`, of x's dtype.
         bias: Broadcast to the output, of x's dtype.
-        activation: `"gelu"`, `"gelu_tanh"`, `"relu"`, `"silu"` or None.
+        activation: `"gelu"`, `"gelu_tanh"`, `"quick_gelu"`, `"relu"`, `"squared_relu"`, `"silu"` or
+            None.
         residual: Broadcast to the output, whose dtype is the promotion of x's and this one's.
     """
     out: Tensor = linear_row.op(x, weight, bias, residual, activation_code("linear", activation))

@@ -55,7 +55,7 @@ def mlp(
         b1: `(hidden_features,)` or None.
         w2: `(out_features, hidden_features)`.
         b2: `(out_features,)` or None.
-        activation: `"gelu"`, `"gelu_tanh"`, `"relu"`, `"silu"` or None.
+        activation: One of those of `linear`.
         residual: Broadcast to the output, whose dtype is the promotion of x's and this one's.
     """
     out: Tensor = _mlp.op(x, w1, b1, w2, b2, residual, activation_code("mlp", activation))

@@ -1,5 +1,7 @@
 """The loss and its gradients on PyTorch's kernels, holding the logits of a few rows at a time."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,7 +10,7 @@ from torch_kernels._torch_compat import assert_async
 from torch_kernels.ops._core._operands import can_read
 from torch_kernels.ops.gemm._matmul_gradients import as_matrix
 from torch_kernels.ops.loss._cross_entropy import (
-    MEAN,
+    Options,
     is_counted,
     reduce_losses,
     row_losses,
@@ -25,20 +27,14 @@ _WORTH_A_WAIT = 10**11
 _ALIGNED_CLASSES, _PADDED_CLASSES = 8, 64
 # A probability of 1e-5 would be subnormal in float16. The products undo the scale.
 _FLOAT16_GRADIENT_SCALE = 2.0**14
+# A z-loss takes a row's gradient past 1.
+_Z_LOSS_HEADROOM = 2.0**6
 
 
 def chunked_loss(
-    x: Tensor,
-    weight: Tensor,
-    target: Tensor,
-    bias: Tensor | None = None,
-    ignore_index: int = -100,
-    reduction: int = MEAN,
-    label_smoothing: float = 0.0,
-    out_dtype: torch.dtype | None = None,
+    x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None = None, *rest: Any
 ) -> Tensor:
-    options = ignore_index, reduction, label_smoothing, out_dtype
-    return chunked_gradients(x, weight, target, bias, None, *options, False, False, False, False)[0]
+    return chunked_gradients(x, weight, target, bias, None, *Options(*rest), *[False] * 4)[0]
 
 
 def chunked_gradients(
@@ -47,19 +43,13 @@ def chunked_gradients(
     target: Tensor,
     bias: Tensor | None,
     grad_losses: Tensor | None,
-    ignore_index: int,
-    reduction: int,
-    label_smoothing: float,
-    out_dtype: torch.dtype | None,
-    needs_x: bool,
-    needs_weight: bool,
-    needs_bias: bool,
-    transposed: bool,
+    *rest: Any,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    options, (needs_x, needs_weight, needs_bias, transposed) = Options(*rest[:-4]), rest[-4:]
     wide, classes = wide_dtype(x), weight.shape[0]
     rows, targets = as_matrix(x), target.reshape(-1).long()
-    counted = is_counted(targets, ignore_index)
-    _check_range(targets, counted, classes, ignore_index)
+    counted = is_counted(targets, options.ignore_index)
+    _check_range(targets, counted, classes, options.ignore_index)
     finds_rows = can_read(counted) and (x.is_cpu or x.numel() * classes >= _WORTH_A_WAIT)
 
     weight, bias = _with_aligned_classes(weight, bias)
@@ -73,6 +63,8 @@ def chunked_gradients(
     # The caller's own weights already hold a loss scale, if one is needed.
     is_scaled = operand_dtype == torch.float16 and grad_losses is None
     scale = _FLOAT16_GRADIENT_SCALE if is_scaled else 1.0
+    scale /= _Z_LOSS_HEADROOM if is_scaled and options.z_loss else 1
+    alpha = options.logit_scale / scale
     factors = scale * row_weights(counted.view(target.shape), grad_losses, wide).reshape(-1, 1)
 
     step, is_kept = _rows_per_chunk(len(rows), classes), counted
@@ -84,27 +76,31 @@ def chunked_gradients(
 
     for chunk in (slice(start, start + step) for start in range(0, len(rows), step)):
         inputs = rows[chunk]
-        values = F.linear(inputs, weight, bias)[:, :classes].to(wide).log_softmax(-1)
-        losses[chunk] = row_losses(values, targets[chunk], is_kept[chunk], label_smoothing)
+        values = options.transformed(F.linear(inputs, weight, bias)[:, :classes].to(wide))
+        log_sums, slopes = options.log_sums(values), options.slopes(values)
+        values = values.log_softmax(-1)
+        losses[chunk] = row_losses(values, log_sums, targets[chunk], is_kept[chunk], options)
         if needs_x or needs_weight or needs_bias:
-            _turn_into_gradient(values, columns[chunk], label_smoothing)
+            _turn_into_gradient(values, log_sums, columns[chunk], options)
+            if options.softcap:
+                values.mul_(slopes)
             if needs_bias:
-                grad_bias.add_(values.mul_(factors[chunk]).sum(0), alpha=1 / scale)
+                grad_bias.add_(values.mul_(factors[chunk]).sum(0), alpha=alpha)
             remaining = 1.0 if needs_bias else factors[chunk]
             values = _weighted(values, remaining, operand_dtype, len(weight))
         if needs_x:
-            _add_product(grad_x[chunk], values, weight_operand, 1 / scale)
+            _add_product(grad_x[chunk], values, weight_operand, alpha)
         if needs_weight and transposed:
-            _add_product(grad_stored, inputs.to(operand_dtype).mT, values, 1 / scale)
+            _add_product(grad_stored, inputs.to(operand_dtype).mT, values, alpha)
         elif needs_weight:
-            _add_product(grad_stored, values.mT, inputs.to(operand_dtype), 1 / scale)
-        del values  # Before the next chunk's are allocated.
+            _add_product(grad_stored, values.mT, inputs.to(operand_dtype), alpha)
+        del values, slopes  # Before the next chunk's are allocated.
 
     losses = _spread(losses, kept, target.numel()).view(target.shape)
     grad_x = _spread(grad_x, kept, target.numel()).view(x.shape) if needs_x else grad_x
     if x.is_cpu or x.is_cuda:  # Where float64 exists, the mean is rounded only once.
         losses = losses.double()
-    loss = reduce_losses(losses, counted, reduction, out_dtype or x.dtype)
+    loss = reduce_losses(losses, counted, options.reduction, options.out_dtype or x.dtype)
     if needs_weight and transposed:
         return loss, grad_x, grad_stored[:, :classes].contiguous().t(), grad_bias
     return loss, grad_x, grad_stored[:classes], grad_bias
@@ -149,8 +145,12 @@ def _check_range(targets: Tensor, counted: Tensor, classes: int, ignore_index: i
         raise IndexError(f"linear_cross_entropy: a target is {int(targets[is_bad][0])}, but {need}")
 
 
-def _turn_into_gradient(log_probs: Tensor, columns: Tensor, smoothing: float) -> Tensor:
-    probs = log_probs.exp_()
+def _turn_into_gradient(
+    log_probs: Tensor, log_sums: Tensor | None, columns: Tensor, options: Options
+) -> Tensor:
+    probs, smoothing = log_probs.exp_(), options.label_smoothing
+    if log_sums is not None:
+        probs.mul_(1 + 2 * options.z_loss * log_sums.unsqueeze(1))
     probs.scatter_(1, columns, probs.gather(1, columns) - (1 - smoothing))
     return probs if smoothing == 0 else probs.sub_(smoothing / probs.shape[1])
 

@@ -1,5 +1,7 @@
 """What the loss and its gradients mean. These references hold all the logits."""
 
+from typing import Any, NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,6 +13,32 @@ NO_REDUCTION, MEAN, SUM = range(3)
 TARGET_DTYPES = torch.int64, torch.int32, torch.uint8
 
 
+class Options(NamedTuple):
+    """The arguments that follow the tensors."""
+
+    ignore_index: int = -100
+    reduction: int = MEAN
+    label_smoothing: float = 0.0
+    out_dtype: torch.dtype | None = None
+    logit_scale: float = 1.0
+    softcap: float = 0.0
+    z_loss: float = 0.0
+
+    def transformed(self, logits: Tensor) -> Tensor:
+        """What the softmax takes."""
+        if self.softcap:
+            return self.softcap * torch.tanh(logits * (self.logit_scale / self.softcap))
+        return logits if self.logit_scale == 1 else logits * self.logit_scale
+
+    def slopes(self, transformed: Tensor) -> Tensor | float:
+        """The derivative of that, without the scale."""
+        return 1 - (transformed / self.softcap).square() if self.softcap else 1.0
+
+    def log_sums(self, transformed: Tensor) -> Tensor | None:
+        """Those of the rows' exponentials, if the loss has a term for them."""
+        return transformed.logsumexp(-1) if self.z_loss else None
+
+
 def wide_dtype(x: Tensor) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
 
@@ -20,19 +48,19 @@ def is_counted(target: Tensor, ignore_index: int) -> Tensor:
     return target.long() != ignore_index
 
 
-def log_probabilities(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return F.linear(x, weight, bias).to(wide_dtype(x)).log_softmax(-1)
-
-
 def target_columns(target: Tensor, counted: Tensor) -> Tensor:
     """An index into the last dimension, which is 0 for the ignored rows."""
     return torch.where(counted, target.long(), 0).unsqueeze(-1)
 
 
-def row_losses(log_probs: Tensor, target: Tensor, counted: Tensor, smoothing: float) -> Tensor:
+def row_losses(
+    log_probs: Tensor, log_sums: Tensor | None, target: Tensor, counted: Tensor, options: Options
+) -> Tensor:
     picked = log_probs.gather(-1, target_columns(target, counted)).squeeze(-1)
-    if smoothing != 0:
+    if smoothing := options.label_smoothing:
         picked = (1 - smoothing) * picked + smoothing * log_probs.mean(-1)
+    if log_sums is not None:
+        picked = picked - options.z_loss * log_sums * log_sums
     return torch.where(counted, -picked, 0.0)
 
 
@@ -59,19 +87,14 @@ def check_target(x: Tensor, target: Tensor) -> None:
 
 
 def loss_reference(
-    x: Tensor,
-    weight: Tensor,
-    target: Tensor,
-    bias: Tensor | None = None,
-    ignore_index: int = -100,
-    reduction: int = MEAN,
-    label_smoothing: float = 0.0,
-    out_dtype: torch.dtype | None = None,
+    x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None = None, *rest: Any
 ) -> Tensor:
     check_target(x, target)
-    counted = is_counted(target, ignore_index)
-    losses = row_losses(log_probabilities(x, weight, bias), target, counted, label_smoothing)
-    return reduce_losses(losses, counted, reduction, out_dtype or x.dtype)
+    options = Options(*rest)
+    counted = is_counted(target, options.ignore_index)
+    logits = options.transformed(F.linear(x, weight, bias).to(wide_dtype(x)))
+    losses = row_losses(logits.log_softmax(-1), options.log_sums(logits), target, counted, options)
+    return reduce_losses(losses, counted, options.reduction, options.out_dtype or x.dtype)
 
 
 def gradients_reference(
@@ -80,29 +103,27 @@ def gradients_reference(
     target: Tensor,
     bias: Tensor | None,
     grad_losses: Tensor | None,
-    ignore_index: int,
-    reduction: int,
-    label_smoothing: float,
-    out_dtype: torch.dtype | None,
-    needs_x: bool,
-    needs_weight: bool,
-    needs_bias: bool,
-    transposed: bool,
+    *rest: Any,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The loss, and the unrounded gradients of the rows' losses, weighted and summed."""
     check_target(x, target)
-    counted, log_probs = is_counted(target, ignore_index), log_probabilities(x, weight, bias)
-    losses = row_losses(log_probs, target, counted, label_smoothing)
+    options, (needs_x, needs_weight, needs_bias, transposed) = Options(*rest[:-4]), rest[-4:]
+    wide, classes, smoothing = wide_dtype(x), weight.shape[0], options.label_smoothing
+    counted = is_counted(target, options.ignore_index)
+    logits = options.transformed(F.linear(x, weight, bias).to(wide))
+    log_probs, log_sums = logits.log_softmax(-1), options.log_sums(logits)
+    losses = row_losses(log_probs, log_sums, target, counted, options)
 
-    wide, classes = log_probs.dtype, weight.shape[0]
     is_target = torch.arange(classes, device=x.device) == target.unsqueeze(-1)
-    wanted = (1 - label_smoothing) * is_target.to(wide)
-    if label_smoothing != 0:
-        wanted = wanted + torch.full_like(wanted, label_smoothing) / classes
-    grad = (log_probs.exp() - wanted) * row_weights(counted, grad_losses, wide)
+    wanted = (1 - smoothing) * is_target.to(wide)
+    if smoothing != 0:
+        wanted = wanted + torch.full_like(wanted, smoothing) / classes
+    gain = 1 if log_sums is None else 1 + 2 * options.z_loss * log_sums.unsqueeze(-1)
+    factors = options.logit_scale * row_weights(counted, grad_losses, wide)
+    grad = (gain * log_probs.exp() - wanted) * options.slopes(logits) * factors
     grad_weight, grad_bias = weight_backward_reference(grad, x.to(wide), transposed)
     return (
-        reduce_losses(losses, counted, reduction, out_dtype or x.dtype),
+        reduce_losses(losses, counted, options.reduction, options.out_dtype or x.dtype),
         (grad @ weight.to(wide)).contiguous() if needs_x else absent(grad),
         grad_weight if needs_weight else absent(grad),
         grad_bias if needs_bias else absent(grad),

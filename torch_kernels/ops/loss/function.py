@@ -19,6 +19,7 @@ from torch_kernels.ops.loss._cross_entropy import (
     MEAN,
     NO_REDUCTION,
     SUM,
+    Options,
     gradients_reference,
     is_counted,
     loss_reference,
@@ -40,6 +41,9 @@ def linear_cross_entropy(
     reduction: Reduction = "mean",
     label_smoothing: float = 0.0,
     out_dtype: torch.dtype | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
 ) -> Tensor:
     """The cross entropy of the logits `x @ weight.T + bias`, whose last dimension is the classes.
 
@@ -53,10 +57,33 @@ def linear_cross_entropy(
             required, or `"none"`, which gives each row's loss and computes the logits twice.
         label_smoothing: From 0 to 1, as for `torch.nn.functional.cross_entropy`.
         out_dtype: x's dtype or float32. By default x's, and under autocast float32.
+        logit_scale: Multiplies the logits.
+        softcap: Then makes each `softcap * tanh(logit / softcap)`.
+        z_loss: Adds this times `logsumexp(logits) ** 2` to the loss of each row that counts.
     """
     code = reduction_code("linear_cross_entropy", reduction)
-    out: Tensor = _loss.op(x, weight, target, bias, ignore_index, code, label_smoothing, out_dtype)
+    options = ignore_index, code, label_smoothing, out_dtype, logit_scale, softcap or 0.0, z_loss
+    out: Tensor = _loss.op(x, weight, target, bias, *options)
     return out
+
+
+def log_probabilities(
+    x: Tensor,
+    weight: Tensor,
+    tokens: Tensor,
+    bias: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+) -> Tensor:
+    """`log_softmax(logits)` at each row's token, in float32 or wider; 0 where it is ignored.
+
+    The arguments are those of `linear_cross_entropy`. A temperature is `1 / logit_scale`.
+    """
+    options = ignore_index, NO_REDUCTION, 0.0, wide_dtype(x) if x.element_size() < 4 else None
+    losses: Tensor = _loss.op(x, weight, tokens, bias, *options, logit_scale, softcap or 0.0)
+    return -losses
 
 
 def reduction_code(op_name: str, reduction: Reduction) -> int:
@@ -74,14 +101,11 @@ def _forward(
     weight: Tensor,
     target: Tensor,
     bias: Tensor | None = None,
-    ignore_index: int = -100,
-    reduction: int = MEAN,
-    label_smoothing: float = 0.0,
-    out_dtype: torch.dtype | None = None,
+    *rest: Any,
 ) -> Any:
     operands = x, weight, target, bias
-    ctx.options = options = ignore_index, reduction, label_smoothing, out_dtype
-    if reduction == NO_REDUCTION:
+    ctx.options = options = Options(*rest)
+    if options.reduction == NO_REDUCTION:
         ctx.save_for_backward(*operands)
         return _loss.redispatch(keyset, *operands, *options)
 
@@ -101,11 +125,11 @@ def _backward(ctx: Any, needs: Sequence[bool], grad: Tensor) -> Gradients:
         args = x, weight, target, bias, *ctx.options
         return differentiate_reference(loss_reference, args, needs, grad)
 
-    ignore_index, reduction, label_smoothing, _ = ctx.options
+    ignore_index, reduction = ctx.options[:2]
     wanted = needs[0], needs[1], needs[3]
     scale = None
     if reduction == NO_REDUCTION:
-        options = ignore_index, SUM, label_smoothing, None
+        options = ctx.options._replace(reduction=SUM, out_dtype=None)
         _, *gradients = _gradients.op(
             x, weight, target, bias, grad, *options, *wanted, is_transposed(weight.stride())
         )
@@ -134,12 +158,10 @@ def _autocast(
     weight: Tensor,
     target: Tensor,
     bias: Tensor | None = None,
-    ignore_index: int = -100,
-    reduction: int = MEAN,
-    label_smoothing: float = 0.0,
-    out_dtype: torch.dtype | None = None,
+    *rest: Any,
 ) -> tuple[Any, ...]:
-    options = ignore_index, reduction, label_smoothing, out_dtype or wide_dtype(x)
+    options = Options(*rest)
+    options = options._replace(out_dtype=options.out_dtype or wide_dtype(x))
     return cast(x), cast(weight), target, cast(bias), *options
 
 
@@ -150,26 +172,24 @@ def _vmap(
     weight: Tensor,
     target: Tensor,
     bias: Tensor | None = None,
-    ignore_index: int = -100,
-    reduction: int = MEAN,
-    label_smoothing: float = 0.0,
-    out_dtype: torch.dtype | None = None,
+    *rest: Any,
 ) -> tuple[Any, int]:
     x_dim, weight_dim, target_dim, bias_dim = operand_dims = (*dims, None)[:4]
+    options = Options(*rest)
+    ignore_index, reduction = options[:2]
     if is_any_mapped((weight_dim, bias_dim)):
-        options = ignore_index, reduction, label_smoothing, out_dtype
         dims = *operand_dims, *[None] * len(options)
         return map_reference(_loss, info, dims, x, weight, target, bias, *options)
 
     x = mapped_rows("linear_cross_entropy", x, x_dim, info.batch_size)
     target = batch_first(target, target_dim, info.batch_size)
-    options = ignore_index, NO_REDUCTION, label_smoothing, wide_dtype(x)
-    losses = _loss.op(x, weight, target, bias, *options)
+    per_row = options._replace(reduction=NO_REDUCTION, out_dtype=wide_dtype(x))
+    losses = _loss.op(x, weight, target, bias, *per_row)
     if reduction != NO_REDUCTION:
         losses = losses.unsqueeze(-1).flatten(1).sum(1)
     if reduction == MEAN:
         losses = losses / is_counted(target, ignore_index).unsqueeze(-1).flatten(1).sum(1)
-    return losses.to(out_dtype or x.dtype), 0
+    return losses.to(options.out_dtype or x.dtype), 0
 
 
 def _scale_reference(values: Tensor, scale: Tensor | None, dtype: torch.dtype | None) -> Tensor:
@@ -192,16 +212,16 @@ def _loss_rule(
     weight: Tensor,
     target: Tensor,
     bias: Tensor | None = None,
-    ignore_index: int = -100,
-    reduction: int = MEAN,
-    label_smoothing: float = 0.0,
-    out_dtype: torch.dtype | None = None,
+    *rest: Any,
 ) -> Rule:
+    options = Options(*rest)
+    reduction = options.reduction
+
     def mean_of_sums() -> Tensor:
-        options = ignore_index, SUM, label_smoothing, wide_dtype(x)
-        total = torch.ops.Kernels.linear_cross_entropy(x, weight, target, bias, *options)
-        count = is_counted(target, ignore_index).sum()
-        return map_shards(torch.div, total, count).to(out_dtype or x.dtype)
+        summed = options._replace(reduction=SUM, out_dtype=wide_dtype(x))
+        total = torch.ops.Kernels.linear_cross_entropy(x, weight, target, bias, *summed)
+        count = is_counted(target, options.ignore_index).sum()
+        return map_shards(torch.div, total, count).to(options.out_dtype or x.dtype)
 
     if reduction == MEAN:  # Ranks count different numbers of targets.
         return Rule(unfused=mean_of_sums)

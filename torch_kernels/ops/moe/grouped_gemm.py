@@ -58,7 +58,7 @@ def grouped_gemm(
             that falls makes its group empty, and one past the last row is cut there. Rows past the
             last end give zeros. Lists take none.
         bias: `(groups, N)` or `(N,)`, of a's dtype. With lists, a vector or None for each pair.
-        activation: `"gelu"`, `"gelu_tanh"`, `"relu"`, `"silu"` or None.
+        activation: One of those of `linear`.
     """
     code = activation_code("grouped_gemm", activation)
     if isinstance(a, Tensor) != isinstance(b, Tensor):
@@ -144,7 +144,14 @@ def _fake_outer_products(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor
     return left.new_empty(offsets.shape[0], left.shape[1], right.shape[1])
 
 
-def _make_row(name: str, function: Any, tiled: Any, looped: Any) -> NativeRow:
+def make_row(
+    name: str,
+    function: Any,
+    tiled: Any = _groups.tiled_product,
+    looped: Any = _groups.looped_product,
+) -> NativeRow:
+    """`function` takes one of the two forms of a product, and then the op's arguments."""
+
     def reference(*args: Any) -> Any:
         return function(tiled, *args)
 
@@ -190,12 +197,16 @@ def _backward(ctx: Any, needs: Sequence[bool], grad: Tensor) -> Gradients:
         grad = activation_backward.op(grad, preactivation, activation)
 
     grad_a = grouped_row.op(grad, b.mT, offsets) if needs_a else None
-    grad_b = _weight_backward.op(a, grad, offsets, transposed) if needs_b else None
-    grad_bias = None
-    if needs_bias:
-        ones = grad.new_ones(grad.shape[0], _ALIGNED_WIDTH)
-        grad_bias = _weight_backward.op(ones, grad, offsets, False)[:, 0]
-    return grad_a, grad_b, None, grad_bias
+    grad_b = outer_products.op(a, grad, offsets, transposed) if needs_b else None
+    return grad_a, grad_b, None, group_sums(grad, offsets) if needs_bias else None
+
+
+def group_sums(rows: Tensor, offsets: Tensor, weights: Tensor | None = None) -> Tensor:
+    """`weights` is a column."""
+    factors = rows.new_ones(1, 1) if weights is None else weights.to(rows.dtype)
+    factors = factors.expand(rows.shape[0], _ALIGNED_WIDTH).contiguous()
+    out: Tensor = outer_products.op(factors, rows, offsets, False)[:, 0]
+    return out
 
 
 def _autocast(
@@ -224,9 +235,7 @@ def _vmap(
     return tuple(out.unflatten(0, a.shape[:2]) for out in outputs), 1
 
 
-_PRODUCTS = _groups.tiled_product, _groups.looped_product
-
-grouped_row = _make_row("grouped_gemm", _activated, *_PRODUCTS)
+grouped_row = make_row("grouped_gemm", _activated)
 register(
     grouped_row,
     # Under PyTorch's autograd the reference would save two copies of b.
@@ -236,7 +245,7 @@ register(
     fake=functools.partial(_activated, _fake_product),
 )
 
-_grouped_forward = _make_row("_grouped_gemm_forward", _with_preactivation, *_PRODUCTS)
+_grouped_forward = make_row("_grouped_gemm_forward", _with_preactivation)
 register(
     _grouped_forward,
     autocast=_autocast,
@@ -244,13 +253,13 @@ register(
     fake=functools.partial(_with_preactivation, _fake_product),
 )
 
-_weight_backward = _make_row(
+outer_products = make_row(
     "_grouped_gemm_weight_backward",
     _weight_gradient,
     _groups.tiled_outer_products,
     _groups.looped_outer_products,
 )
-register_backward(_weight_backward, functools.partial(_weight_gradient, _fake_outer_products))
+register_backward(outer_products, functools.partial(_weight_gradient, _fake_outer_products))
 
 
 @sharding_rule("grouped_gemm", "_grouped_gemm_forward")

@@ -59,7 +59,7 @@ def batch_norm(
         training: Whether to normalise by the batch's statistics instead of the running ones.
         momentum: The batch's share in the updated running statistics.
         eps: Added to the variance.
-        activation: `"gelu"`, `"gelu_tanh"`, `"relu"`, `"silu"` or None.
+        activation: One of those of `linear`.
     """
     code = activation_code("batch_norm", activation)
     if eps <= 0:

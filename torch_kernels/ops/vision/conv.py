@@ -56,7 +56,7 @@ def conv2d(
         padding: Likewise, or `"valid"` or `"same"`.
         dilation: One number or two.
         groups: The number of blocks of channels that are convolved apart.
-        activation: `"gelu"`, `"gelu_tanh"`, `"relu"`, `"silu"` or None.
+        activation: One of those of `linear`.
         residual: Broadcast to the output, whose dtype is the promotion of x's and this one's.
         residual_first: Adds `residual` before the activation, as a ResNet's block does.
     """

@@ -24,8 +24,8 @@ constexpr int kTallestGroupBand = 2048;
 
 FormBit form_of(Fusion fusion) {
   constexpr FormBit kForms[] = {
-      kPlain,        kJoined,      kJoined,       kGate,   kActivationGradient,
-      kGateGradient, kGroupedRows, kGroupedDepth, kScaled, kConvolution};
+      kPlain,       kJoined,       kJoined, kGate,        kActivationGradient, kGateGradient,
+      kGroupedRows, kGroupedDepth, kScaled, kConvolution, kExpertGate};
   return kForms[static_cast<int>(fusion)];
 }
 
@@ -132,6 +132,8 @@ void for_each_candidate(const Workload& given, const Device& device, Function&& 
       continue;
     }
     for (const auto& [rows, columns] : {std::pair{1, 1}, {2, 1}, {1, 2}, {2, 2}}) {
+      // Gathered rows cannot be multicast.
+      if (columns > 1 && given.fusion == Fusion::kExpertGate) continue;
       const Config config{index, rows, columns};
       workload = in_whole_tiles(given, config);
       for_each_persistent(workload, device, config, rate_with_copies);
@@ -195,11 +197,13 @@ int extra_passes(Fusion fusion, const Epilogue& epilogue) {
     const int bytes = size_of(matrix.dtype);
     return bytes / kOperandBytes * (matrix.row_stride * bytes % kVectorBytes == 0 ? 1 : 3);
   };
-  const bool is_transcendental =
-      epilogue.activation != TK_ACTIVATION_NONE && epilogue.activation != TK_ACTIVATION_RELU;
+  const bool is_transcendental = epilogue.activation != TK_ACTIVATION_NONE &&
+                                 epilogue.activation != TK_ACTIVATION_RELU &&
+                                 epilogue.activation != TK_ACTIVATION_SQUARED_RELU;
   // The optional outputs do not count: saving them must not change the bits of the others.
   switch (fusion) {
     case Fusion::kGate:
+    case Fusion::kExpertGate:
       return is_transcendental;
     case Fusion::kActivationGradient:
       return 2 + 3 * is_transcendental;
@@ -233,6 +237,10 @@ Workload workload_of(const FusedGemm& gemm, const GemmOptions& options) {
     case Fusion::kSharedOutput:
       extents.k = 0;
       break;
+    case Fusion::kExpertGate:
+      if (gemm.gate.pairing == Pairing::kHalves) extents.n = 2 * round_up(first.n, kChunkColumns);
+      workload.row_groups = std::min<int64_t>(std::exchange(extents.batch, 1), first.m);
+      return workload;  // A copy of all experts would cost more than it gains.
     case Fusion::kGroupedRows:
       workload.row_groups = std::min<int64_t>(std::exchange(extents.batch, 1), first.m);
       break;

@@ -32,6 +32,7 @@ enum FormBit : unsigned {
   kGroupedDepth = 64,
   kScaled = 128,  // a stage holds twice as much of K
   kConvolution = 256,
+  kExpertGate = 512,
 };
 constexpr unsigned kGrouped = kGroupedRows | kGroupedDepth;
 constexpr unsigned kGradients = kActivationGradient | kGateGradient;
@@ -64,7 +65,7 @@ struct Tile {
 // The host does not know how many tiles groups make, or how deep. And with the registers that the
 // gate's gradient takes, adding up a wide tile's pieces would spill.
 TK_HOST_DEVICE constexpr bool can_split_k(FormBit form, int tile_columns) {
-  return !(form & kGrouped) && (form != kGateGradient || tile_columns <= 128);
+  return !(form & (kGrouped | kExpertGate)) && (form != kGateGradient || tile_columns <= 128);
 }
 
 // The test would show in the few microseconds of a product on smaller tiles.
@@ -75,7 +76,7 @@ TK_HOST_DEVICE constexpr bool takes_condition(FormBit form, int tile_rows, int t
 // clang-format off
 inline constexpr Tile kTiles[] = {
     // kind              m    n    consumers  stages  staging buffers  forms
-    {Kind::kCooperative, 128, 256, 2,         4,      2,               kPlain | kJoined | kConvolution},
+    {Kind::kCooperative, 128, 256, 2,         4,      2,               kPlain | kJoined | kConvolution | kExpertGate},
     {Kind::kCooperative, 256, 128, 2,         4,      2,               kScaled},
     {Kind::kCooperative, 192, 192, 3,         4,      1,               kPlain},
     {Kind::kCooperative, 128, 192, 2,         5,      1,               kPlain | kScaled},
@@ -86,7 +87,7 @@ inline constexpr Tile kTiles[] = {
     {Kind::kPingPong,    192, 128, 2,         5,      1,               kGate},
     {Kind::kPingPong,    128, 128, 2,         6,      2,               kPlain | kJoined | kGate | kGrouped | kConvolution},
     {Kind::kPingPong,    128, 64,  2,         8,      2,               kConvolution},
-    {Kind::kPingPong,    64,  128, 2,         8,      2,               kPlain | kJoined | kGate | kGroupedRows | kConvolution},
+    {Kind::kPingPong,    64,  128, 2,         8,      2,               kPlain | kJoined | kGate | kGroupedRows | kConvolution | kExpertGate},
     {Kind::kPingPong,    64,  128, 2,         6,      4,               kGradients},
     {Kind::kPingPong,    64,  64,  2,         13,     1,               kPlain},
     {Kind::kSkinny,      16,  64,  1,         10,     0,               kPlain | kJoined},

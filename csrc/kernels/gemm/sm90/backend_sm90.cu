@@ -1,5 +1,6 @@
 // Finds a product's form, has its parts describe it, and launches the planned tile's kernel.
 #include "kernels/gemm/sm90/forms/convolution.cuh"
+#include "kernels/gemm/sm90/forms/expert_gate.cuh"
 #include "kernels/gemm/sm90/forms/gate.cuh"
 #include "kernels/gemm/sm90/forms/gradient.cuh"
 #include "kernels/gemm/sm90/forms/grouped.cuh"
@@ -41,6 +42,8 @@ void with_form(const Device& device, const FusedGemm& gemm, const GemmOptions& o
       return with(ScaledForm{});
     case Fusion::kConvolution:
       return with(ConvolutionForm{});
+    case Fusion::kExpertGate:
+      return with(ExpertGateForm{});
   }
 }
 

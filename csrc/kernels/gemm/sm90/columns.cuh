@@ -10,13 +10,22 @@ template <class Element, class Sums>
 class WarpColumns {
  public:
   TK_DEVICE void load(const Matrix& row, const WarpOrigin& origin, int n) {
+    load_part<0, 1>(row, origin, n);
+  }
+
+  // For a tile whose columns come from kParts matrices.
+  template <int kPart, int kParts>
+  TK_DEVICE void load_part(const Matrix& row, const WarpOrigin& origin, int n) {
+    constexpr int kCount = kPerLane / kParts;
+    uint32_t* bits = bits_ + kPart * kCount;
     // Otherwise the last tile's values would stay live through the whole epilogue.
-    for (uint32_t& bits : bits_) bits = 0;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) bits[i] = 0;
     if (!row) return;
     if (row.dtype == DType::kFloat32) {
-      load_as<uint32_t>(row, origin, n);
+      load_as<uint32_t, kCount>(bits, row, origin, n);
     } else {
-      load_as<uint16_t>(row, origin, n);
+      load_as<uint16_t, kCount>(bits, row, origin, n);
     }
   }
 
@@ -32,12 +41,13 @@ class WarpColumns {
  private:
   static constexpr int kPerLane = Sums::kColumns / kWarpThreads;
 
-  template <class Bits>
-  TK_DEVICE void load_as(const Matrix& row, const WarpOrigin& origin, int n) {
+  template <class Bits, int kCount>
+  static TK_DEVICE void load_as(uint32_t* bits, const Matrix& row, const WarpOrigin& origin,
+                                int n) {
     const int first = origin.column + lane_index();
 #pragma unroll
-    for (int i = 0; i < kPerLane; ++i) {
-      bits_[i] = *row.at<Bits>(origin.batch, 0, min(first + i * kWarpThreads, n - 1));
+    for (int i = 0; i < kCount; ++i) {
+      bits[i] = *row.at<Bits>(origin.batch, 0, min(first + i * kWarpThreads, n - 1));
     }
   }
 

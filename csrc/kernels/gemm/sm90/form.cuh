@@ -132,8 +132,6 @@ struct DenseScheduler {
     return block.params.m;
   }
 
-  static TK_DEVICE WarpOrigin in_output(const WarpOrigin& origin) { return origin; }
-
  protected:
   template <class Block>
   static TK_DEVICE WarpOrigin pulled_inside(const Block& block, int batch, int row, int column,
@@ -154,6 +152,7 @@ struct DenseOperands {
   using ForSkinny = SkinnyParams;
   static constexpr Major kA = kMajorOfA, kB = kMajorOfB;
   static constexpr bool kMayBeCopied = true;
+  static constexpr bool kGathers = false;   // whether a `Gatherer` loads the left tile
   static constexpr int kDepth = kBlockK;    // elements of K in a stage
   static constexpr int kRightMatrices = 1;  // that share a tile's columns
   static constexpr int kExtraBlocks = 0;    // of accumulators, beside the tile's

@@ -153,7 +153,7 @@ class Launch {
   }
 
   PartialsLayout row_sum_partials() const {
-    return {first.row_sums.data ? partial_tiles() * kSummingWarps : 0,
+    return {first.row_sums.data ? partial_tiles() * kHelperWarps : 0,
             kWarpThreads * kVectorBytes / kOperandBytes * sizeof(float)};
   }
 

@@ -82,13 +82,23 @@ class TileLoader {
   BatchIndex batch_;
 };
 
+// Stands for a tile that the helper warps fill.
+template <int kRows>
+struct NoLoader {
+  static constexpr int kBytes = kRows * kRowBytes;
+
+  TK_DEVICE void load(int, uint8_t*, uint64_t*) const {}
+  TK_DEVICE void prefetch(int) const {}
+};
+
 template <class Left, class Right>
 TK_DEVICE void produce(Pipeline& pipeline, uint8_t* stages, const Left& left, const Right& right,
                        int first_block, int block_count) {
   constexpr int kStageBytes = Left::kBytes + Right::kBytes;
+  constexpr bool kLoadsLeft = !std::is_same_v<Left, NoLoader<Left::kBytes / kRowBytes>>;
 #pragma unroll 1
   for (int block = first_block; block < first_block + block_count; ++block) {
-    uint64_t* barrier = pipeline.acquire(kStageBytes);
+    uint64_t* barrier = pipeline.acquire(kLoadsLeft ? kStageBytes : Right::kBytes);
     uint8_t* stage = stages + pipeline.stage() * kStageBytes;
     left.load(block, stage, barrier);
     right.load(block, stage + Left::kBytes, barrier);

@@ -64,8 +64,8 @@ struct PersistentParams : KernelParams {
   CUtensorMap a_map, b_map, preactivation_map, out_map;
 };
 
-// The warps of a block that add up rows: see row_sums.cuh.
-constexpr int kSummingWarps = 2;
+// The warps beside the producer that add up rows (row_sums.cuh), or gather them (expert_gate.cuh).
+constexpr int kHelperWarps = 2;
 
 struct SkinnyParams : KernelParams {
   TileOrder order;

@@ -42,11 +42,14 @@ class PersistentKernel {
   TK_DEVICE void run() {
     const int warp = warp_index();
 
-    const int summers = sums_rows() ? kSummingWarps : 0;
-    if (warp == 1 && cute::elect_one_sync()) pipeline_.initialise(kWarpsPerTile + summers);
+    const int summers = sums_rows() ? kHelperWarps : 0;
+    constexpr int kGatherers = Operands::kGathers ? kHelperWarps : 0;
+    if (warp == 1 && cute::elect_one_sync()) {
+      pipeline_.initialise(kWarpsPerTile + summers, 1 + kGatherers * kWarpThreads);
+    }
     if (warp == 2 && cute::elect_one_sync()) Operands::prefetch_descriptors(params_);
     if (warp == kDealingWarp && draws_jobs() && cute::elect_one_sync()) {
-      shared_.slots.initialise((1 + Tile::kConsumers * kWarpsPerWarpgroup + summers) *
+      shared_.slots.initialise((1 + Tile::kConsumers * kWarpsPerWarpgroup + summers + kGatherers) *
                                cluster_size());
     }
     let_next_kernel_start();
@@ -68,6 +71,8 @@ class PersistentKernel {
       } else if (warp == kDealingWarp) {
         const bool deals = draws_jobs() && !is_idle && cute::block_rank_in_cluster() == 0;
         if (deals && cute::elect_one_sync()) run_dealer();
+      } else if constexpr (Operands::kGathers) {
+        run_gatherer(warp - 1);
       } else if (sums_rows()) {
         run_summer(warp - 1);
       }
@@ -81,7 +86,7 @@ class PersistentKernel {
 
  private:
   static constexpr bool kPingPong = Tile::kKind == Kind::kPingPong;
-  static constexpr int kDealingWarp = 1 + kSummingWarps;
+  static constexpr int kDealingWarp = 1 + kHelperWarps;
   static constexpr int kWarpsPerTile = Tile::kWarpgroupsPerTile * kWarpsPerWarpgroup;
   static constexpr int kRowsPerWarpgroup = Tile::kM / Tile::kWarpgroupsPerTile;
   // Named barriers 0 and 1 give the ping-pong warpgroups their turns.
@@ -178,9 +183,29 @@ class PersistentKernel {
       if (next.tile < 0) break;
       RowSummer<Element, Tile> summer(params_, Scheduler::origin(block_, next.tile), warp);
       summer.add_stages(pipeline_, shared_.stages, next.block_count);
-      summer.finish(next, cute::block_rank_in_cluster() * kSummingWarps + warp,
-                    cluster_size() * kSummingWarps);
+      summer.finish(next, cute::block_rank_in_cluster() * kHelperWarps + warp,
+                    cluster_size() * kHelperWarps);
     }
+  }
+
+  TK_DEVICE void run_gatherer(int warp) {
+    wait_for_previous_kernel();
+#pragma unroll 1
+    for (int step = 0;; ++step) {
+      const Work next = work(step);
+      if (next.tile < 0) break;
+      const WarpOrigin origin = Scheduler::origin(block_, next.tile);
+      const typename Operands::template Gatherer<Tile::kM> rows(
+          params_, origin.row, Scheduler::row_end(block_, origin), warp);
+#pragma unroll 1
+      for (int block = 0; block < next.block_count; ++block) {
+        pipeline_.wait_until_empty();
+        rows.load(block, shared_.stages + pipeline_.stage() * Tile::kStageBytes);
+        pipeline_.arrive_after_copies();
+        pipeline_.advance();
+      }
+    }
+    asm volatile("cp.async.wait_all;" ::: "memory");
   }
 
   // Ping-pong warpgroups use the tensor cores in turn. That also keeps each within one lap of the
@@ -195,9 +220,11 @@ class PersistentKernel {
   template <class Callback>
   TK_DEVICE void multiply(const ConsumerView& view, const WarpOrigin& origin, Sums& sums,
                           int blocks, Callback&& when_issued) {
-    if constexpr (Scheduler::kIsRagged && kPingPong && Sums::kBlocks == 2) {
+    if constexpr (Scheduler::kIsRagged && Tile::kM == 2 * kWgmmaRows) {
       // Half of the ragged ends lie in the top half of a tile.
-      if (Scheduler::row_end(block_, origin) - origin.first_own_row <= kWgmmaRows) {
+      const bool has_lower_half = kPingPong || view.first_row > 0;
+      if (has_lower_half &&
+          Scheduler::row_end(block_, origin) - origin.first_own_row <= kWgmmaRows) {
         return Operands::template multiply<Block, /*kIdleBlocks=*/1>(pipeline_, view, sums, blocks,
                                                                      when_issued);
       }

@@ -22,7 +22,7 @@ class RowSummer {
     const int tile = of_b ? origin.first_own_row / Tile::kM : origin.first_own_column / Tile::kN;
     const int vectors = (of_b ? Tile::kN : Tile::kM) / kWidth;
     shift_ = 2;
-    while (min(tiles, vectors) * kSummingWarps << shift_ < vectors) ++shift_;
+    while (min(tiles, vectors) * kHelperWarps << shift_ < vectors) ++shift_;
     const int first =
         tile < min(tiles, vectors) ? (warp * min(tiles, vectors) + tile) << shift_ : vectors;
     is_active_ = first < vectors;
@@ -80,7 +80,7 @@ class RowSummer {
  private:
   static constexpr int kWidth = kVectorBytes / kOperandBytes;
   static constexpr int kLoads = 4;  // in flight, each 16 lines after the last
-  static_assert(std::max(Tile::kM, Tile::kN) <= kSummingWarps * 16 * kWidth);
+  static_assert(std::max(Tile::kM, Tile::kN) <= kHelperWarps * 16 * kWidth);
   using Sums = Accumulator<1, 2 * kWidth>;
 
   TK_DEVICE void add_stage(uint32_t stage) {

@@ -20,7 +20,7 @@ struct WorkSlots {
   StageBarriers barriers[kCount];  // only the first block's are emptied
   cutlass::arch::ClusterBarrier wanted;
 
-  // For one thread. `readers` counts the cluster's producers, consumer warps and summing warps.
+  // For one thread. `readers` counts the cluster's producers, consumer warps and busy helper warps.
   TK_DEVICE void initialise(int readers) {
     for (StageBarriers& slot : barriers) {
       slot.full.init(1);

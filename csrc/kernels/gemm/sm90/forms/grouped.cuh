@@ -55,8 +55,6 @@ struct RowGroupScheduler : GroupScheduler {
     return block.table.starts[origin.batch.inner + 1];
   }
 
-  static TK_DEVICE WarpOrigin in_output(const WarpOrigin& origin) { return origin.in_plane(0); }
-
  private:
   template <class Block>
   static TK_DEVICE int tiles_before(const Block& block, int group) {

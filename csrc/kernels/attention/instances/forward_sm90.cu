@@ -1,4 +1,3 @@
-#include "kernels/attention/backward.cuh"
 #include "kernels/attention/forward.cuh"
 
 namespace tk::attention {
@@ -7,7 +6,5 @@ template void launch_forward_tiles<DType::kBFloat16>(const Queue&, int, const Fo
                                                      const ForwardParams&);
 template void launch_forward_tiles<DType::kFloat16>(const Queue&, int, const ForwardTile&,
                                                     const ForwardParams&);
-template void launch_backward_tiles<DType::kBFloat16>(const Queue&, int, const BackwardParams&);
-template void launch_backward_tiles<DType::kFloat16>(const Queue&, int, const BackwardParams&);
 
 }  // namespace tk::attention
