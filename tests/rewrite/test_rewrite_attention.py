@@ -73,6 +73,13 @@ def with_einsum(q, k, v):
     return torch.einsum("b h i j, b h j d -> b h i d", weights, v)
 
 
+def shifted_windows(q, k, v, bias, masks):
+    def hide(scores):
+        return ((scores + bias).view(-1, 2, 4, 10, 10) + masks[None, :, None]).view(-1, 4, 10, 10)
+
+    return spelled(q, k, v, hide)
+
+
 def viewed_afterwards(q, k, v):
     heads = (x.transpose(1, 2) for x in (q, k, v))
     return spelled(*heads).view(-1, 16)
@@ -98,6 +105,11 @@ def edited_mask(q, k, v):
     mask = torch.ones(10, 10, dtype=torch.bool, device=q.device).tril()
     mask[:, 5] = True
     return sdpa(q, k, v, mask)
+
+
+def with_sinks(q, k, v, sinks):
+    logits = torch.cat([q @ k.mT, sinks.expand(*q.shape[:3], 1)], -1)
+    return (logits - logits.max(-1, keepdim=True).values).softmax(-1)[..., :-1] @ v
 
 
 def keeps_weights(q, k, v):
@@ -192,6 +204,14 @@ CASES = {
         lambda *args: with_slopes(*args, beta=0), "mask", torch.full((8, 1, 10), math.nan), PADDING
     ),
     "viewed afterwards": case(viewed_afterwards, ""),
+    "soft cap": Case(
+        lambda *qkv: spelled(*qkv, lambda x: (x / 3).tanh() * 3), (Q, Q, Q), ["attention: softcap"]
+    ),
+    "sinks": Case(with_sinks, (Q, Q, Q, (1, 4, 1, 1)), ["attention: sinks"]),
+    "shifted windows": Case(
+        shifted_windows, (*[(6, 4, 10, 16)] * 3, (4, 10, 10), (2, 10, 10)), ["attention: mask"]
+    ),
+    "trained bias": Case(sdpa, (Q, Q, Q, (4, 10, 10)), ["attention: mask"]),
 }
 
 NEAR_MISSES = {
@@ -209,10 +229,9 @@ NEAR_MISSES = {
     "softmax over two rows": Case(
         lambda *qkv: merged(*qkv, lambda s: s.view(2, 4, 5, 20)), (Q, Q, Q), []
     ),
-    "soft cap": Case(lambda *qkv: spelled(*qkv, torch.tanh), (Q, Q, Q), []),
+    "two caps": Case(lambda *qkv: spelled(*qkv, lambda x: x.tanh().tanh()), (Q, Q, Q), []),
+    "sinks of each query": Case(with_sinks, (Q, Q, Q, (1, 4, 10, 1)), []),
     "kept weights": Case(keeps_weights, (Q, Q, Q), [], "used elsewhere"),
-    "dropout": Case(lambda *qkv: sdpa(*qkv, dropout_p=0.5), (Q, Q, Q), [], "no dropout"),
-    "trained bias": Case(sdpa, (Q, Q, Q, (4, 10, 10)), [], "needs a gradient"),
 }
 
 
@@ -269,12 +288,21 @@ def test_sdpa_gets_the_smaller_mask_where_it_stays(name, mask_shape, is_causal):
     assert given["is_causal"] == is_causal
 
 
-@pytest.mark.parametrize(
-    ("keys", "head_size", "reason"),
-    [(65, 64, None), (64, 64, "up to 64 keys"), (65, 80, "other than 64"), (65, 256, "up to 128")],
-)
-def test_training_stays_on_sdpa_where_that_is_faster(keys, head_size, reason):
+@pytest.mark.parametrize(("head_size", "reason"), [(80, None), (256, None), (264, "up to 256")])
+def test_only_heads_that_no_kernel_takes_stay_on_sdpa(head_size, reason):
     function, backend = compiled(lambda x: sdpa(x, x, x), Target.HOPPER)
-    function(*make_inputs([(1, 2, keys, head_size)], torch.bfloat16))
+    function(*make_inputs([(1, 2, 49, head_size)], torch.bfloat16))
     ((finding,),) = backend.graphs
     assert reason in finding.reason if reason else finding.reason is None
+
+
+def test_spelled_out_dropout_keeps_its_rate():
+    def attend(q, k, v):
+        return torch.nn.functional.dropout((q @ k.mT).softmax(-1), 0.25) @ v
+
+    function, backend = compiled(attend)
+    zeros, eye = torch.zeros(2, 4, 64, 64), torch.eye(64).repeat(2, 4, 1, 1)
+    weights = function(zeros, zeros.clone(), eye)
+    assert summary(backend.graphs[0]) == ["attention: dropout"]
+    assert abs((weights == 0).float().mean() - 0.25) < 0.02
+    torch.testing.assert_close(weights.max(), torch.tensor(1 / 64 / 0.75))

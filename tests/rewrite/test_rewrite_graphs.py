@@ -138,8 +138,7 @@ CASES = {
     "selective checkpoint": Case(
         lambda *args: checkpoint(block, *args, use_reentrant=False, context_fn=SAVE_PRODUCTS),
         (X, W, W),
-        [],
-        "selective",
+        ["layer_norm", "mlp: gelu + residual"],
     ),
     "out": Case(into_out, FROZEN, ["linear"]),
     "running statistics": Case(statistics_only, FROZEN[:1], []),

@@ -11,6 +11,7 @@ from tests.support.rewriting import Case, check_compiled, check_exported, check_
 X, W, B = (3, 10, 16), (16, 16), (16,)
 UP, DOWN = (32, 16), (16, 32)
 TARGET = torch.arange(30).view(3, 10) % 32
+TOKENS = TARGET[..., None].clone()
 TARGET[1, 6:] = -100
 
 
@@ -23,9 +24,9 @@ def conv1d(x, weight, bias):
     return flat.view(*x.size()[:-1], weight.shape[1])
 
 
-def packed_gate(x, both, down):
-    up, gate = F.linear(x, both).chunk(2, dim=-1)
-    return F.linear(up * F.silu(gate), down)
+def packed_gate(x, both, down, first_bias=None, second_bias=None):
+    up, gate = F.linear(x, both, first_bias).chunk(2, dim=-1)
+    return F.linear(up * F.silu(gate), down, second_bias)
 
 
 def in_place_layer(x, weight, bias):
@@ -54,6 +55,16 @@ def loss_and_logits(x, weight, target):
     return F.cross_entropy(logits.flatten(0, 1), target.flatten()), logits
 
 
+def logit_less_logsumexp(x, weight, tokens):
+    logits = F.linear(x, weight)
+    return logits.gather(-1, tokens).squeeze(-1) - logits.logsumexp(-1)
+
+
+def log_probabilities_and_entropy(x, weight, tokens):
+    logs = F.linear(x, weight).log_softmax(-1)
+    return logs.gather(-1, tokens), (logs * logs.exp()).sum(-1)
+
+
 def after_layer(activation, replaced):
     return Case(lambda x, w: activation(F.linear(x, w)), (X, W), [replaced])
 
@@ -77,6 +88,29 @@ CASES = {
         "linear: gelu_tanh",
     ),
     "sigmoid": after_layer(lambda x: x.sigmoid() * x, "linear: silu"),
+    "quick gelu": after_layer(lambda x: x * torch.sigmoid(1.702 * x), "linear: quick_gelu"),
+    "squared relu": after_layer(lambda x: torch.square(F.relu(x)), "linear: squared_relu"),
+    "gate with bias": Case(
+        lambda x, g, b, u, d: F.linear(F.silu(F.linear(x, g, b)) * F.linear(x, u), d),
+        (X, W, B, W, W),
+        ["gated_mlp: bias + silu"],
+    ),
+    "packed gate with biases": Case(
+        packed_gate, (X, (64, 16), DOWN, (64,), B), ["gated_mlp: bias + silu"]
+    ),
+    "capped loss": Case(
+        lambda x, w, t: F.cross_entropy(
+            (torch.tanh(F.linear(x, w) / 2) * 2).flatten(0, 1), t.flatten()
+        ),
+        (X, UP, TARGET),
+        ["linear_cross_entropy: softcap"],
+    ),
+    "log-probabilities": Case(
+        lambda x, w, t: (F.linear(x, w)[:, :-1] / 0.7).log_softmax(-1).gather(-1, t[:, 1:]),
+        (X, UP, TOKENS),
+        ["linear_cross_entropy: scale"],
+    ),
+    "logit less logsumexp": Case(logit_less_logsumexp, (X, UP, TOKENS), ["linear_cross_entropy"]),
     "lone gelu": Case(new_gelu, (X,), ["gelu"]),
     "mlp": Case(
         lambda x, w1, b1, w2: x + F.linear(F.dropout(F.gelu(F.linear(x, w1, b1)), 0.5, False), w2),
@@ -119,7 +153,27 @@ CASES = {
 
 NEAR_MISSES = {
     "another cubic": after_layer(lambda x: new_gelu(x, 0.0447), "linear"),
-    "quick gelu": after_layer(lambda x: x * torch.sigmoid(1.702 * x), "linear"),
+    "another slope": after_layer(lambda x: x * torch.sigmoid(1.7 * x), "linear"),
+    "cubed relu": after_layer(lambda x: F.relu(x) ** 3, "linear: relu"),
+    "lone activations": Case(
+        lambda x: (x * torch.sigmoid(1.702 * x), F.relu(x).square()), (X,), []
+    ),
+    "two tokens a row": Case(
+        lambda x, w, t: F.linear(x, w).log_softmax(-1).gather(-1, t),
+        (X, UP, TOKENS.repeat(1, 1, 2)),
+        ["linear"],
+    ),
+    "softmax over the rows": Case(
+        lambda x, w, t: F.linear(x, w).log_softmax(1).gather(-1, t), (X, UP, TOKENS), ["linear"]
+    ),
+    "negated logits": Case(
+        lambda x, w, t: F.cross_entropy(-2 * F.linear(x, w), t),
+        (W, UP, torch.arange(16)),
+        ["linear"],
+    ),
+    "with the entropy": Case(
+        log_probabilities_and_entropy, (X, UP, TOKENS), ["linear"], "used elsewhere"
+    ),
     "clamped silu": after_layer(lambda x: x * torch.sigmoid(x).clamp(max=0.9), "linear"),
     "outer product": Case(torch.matmul, ((1, 8, 1), (3, 1, 10)), []),
     "scaled addmm": Case(lambda x, w, b: torch.addmm(b, x, w, alpha=2), (W, W, B), []),
@@ -128,11 +182,6 @@ NEAR_MISSES = {
     "added to itself": after_layer(lambda x: x + x, "linear"),
     "kept preactivation": Case(keeps_preactivation, (X, W), ["linear"]),
     "kept hidden layer": Case(keeps_hidden, (X, UP, DOWN), ["linear: gelu", "linear"]),
-    "gate with bias": Case(
-        lambda x, g, b, u, d: F.linear(F.silu(F.linear(x, g, b)) * F.linear(x, u), d),
-        (X, W, B, W, W),
-        ["linear: bias + silu", "linear", "linear"],
-    ),
     "weight from a sibling": Case(
         lambda x, w: F.linear(x, F.linear(x, w)), (W, W), ["linear", "linear"]
     ),

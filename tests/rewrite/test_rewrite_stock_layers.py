@@ -67,7 +67,9 @@ NEAR_MISSES = {
         lambda *args: attend(*args, need_weights=True), (X, *WEIGHTS), PROJECTIONS, "used elsewhere"
     ),
     "dropout": Case(
-        lambda *args: output(*args, dropout=0.5), (X, *WEIGHTS), PROJECTIONS, "no dropout"
+        lambda *args: output(*args, dropout=0.5),
+        (X, *WEIGHTS),
+        [*PROJECTIONS, "attention: dropout"],
     ),
 }
 

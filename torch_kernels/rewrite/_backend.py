@@ -40,7 +40,7 @@ _FAILED = "Inductor failed"
 
 
 class Backend:
-    """Compiles with `compiler`, a backend's name, and keeps the findings of each graph."""
+    """Compiles with `compiler`, a backend or its name, and keeps the findings of each graph."""
 
     __name__ = "torch_kernels"
     skips_padding: bool | None = None  # For a model that was saved without it.
@@ -48,7 +48,7 @@ class Backend:
     def __init__(
         self,
         target: Target = Target.DEVICE,
-        compiler: str = "inductor",
+        compiler: str | Callable[..., Any] = "inductor",
         precision: Precision | None = None,
         skips_padding: bool | None = None,
     ) -> None:

@@ -12,14 +12,17 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_kernels._torch_compat import embedding_dense_backward, select_decomp_table
+from torch_kernels.ops._core._registration import ROWS
 from torch_kernels.rewrite._target import HALVES
 
 aten = torch.ops.aten
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    """Inductor's own, but for this one."""
-    return {**select_decomp_table(), aten.embedding_dense_backward.default: _gradient}
+    """Inductor's own, but for this one. A tied head's gradient is then rounded in the same pass."""
+    rounding = torch.ops.Kernels._scale_and_round.default
+    own = {aten.embedding_dense_backward.default: _gradient, rounding: ROWS[rounding].reference}
+    return {**select_decomp_table(), **own}
 
 
 def _gradient(

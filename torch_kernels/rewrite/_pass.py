@@ -11,6 +11,7 @@ from torch_kernels.ops.activation import _CODES
 from torch_kernels.ops.attention._meaning import UNLIMITED
 from torch_kernels.ops.fp8.linear import Precision
 from torch_kernels.rewrite._finding import Declined, Finding
+from torch_kernels.rewrite._selective import extend_policy
 from torch_kernels.rewrite._target import Target
 from torch_kernels.rewrite.graph._effects import Mode, bodies_of
 from torch_kernels.rewrite.graph._graph import Graph
@@ -23,34 +24,43 @@ from torch_kernels.rewrite.patterns import (
     batch_norm,
     channels_last,
     convolution,
+    experts,
     fp8,
     grouped,
     layers,
     linear,
     lookups,
     loss,
+    modulation,
     norm,
+    patches,
     references,
     rope,
 )
+from torch_kernels.rewrite.patterns._scores import bias_by_window
 
 # In order. What a pattern declines is reported under its name; one without only fuses further.
 _PATTERNS: list[tuple[str | None, Callable[[Graph, Node], None]]] = [
     (None, attention.smaller_mask),
     ("attention", attention.sdpa),
+    (None, bias_by_window),
     ("attention", attention.spelled_out),
     ("rope", rope.rope),
     (None, activation.spelled_out),
+    (None, activation.squared_relu),
     (None, convolution.folded_batch_norm),
     (None, convolution.activation),
     (None, convolution.residual),
     (None, convolution.activation),
     (None, convolution.bias),
+    (None, patches.embedding),
     (None, channels_last.chain),
     (None, convolution.folds_together),
     ("conv2d", convolution.left),
     ("batch_norm", batch_norm.batch_norm),
+    (None, patches.dense_stream),
     ("grouped_gemm", grouped.product),
+    ("moe", experts.moe),
     (None, grouped.bias),
     (None, grouped.activation),
     ("scaled_gemm", fp8.scaled_product),
@@ -65,13 +75,17 @@ _PATTERNS: list[tuple[str | None, Callable[[Graph, Node], None]]] = [
     (None, layers.gated_mlp),
     (None, layers.mlp),
     ("linear_cross_entropy", loss.linear_cross_entropy),
+    ("linear_cross_entropy", loss.log_probabilities),
+    (None, modulation.modulated_norm),
     ("layer_norm", norm.layer_norm),
     ("rms_norm", norm.rms_norm),
+    (None, rope.normalized_rope),
     (None, linear.residual),
     (None, norm.add_norm),
     (None, layers.multi_linear),
     (None, linear.dequantized),
     ("gelu", activation.gelu),
+    (None, activation.unfused),
     (None, lookups.unchecked_ranges),
 ]
 
@@ -82,7 +96,16 @@ _WRAPPERS = (
     "wrap_with_set_grad_enabled",
     "invoke_subgraph",
 )
-_WITH_BIAS = ("linear", "quantized_linear", "conv2d", "grouped_gemm", "scaled_gemm")
+_WITH_BIAS = (
+    "linear",
+    "quantized_linear",
+    "conv2d",
+    "grouped_gemm",
+    "scaled_gemm",
+    "gated_mlp",
+    "moe",
+)
+_BIASES = ("bias", "b_gate", "b_up", "b_down", "b_in", "b_out")
 _ACTIVATIONS = {code: name for name, code in _CODES.items()}
 
 
@@ -108,10 +131,8 @@ def _rewrite(graph: Graph, done: set[fx.GraphModule]) -> Iterator[Finding]:
     tidy(graph)
     for node in nodes:
         for body in bodies_of(node) if getattr(node.target, "__name__", "") in _WRAPPERS else ():
-            if "_checkpoint_context_fn" in body.meta:
-                reason = "a selective checkpoint's policy would not know our ops"
-                yield Finding("graph", _module_path(node), "", reason)
-            elif body not in done:
+            if body not in done:
+                extend_policy(body)
                 done.add(body)
                 yield from _rewrite(_subgraph(graph, node, body), done)
                 body.recompile()
@@ -167,12 +188,17 @@ def _replaced(node: Node) -> Finding:
         f"{count} layers": count,
         "training": is_training,
         "batch_norm": is_folded,
-        "bias": name in _WITH_BIAS and given["bias"] is not None and not is_folded,
+        "bias": name in _WITH_BIAS and any(map(given.get, _BIASES)) and not is_folded,
         **dict(reversed(epilogue) if given.get("residual_first") else epilogue),
         "scale + residual": name == "gemm",
         "causal": given.get("is_causal"),
         "window": given.get("window_left", UNLIMITED) != UNLIMITED,
         "mask": given.get("attn_mask") is not None,
+        "dropout": given.get("dropout_p"),
+        "limit": given.get("limit"),
+        "scale": given.get("logit_scale", 1) != 1 and not given.get("softcap"),
+        "softcap": given.get("softcap"),
+        "sinks": given.get("sinks") is not None,
         "grouped": given.get("enable_gqa"),
     }
     detail = " + ".join(text for text, applies in details.items() if applies)

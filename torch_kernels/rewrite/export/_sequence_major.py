@@ -59,8 +59,9 @@ class _Heads(NamedTuple):
 def drop_head_transposes(graph: fx.Graph, weights: Collection[fx.Node]) -> None:
     """Makes `attention` and `rope` read projections as they lie. `weights` are the constants."""
     original = set(graph.nodes)
-    for node in graph.find_nodes(op="call_function", target=ours.rope.default):
-        _fold_into_rope(node)
+    for rope in (ours.rope, ours.rms_norm_rope):
+        for node in graph.find_nodes(op="call_function", target=rope.default):
+            _fold_into_rope(node)
     for node in graph.find_nodes(op="call_function", target=ours.attention.default):
         _fold_into_attention(node)
     for node in graph.find_nodes(op="call_function", target=ours.linear.default):
@@ -70,7 +71,7 @@ def drop_head_transposes(graph: fx.Graph, weights: Collection[fx.Node]) -> None:
 
 def _fold_into_rope(node: fx.Node) -> None:
     """Moves the transposes behind it, where attention finds them."""
-    q, k, cos, sin, interleaved = operands(node)
+    q, k, cos, sin, *options = operands(node)
     found = _heads_of_all(node, (q, k))
     if found is None or any(user.target is not operator.getitem for user in node.users):
         return
@@ -86,7 +87,7 @@ def _fold_into_rope(node: fx.Node) -> None:
         return emit(aten.transpose.int, table, 1, 2)
 
     tokens = [_unflattened(emit, _rows(emit, heads), heads.number) for heads in found]
-    rope = emit(ours.rope.default, *tokens, per_token(cos), per_token(sin), interleaved)
+    rope = emit(node.target, *tokens, per_token(cos), per_token(sin), *options)
     for user in list(node.users):
         _replace(user, emit(aten.transpose.int, emit(operator.getitem, rope, user.args[1]), 1, 2))
 
@@ -104,7 +105,7 @@ def _fold_into_attention(node: fx.Node) -> None:
         ours.multi_head_attention.default,
         *(_rows(emit, each) for each in found),
         *(heads, key_heads, call.attn_mask, call.is_causal, call.scale),
-        *call[Call._fields.index("key_lengths") :],
+        *call[Call._fields.index("key_lengths") : Call._fields.index("seed")],
     )
     _replace(node, emit(aten.transpose.int, _unflattened(emit, out, heads), 1, 2))
     _drop_merge(out)

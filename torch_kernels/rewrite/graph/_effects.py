@@ -21,7 +21,7 @@ from torch_kernels._torch_compat import (
     set_sdpa_backends,
     tree_leaves,
 )
-from torch_kernels.rewrite.graph._nodes import arguments, is_literal, value
+from torch_kernels.rewrite.graph._nodes import arguments, calls, is_literal, ours, value
 
 _AUTOCAST_DEVICES = ("cpu", "cuda")
 # Dynamo uses the GPU's capability at once, and yet leaves the call in the graph.
@@ -158,9 +158,14 @@ def written_by(node: Node) -> set[int]:
     if isinstance(value(node), (*_SYMBOLS, int)):
         return set()
     bodies = bodies_of(node) if isinstance(node.target, HigherOrderOperator) else []
-    if bodies and not any(written_by(each) for body in bodies for each in body.graph.nodes):
+    if bodies and not any(map(_writes_an_input, bodies)):
         return set()
     return storages(*node.all_input_nodes)
+
+
+def _writes_an_input(body: fx.GraphModule) -> bool:
+    given = storages(*body.graph.find_nodes(op="placeholder"))
+    return any(written_by(node) & given for node in body.graph.nodes)
 
 
 def is_pure(node: Node) -> bool:
@@ -173,6 +178,8 @@ def is_pure(node: Node) -> bool:
 
 
 def is_random(node: Node) -> bool:
+    if calls(node, ours.attention):
+        return bool(arguments(node)["dropout_p"] != 0)
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 

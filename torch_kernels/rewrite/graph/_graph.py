@@ -11,7 +11,9 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.fx.node import map_aggregate, map_arg
 
+from torch_kernels._gpu import HOPPER
 from torch_kernels._torch_compat import FakeTensor, enable_python_dispatcher, maybe_get_fake_mode
+from torch_kernels.ops._core import _support
 from torch_kernels.ops.fp8.linear import Precision
 from torch_kernels.rewrite._finding import Declined
 from torch_kernels.rewrite._target import Target
@@ -94,6 +96,12 @@ class Graph:
         """Declines unless the op's kernels serve the dtype and the device of the node's result."""
         if reason := self.target.why_unserved(op_name, dtype(node), value(node).device):
             raise Declined(reason)
+
+    def why_unserved(self, op_name: str, args: Any) -> str | None:
+        """For an op whose kernel minds its sizes, or the dtypes of several of its arguments."""
+        if not self.target.minds_sizes:
+            return None
+        return _support.for_call(op_name, map_arg(tuple(args), value), HOPPER).reason
 
     def is_written(self, node: Node) -> bool:
         """Whether the node's memory is changed in place, at any time."""
@@ -245,7 +253,7 @@ class Graph:
             return None
         found = {}
         for user in node.users:
-            if calls(user, aten.linear, ours.linear, ours.mlp, ours.gated_mlp):
+            if calls(user, aten.linear, aten.layer_norm, ours.linear, ours.mlp, ours.gated_mlp):
                 continue
             if not calls(user, *_REARRANGEMENTS) or user.target is aten.view.dtype:
                 return None

@@ -11,10 +11,15 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true
 
 from torch_kernels._torch_compat import OpOverload, dynamo_config, unset_fake_temporarily
+from torch_kernels.ops._core._registration import register_composite
+from torch_kernels.ops.activation import activate
 from torch_kernels.rewrite._target import FLOATS
 
 aten = torch.ops.aten
 ours = torch.ops.Kernels
+
+# The node of an activation for which ATen has no op. None is left when the pass ends.
+register_composite("_activate(Tensor x, int activation) -> Tensor", activate)
 
 RESHAPES = (aten.view, aten.reshape, aten._unsafe_view, aten.flatten, aten.unflatten)
 
@@ -220,7 +225,7 @@ def is_fusable(arg: Any) -> bool:
     """Whether Inductor would compute the node inside the kernel of a neighbour."""
     if calls(arg, aten.dropout):
         return bool(operands(arg)[2] and operands(arg)[1])
-    if calls(arg, aten.to, aten.type_as, aten.embedding, aten.cat, aten.gelu):
+    if calls(arg, aten.to, aten.type_as, aten.embedding, aten.cat, aten.gelu, ours._activate):
         return True
     return isinstance(getattr(arg, "target", None), OpOverload) and (
         torch.Tag.pointwise in arg.target.tags

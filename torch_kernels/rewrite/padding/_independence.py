@@ -18,6 +18,7 @@ from torch_kernels.rewrite.graph._nodes import (
     is_tensor,
     op_of,
     operands,
+    ours,
     rank,
     shape,
     source,
@@ -30,6 +31,7 @@ _POINTWISE = (
     *(aten.to, aten._to_copy, aten.type_as, aten.contiguous, aten.clone, aten.detach, aten.alias),
     *(aten.dropout, aten.gelu, aten.relu6, aten.hardtanh, aten.hardswish, aten.hardsigmoid),
     *(aten.where, aten.masked_fill, aten.zeros_like, aten.ones_like, aten.full_like),
+    ours._activate,
 )
 # They work along the dimensions of their argument `dim`.
 _ALONG_DIM = (
@@ -60,7 +62,7 @@ def labelled(node: Node) -> Labelled:
     op = op_of(node)
     if not isinstance(node.target, OpOverload) or not isinstance(op, type(aten.add)):
         raise NotPerToken
-    if node.target.namespace == "Kernels":
+    if node.target.namespace == "Kernels" and op is not ours._activate:
         return _by_sharding_rule(node)
     if op in _POINTWISE or torch.Tag.pointwise in node.target.tags:
         return _pointwise(node)

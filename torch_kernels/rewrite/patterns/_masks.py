@@ -45,7 +45,10 @@ class Masking(NamedTuple):
         return self.mask is None and self.window_left == UNLIMITED and not self.lower_right
 
 
-def simplified(graph: Graph, mask: Node | None, queries: Any, keys: Any) -> Masking:
+def simplified(
+    graph: Graph, mask: Node | None, queries: Any, keys: Any, *, has_sinks: bool = False
+) -> Masking:
+    """A sink takes all the weight of a row whose keys are faint, as if it had none."""
     if mask is None:
         return Masking()
     if dtype(mask) == torch.bool:
@@ -56,6 +59,8 @@ def simplified(graph: Graph, mask: Node | None, queries: Any, keys: Any) -> Mask
         visible, shown, hidden = operands(made)
         score = number(hidden)
         if number(shown) == 0 and score is not None:
+            if has_sinks and score <= HIDDEN_SCORE and owner is graph:
+                return _from_boolean(graph, visible, queries, keys)
             terms = _terms(owner, visible)
             found, rest = _bounds(terms, queries, keys)
             is_exact = score <= HIDDEN_SCORE or not found.is_causal

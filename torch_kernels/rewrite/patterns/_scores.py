@@ -1,11 +1,14 @@
 """Reads the scores of a spelled-out attention: their product, scale, biases and masks."""
 
 import math
+import operator
+import sys
 from typing import Any, NamedTuple
 
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
+from torch_kernels._torch_compat import tree_leaves
 from torch_kernels.rewrite.graph._graph import Graph
 from torch_kernels.rewrite.graph._nodes import (
     RESHAPES,
@@ -27,7 +30,7 @@ from torch_kernels.rewrite.graph._nodes import (
     source,
 )
 
-_SCORE_STEPS = 10
+_SCORE_STEPS = 13
 
 
 class Bias(NamedTuple):
@@ -43,7 +46,7 @@ class Mask(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """`scale * q @ k.mT` plus the biases, each times a factor, and then `fill` where hidden.
+    """`scale * q @ k.mT`, capped, plus the biases, each times a factor; and `fill` where hidden.
 
     Attributes:
         heads: Their number, if the scores are reshaped between `(batch * heads, ...)` and
@@ -57,6 +60,7 @@ class Scores(NamedTuple):
     masks: tuple[Mask, ...] = ()
     fill: float = -math.inf
     heads: int | None = None
+    softcap: float = 0.0
 
     def through(self, reshape: Node) -> "Scores | None":
         """After a node for which `is_regrouping` holds."""
@@ -143,13 +147,77 @@ def scores_of(node: Any, steps: int = _SCORE_STEPS) -> Scores | None:
     if (found := scaled(node)) and (inner := scores_of(found[0], steps - 1)) and found[1] > 0:
         biases = tuple(x._replace(factor=x.factor * found[1]) for x in inner.biases)
         scale, fill = inner.scale * found[1], inner.fill * found[1]
-        return inner._replace(scale=scale, biases=biases, fill=fill)
+        return inner._replace(
+            scale=scale, biases=biases, fill=fill, softcap=inner.softcap * found[1]
+        )
+    if calls(node, aten.tanh) and (inner := scores_of(source(node), steps - 1)):
+        is_plain = not (inner.biases or inner.masks or inner.softcap)
+        return inner._replace(softcap=1.0) if is_plain else None
     for left, bias in both_orders(node, aten.add):
         if is_tensor(bias) and _fits(bias, left) and (inner := scores_of(left, steps - 1)):
             is_plain = inner.fill == -math.inf and dtype(bias).is_floating_point
             biases = *inner.biases, Bias(bias, 1.0, rank(node))
             return inner._replace(biases=biases) if is_plain else None
     return _filled_scores(node, steps)
+
+
+def bias_by_window(graph: Graph, node: Node) -> None:
+    """Swin parts the batch into images and windows, only to add each window's mask."""
+    if not calls(node, *RESHAPES) or rank(node) != 4 or not sole_user(source(node)):
+        return
+    for parted, bias in both_orders(source(node), aten.add):
+        if not calls(parted, *RESHAPES) or not is_tensor(bias) or not _fits(bias, parted):
+            continue
+        whole, sizes = source(parted), shape(parted)
+        is_undone = equal(shape(whole), shape(node)) and equal(sizes[2:], shape(node)[1:])
+        scores = scores_of(whole) if is_undone and is_concrete_int(sizes[1]) else None
+        if scores and equal(shape(scores.q)[:-2], shape(node)[:2]):
+            # The queries give the number of images, which may be dynamic.
+            windows = graph.call(aten.unflatten.int, scores.q, 0, [-1, int(sizes[1])])
+            for dim in (2, 3, 4):
+                windows = graph.call(aten.slice.Tensor, windows, dim, 0, 1)
+            zeros = graph.call(aten.zeros_like.default, windows, dtype=dtype(bias))
+            each = graph.call(aten.add.Tensor, zeros, bias)
+            flat = graph.call(aten.flatten.using_ints, each, 0, 1)
+            graph.replace({node: graph.call(aten.add.Tensor, whole, flat)})
+            return
+
+
+def logits_of(softmax: Node) -> Node:
+    """Its input, before the largest of each row was subtracted."""
+    x = source(softmax)
+    if not calls(x, aten.sub) or len(x.args) != 2 or x.kwargs:
+        return x
+    top: Any = x.args[1]
+    top = source(top) if calls(top, aten.detach) else top
+    if getattr(top, "target", None) is operator.getitem and top.args[1] == 0:
+        top = source(top)
+    if getattr(top, "target", None) not in (aten.max.dim, aten.amax.default):
+        return x
+    inner, dims, keeps = operands(top)
+    is_last = tree_leaves(dims) in ([-1], [rank(x) - 1])
+    return source(x) if inner is source(x) and is_last and keeps else x
+
+
+def beside_sinks(logits: Node, kept: Node) -> tuple[Node, Node] | None:
+    """The scores and the `(1, heads, 1, 1)` sinks, if the slice `kept` leaves out just those."""
+    if not calls(logits, aten.cat) or rank(logits) != 4:
+        return None
+    (parts, dim), (_, cut, start, end, step) = operands(logits), operands(kept)
+    if len(parts) != 2 or dim % 4 != 3 or cut % 4 != 3 or step != 1:
+        return None
+    is_last = start in (None, 0) and end == -1
+    if not is_last and not (start == 1 and end in (None, sys.maxsize)):
+        return None
+    scores, sinks = parts if is_last else parts[::-1]
+    if not equal(shape(sinks)[-1], 1) or not equal(shape(kept), shape(scores)):
+        return None
+    while (is_cast(sinks) and dtype(sinks).itemsize >= dtype(source(sinks)).itemsize) or calls(
+        sinks, aten.expand
+    ):
+        sinks = source(sinks)
+    fits = equal((1, *shape(sinks))[-4:], (1, shape(scores)[1], 1, 1))
+    return (scores, sinks) if fits else None
 
 
 def _product(left: Node, right: Node, is_transposed: bool) -> Scores | None:

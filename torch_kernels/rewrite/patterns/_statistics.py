@@ -42,7 +42,7 @@ def statistic_of(node: Node) -> Statistic | None:
         given = arguments(node)
         is_biased = given.get("unbiased") is False or given.get("correction") == 0
         return Statistic(source(node), dims, True) if is_biased else None
-    root = _square_root(before_casts(source(node)))
+    root = square_root(before_casts(source(node)))
     if root is None:
         return None
     x = _uncentered(root, dims)
@@ -58,7 +58,7 @@ def _reduced_dims(reduction: Node) -> int | None:
     return len(dims) if dims == list(range(count - len(dims), count)) else None
 
 
-def _square_root(node: Node) -> Any:
+def square_root(node: Node) -> Any:
     if calls(node, aten.square):
         return source(node)
     if calls(node, aten.pow) and is_tensor(node.args[0]) and number(node.args[1]) == 2:

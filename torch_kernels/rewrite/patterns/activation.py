@@ -1,5 +1,6 @@
-"""GELU and SiLU, however they are spelled."""
+"""The activations, however they are spelled."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterator
@@ -7,7 +8,15 @@ from typing import Any
 
 from torch.fx import Node
 
-from torch_kernels.ops.activation import GELU, GELU_TANH, RELU, SILU
+from torch_kernels.ops.activation import (
+    GELU,
+    GELU_TANH,
+    QUICK_GELU,
+    QUICK_GELU_SLOPE,
+    RELU,
+    SILU,
+    SQUARED_RELU,
+)
 from torch_kernels.rewrite._finding import Declined
 from torch_kernels.rewrite.graph._graph import Graph
 from torch_kernels.rewrite.graph._nodes import (
@@ -27,6 +36,7 @@ from torch_kernels.rewrite.graph._nodes import (
     source,
 )
 from torch_kernels.rewrite.patterns._rounding import widened_like
+from torch_kernels.rewrite.patterns._statistics import square_root
 
 
 def _sigmoid(x: float) -> float:
@@ -52,6 +62,7 @@ _CURVES: dict[int, Callable[[float], float]] = {
     GELU: lambda x: x * (1 + math.erf(x / math.sqrt(2))) / 2,
     GELU_TANH: lambda x: x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
     SILU: lambda x: x * _sigmoid(x),
+    QUICK_GELU: lambda x: x * _sigmoid(QUICK_GELU_SLOPE * x),
 }
 _PROBES = (-31.0, -3.1, -1.7, -0.6, 0.05, 0.4, 1.1, 2.3, 4.9, 47.0)
 # Constants may be written with the digits of a float32, and no fewer.
@@ -63,11 +74,13 @@ def activation_of(node: Node) -> int | None:
     """The code of the activation that a node applies to its first argument."""
     if calls(node, aten.gelu, ours.gelu):
         return GELU if arguments(node)["approximate"] in ("none", False) else GELU_TANH
+    if calls(node, ours._activate):
+        return int(operands(node)[1])
     return {aten.relu: RELU, aten.silu: SILU}.get(op_of(node))
 
 
 def spelled_out(graph: Graph, node: Node) -> None:
-    """Any formula around this tanh, erf or sigmoid that is a GELU or a SiLU becomes that op."""
+    """Any formula around this tanh, erf or sigmoid that is a GELU or a SiLU becomes one node."""
     if not calls(node, aten.tanh, aten.erf, aten.sigmoid):
         return
     inputs = list(_chain(node, lambda each: each.all_input_nodes if _is_step(each) else []))
@@ -79,6 +92,8 @@ def spelled_out(graph: Graph, node: Node) -> None:
                 graph.require("gelu", x)
                 if code == SILU:
                     new = graph.call(aten.silu.default, x)
+                elif code == QUICK_GELU:
+                    new = graph.call(ours._activate.default, x, code)
                 else:
                     form = "tanh" if code == GELU_TANH else "none"
                     new = graph.call(aten.gelu.default, x, approximate=form)
@@ -86,6 +101,27 @@ def spelled_out(graph: Graph, node: Node) -> None:
                     graph.replace({result: fitted}, absorbed=[node])
                     return
                 graph.discard()
+
+
+def squared_relu(graph: Graph, node: Node) -> None:
+    root = square_root(node) if calls(node, aten.square, aten.pow, aten.mul) else None
+    if root is not None and calls(root, aten.relu):
+        graph.require("gelu", root)
+        new = graph.call(ours._activate.default, source(root), SQUARED_RELU)
+        if (fitted := widened_like(graph, new, node)) is not None:
+            graph.replace({node: fitted}, absorbed=[root])
+
+
+def unfused(graph: Graph, node: Node) -> None:
+    """Spells out again an activation that no product has taken."""
+    if not calls(node, ours._activate):
+        return
+    x, step = source(node), functools.partial(graph.insert, node, node)
+    if activation_of(node) == QUICK_GELU:
+        factors = x, step(aten.sigmoid.default, step(aten.mul.Tensor, x, QUICK_GELU_SLOPE))
+    else:
+        factors = (step(aten.relu.default, x),) * 2
+    node.target, node.args = aten.mul.Tensor, factors
 
 
 def gelu(graph: Graph, node: Node) -> None:

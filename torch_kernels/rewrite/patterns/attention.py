@@ -5,14 +5,15 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from torch.nn.attention import SDPBackend
 
 from torch_kernels._gpu import HOPPER
 from torch_kernels.ops._core import _support
-from torch_kernels.ops.attention._meaning import UNLIMITED, Call
+from torch_kernels.ops.attention._meaning import Call
 from torch_kernels.rewrite._finding import Declined
 from torch_kernels.rewrite.graph._graph import Graph
+from torch_kernels.rewrite.graph._layout import same_kind
 from torch_kernels.rewrite.graph._nodes import (
     RESHAPES,
     arguments,
@@ -30,16 +31,22 @@ from torch_kernels.rewrite.graph._nodes import (
     ours,
     rank,
     rounded,
+    scaled,
     shape,
     sole_user,
     source,
+    value,
 )
 from torch_kernels.rewrite.patterns._masks import HIDDEN_SCORE, Masking, simplified
-from torch_kernels.rewrite.patterns._scores import Scores, is_regrouping, matrix_product, scores_of
+from torch_kernels.rewrite.patterns._scores import (
+    Scores,
+    beside_sinks,
+    is_regrouping,
+    logits_of,
+    matrix_product,
+    scores_of,
+)
 
-# Sequences and heads that do not fill a tile cost as much as those that do.
-_FEW_KEYS = 64
-_BUILT_HEADS = (64, 128)
 # Ours is a flash kernel from outside PyTorch. `sdpa_kernel` disables whatever it does not name.
 _OUR_BACKENDS = {SDPBackend.FLASH_ATTENTION, SDPBackend.OVERRIDEABLE}
 
@@ -63,16 +70,16 @@ def sdpa(graph: Graph, node: Node) -> None:
     if not calls(node, aten.scaled_dot_product_attention):
         return
     q, k, v, mask, dropout, is_causal, scale, _ = operands(node)
-    _require_kernels(graph, node, q, v, [] if mask is None else [mask], number(dropout))
+    _require_kernels(graph, node, q, v, number(dropout))
     masking = simplified(graph, mask, shape(q)[-2], shape(k)[-2])
     if is_causal:
         masking = Masking(mask, is_causal=True)
-    if graph.target.minds_sizes and needs_gradient(node):
-        if statically_known_true(shape(k)[-2] <= _FEW_KEYS):
-            raise Declined(f"SDPA trains faster on up to {_FEW_KEYS} keys")
-        if masking.mask is None and shape(q)[-1] not in _BUILT_HEADS:
-            raise Declined("without a mask, SDPA trains faster on heads other than 64 and 128")
-    graph.replace({node: _attend(graph, node, q, k, v, masking, number(scale))})
+    options = {"scale": number(scale), "dropout_p": number(dropout)}
+    if graph.target.has_inductor:
+        q, k, v = (_before_copying(graph, x) for x in (q, k, v))
+        if (factor := options["scale"]) and (found := _before_scaling(graph, q)):
+            q, options["scale"] = found[0], factor * found[1]
+    graph.replace({node: _attend(graph, node, q, k, v, masking, **options)})
 
 
 def spelled_out(graph: Graph, node: Node) -> None:
@@ -81,22 +88,31 @@ def spelled_out(graph: Graph, node: Node) -> None:
     if factors is None:
         return
     weights, v, is_transposed = factors
-    between = []
-    dropout: float | None = 0.0
-    while is_cast(weights) or calls(weights, aten.dropout) or is_regrouping(weights):
-        if not dropout and calls(weights, aten.dropout):
-            dropout = number(weights.args[1])
+    between, dropouts = [], []
+    while is_cast(weights) or calls(weights, aten.dropout, aten.slice) or is_regrouping(weights):
+        if calls(weights, aten.dropout):
+            dropouts.append(number(weights.args[1]))
         between.append(weights)
         weights = source(weights)
-    if is_transposed or not calls(weights, aten.softmax):
+    if is_transposed or not calls(weights, aten.softmax) or len(dropouts) > 1:
         return
-    scores = scores_of(source(weights))
+    logits, sinks, dropout = logits_of(weights), None, dropouts[0] if dropouts else 0.0
+    if slices := [each for each in between if calls(each, aten.slice)]:
+        if len(slices) > 1 or (found := beside_sinks(logits, slices[0])) is None:
+            return
+        logits, sinks = found
+    scores = scores_of(logits)
     for reshape in filter(is_regrouping, between):
         scores = scores and scores.through(reshape)
     if scores is None or not is_last_dim(operands(weights)[1], weights):
         return
 
-    _require_kernels(graph, node, scores.q, v, [bias.tensor for bias in scores.biases], dropout)
+    _require_kernels(graph, node, scores.q, v, dropout)
+    trains_bias = needs_gradient(node) and any(needs_gradient(x.tensor) for x in scores.biases)
+    if scores.softcap and trains_bias:
+        raise Declined("the kernels give a mask no gradient under a softcap")
+    if sinks is not None and dtype(sinks) not in (torch.float32, dtype(node)):
+        raise Declined("its sinks have another dtype than its operands")
     if not all(map(sole_user, (weights, *between))):
         raise Declined("the attention weights are used elsewhere too")
     if scores.heads is not None:
@@ -106,16 +122,22 @@ def spelled_out(graph: Graph, node: Node) -> None:
         scores, v = scores.by_head(graph), scores.split(graph, v)
     q, k = scores.q, scores.k
     mask = _one_mask(graph, scores, dtype(node))
+    if sinks is not None and scores.fill > HIDDEN_SCORE:
+        raise Declined("it has sinks, and fills its scores with a finite value")
     if mask and scores.fill > HIDDEN_SCORE and equal(shape(mask)[-1:], shape(k)[-2:-1]):
         k, v, masking = _with_filled_keys(graph, k, v, mask, scores.fill, dtype(node))
     else:
-        masking = simplified(graph, mask, shape(q)[-2], shape(k)[-2])
-        if scores.fill != -math.inf and not masking.leaves_each_query_a_key:
+        sizes, has_sinks = (shape(q)[-2], shape(k)[-2]), sinks is not None
+        masking = simplified(graph, mask, *sizes, has_sinks=has_sinks)
+        if scores.fill != -math.inf and not masking.leaves_each_query_a_key and not has_sinks:
             q, masking = _with_even_weights_in_empty_rows(graph, q, _visible(graph, scores))
     is_rounded = masking.mask and dtype(masking.mask) not in (torch.bool, dtype(node))
     if is_rounded and any(graph.mode.autocast):
         raise Declined("autocast would round its float32 mask")
-    graph.replace({node: _attend(graph, node, q, k, v, masking, scores.scale)}, absorbed=[weights])
+    options = {"scale": scores.scale, "dropout_p": dropout, "softcap": scores.softcap}
+    flat = sinks and graph.call(aten.reshape.default, sinks, [-1])
+    out = _attend(graph, node, q, k, v, masking, sinks=flat, **options)
+    graph.replace({node: out}, absorbed=[weights, *(x for x in between if calls(x, aten.dropout))])
 
 
 def _has_chosen_kernel(graph: Graph) -> bool:
@@ -123,15 +145,14 @@ def _has_chosen_kernel(graph: Graph) -> bool:
     return graph.target.has_inductor and not _OUR_BACKENDS.issubset(graph.mode.sdpa_backends)
 
 
-def _require_kernels(
-    graph: Graph, node: Node, q: Node, v: Node, masks: list[Node], dropout: float | None
-) -> None:
+def _require_kernels(graph: Graph, node: Node, q: Node, v: Node, dropout: float | None) -> None:
     graph.require("attention", node)
     if _has_chosen_kernel(graph):
         raise Declined("sdpa_kernel has chosen one of PyTorch's kernels")
-    _require_support(dropout_p=1.0 if dropout is None else dropout)
-    if needs_gradient(node) and any(map(needs_gradient, masks)):
-        raise Declined("its mask or position bias needs a gradient")
+    if dropout is None:
+        raise Declined("its dropout has no fixed probability")
+    if dropout and not graph.target.may_train:
+        raise Declined("dropout needs PyTorch's generator")
     if graph.target.minds_sizes:
         head_sizes = shape(q)[-1], shape(v)[-1]
         if not all(map(is_concrete_int, head_sizes)):
@@ -148,9 +169,10 @@ def _require_support(head_size: int = 64, value_size: int = 64, **options: Any) 
 
 
 def _attend(
-    graph: Graph, node: Node, q: Node, k: Node, v: Node, masking: Masking, scale: float | None
+    graph: Graph, node: Node, q: Node, k: Node, v: Node, masking: Masking, **options: Any
 ) -> Node:
-    _require_support(scale=scale)
+    """`options` are fields of `Call`."""
+    _require_support(scale=options["scale"], softcap=options.get("softcap", 0.0))
     if not rank(q) == rank(k) == rank(v) or rank(q) not in (3, 4):
         raise Declined("the op takes tensors of rank 3 or 4")
     batch = shape(q)[:-2]
@@ -169,10 +191,10 @@ def _attend(
         q, k, v = (graph.call(aten.unsqueeze.default, x, 1) for x in (q, k, v))
         if mask is not None and rank(mask) == 3:
             mask = graph.call(aten.unsqueeze.default, mask, 1)
-    is_grouped = not equal(shape(k)[1], shape(q)[1])
-    options = 0.0, masking.is_causal, scale, is_grouped, None
-    band = masking.window_left, UNLIMITED, masking.lower_right
-    out = graph.call(ours.attention.default, q, k, v, mask, *options, *band)
+    options |= masking._asdict() | {"enable_gqa": not equal(shape(k)[1], shape(q)[1])}
+    del options["mask"]
+    tensors: Any = q, k, v, mask
+    out = graph.call(ours.attention.default, *Call(*tensors, **options))
     if is_merged:
         return graph.call(aten.flatten.using_ints, out, 0, 1)
     return out if has_heads else graph.call(aten.squeeze.dim, out, 1)
@@ -185,6 +207,24 @@ def _in_dtype(graph: Graph, x: Node, wanted: torch.dtype) -> Node:
     if dtype(x) != wanted and not any(graph.mode.autocast):
         raise Declined("its operands have different dtypes")
     return x
+
+
+def _before_copying(graph: Graph, x: Node) -> Node:
+    """The kernels read heads at any stride."""
+    is_needless = calls(x, aten.contiguous) and equal(value(source(x)).stride(-1), 1)
+    return source(x) if is_needless and sole_user(x) and not graph.is_written(source(x)) else x
+
+
+def _before_scaling(graph: Graph, q: Node) -> tuple[Node, float] | None:
+    """The queries without a constant factor, and that factor, which costs the kernels nothing."""
+    if not sole_user(q) or graph.is_written(q):
+        return None
+    if calls(q, *RESHAPES, aten.transpose) and (found := _before_scaling(graph, source(q))):
+        return graph.call(q.target, found[0], *operands(q)[1:]), found[1]
+    found = scaled(q)
+    if found is None or not 2**-16 <= found[1] <= 1 or graph.is_written(found[0]):
+        return None
+    return found if same_kind(value(found[0]), value(q)) else None
 
 
 def _before_repeating(x: Node) -> Node:

@@ -6,6 +6,7 @@ from torch.fx import Node
 
 from torch_kernels.ops.activation import NONE
 from torch_kernels.rewrite._finding import Declined
+from torch_kernels.rewrite._sorted_region import is_stock_product
 from torch_kernels.rewrite.graph._graph import Graph
 from torch_kernels.rewrite.graph._nodes import (
     aten,
@@ -38,10 +39,10 @@ class _Product(NamedTuple):
 
 def product(graph: Graph, node: Node) -> None:
     """PyTorch leaves the rows past the last group unwritten, so our zeros are as good as any."""
-    if not calls(node, aten._grouped_mm):
+    if not is_stock_product(node):
         return
-    a, b, offsets, bias, _ = operands(node)
-    if (rank(a), rank(b)) != (2, 3) or offsets is None or bias is not None:
+    a, b, offsets, *bias_and_dtype = operands(node)
+    if (rank(a), rank(b)) != (2, 3) or offsets is None or any(bias_and_dtype[:1]):
         return
     graph.require("grouped_gemm", node)
     if isinstance(groups := shape(b)[0], int) and groups > _MOST_GROUPS:

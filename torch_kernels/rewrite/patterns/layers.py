@@ -18,7 +18,7 @@ from torch_kernels.rewrite.graph._nodes import (
     value,
 )
 from torch_kernels.rewrite.patterns.activation import activation_of
-from torch_kernels.rewrite.patterns.linear import layer_of, private_layer
+from torch_kernels.rewrite.patterns.linear import Layer, layer_of, private_layer
 
 _GROUPS = {2: ours.multi_linear_2, 3: ours.multi_linear_3, 4: ours.multi_linear_4}
 
@@ -35,7 +35,7 @@ def mlp(graph: Graph, node: Node) -> None:
 
 def gated_mlp(graph: Graph, node: Node) -> None:
     down = layer_of(node)
-    if not down or down.activation != NONE or down.bias is not None:
+    if not down or down.activation != NONE:
         return
     if not sole_user(down.x) or not _is_served(graph, node):
         return
@@ -43,9 +43,9 @@ def gated_mlp(graph: Graph, node: Node) -> None:
         if is_tensor(left) and is_tensor(right) and equal(shape(left), shape(right)):
             found = _separate_gate(left, right) or _packed_gate(graph, left, right)
             if found is not None:
-                x, gate, up, code = found
-                args = x, gate, up, down.weight, down.residual, code
-                fused = graph.call(ours.gated_mlp.default, *args)
+                gate, up = found
+                args = gate.x, gate.weight, up.weight, down.weight, down.residual, gate.activation
+                fused = graph.call(ours.gated_mlp.default, *args, gate.bias, up.bias, down.bias)
                 graph.replace({node: fused}, absorbed=[left, right])
                 return
 
@@ -72,27 +72,29 @@ def _is_served(graph: Graph, node: Node) -> bool:
     return not graph.target.why_unserved("mlp", dtype(node), value(node).device)
 
 
-def _separate_gate(left: Node, right: Node) -> tuple[Node, Node, Node, int] | None:
+def _separate_gate(left: Node, right: Node) -> tuple[Layer, Layer] | None:
     gate, up = private_layer(left), private_layer(right)
     if not gate or not up or gate.x is not up.x or not up.is_plain or left is right:
         return None
-    if gate.bias is not None or up.bias is not None:
-        return None
-    return gate.x, gate.weight, up.weight, gate.activation
+    return gate, up
 
 
-def _packed_gate(graph: Graph, left: Node, right: Node) -> tuple[Node, Node, Node, int] | None:
+def _packed_gate(graph: Graph, left: Node, right: Node) -> tuple[Layer, Layer] | None:
     """The gate and `up` as the halves of one layer."""
     code = activation_of(left)
     gate, up = columns_of(source(left)) if code else None, columns_of(right)
     if not code or not gate or not up or gate[0] is not up[0] or (gate[2], up[2]) != (1, 1):
         return None
     layer, width = layer_of(gate[0]), shape(right)[-1]
-    if not layer or not layer.is_plain or layer.bias is not None:
+    if not layer or not layer.is_plain:
         return None
     is_gate_first = equal((gate[1], up[1]), (0, width))
     is_up_first = equal((gate[1], up[1]), (width, 0))
     if not equal(shape(gate[0])[-1], 2 * width) or not (is_gate_first or is_up_first):
         return None
-    first, second = graph.unpack(graph.call(aten.chunk.default, layer.weight, 2))
-    return (layer.x, first, second, code) if is_gate_first else (layer.x, second, first, code)
+    weights, biases = (
+        graph.unpack(graph.call(aten.chunk.default, x, 2)) if x else [None, None]
+        for x in (layer.weight, layer.bias)
+    )
+    halves = [Layer(layer.x, *each) for each in zip(weights, biases, strict=True)]  # type: ignore[arg-type]
+    return halves[is_up_first]._replace(activation=code), halves[is_gate_first]

@@ -7,6 +7,7 @@ from torch.fx import Node
 
 from torch_kernels.rewrite._finding import Declined
 from torch_kernels.rewrite.graph._graph import Graph
+from torch_kernels.rewrite.graph._layout import dim_order
 from torch_kernels.rewrite.graph._nodes import (
     arguments,
     aten,
@@ -44,7 +45,7 @@ _PIECE_BYTES = 16
 _LONGEST_ROW_BYTES = 32 * 1024
 
 
-class _Norm(NamedTuple):
+class Norm(NamedTuple):
     """A norm as far as it has been recognised, which is up to the node `result`."""
 
     result: Node
@@ -58,12 +59,12 @@ class _Norm(NamedTuple):
 
 
 def layer_norm(graph: Graph, node: Node) -> None:
-    if (norm := _from_op(node) or _spelled_out(node)) and norm.is_centered:
+    if (norm := norm_at(node)) and norm.is_centered:
         _replace(graph, norm)
 
 
 def rms_norm(graph: Graph, node: Node) -> None:
-    if (norm := _from_op(node) or _spelled_out(node)) and not norm.is_centered:
+    if (norm := norm_at(node)) and not norm.is_centered:
         _replace(graph, norm)
 
 
@@ -82,7 +83,19 @@ def add_norm(graph: Graph, node: Node) -> None:
             return
 
 
-def _from_op(node: Node) -> _Norm | None:
+def norm_at(node: Node) -> Norm | None:
+    return _from_op(node) or _spelled_out(node)
+
+
+def forms_of(norm: Norm) -> list[Norm]:
+    """The norm, and then with each cast and parameter that follows it."""
+    forms = [norm]
+    while longer := _extended(forms[-1]):
+        forms.append(longer)
+    return forms
+
+
+def _from_op(node: Node) -> Norm | None:
     if not calls(node, aten.layer_norm, aten.rms_norm):
         return None
     given = arguments(node)
@@ -90,10 +103,10 @@ def _from_op(node: Node) -> _Norm | None:
     if eps is None:
         eps = torch.finfo(torch.promote_types(dtype(node), torch.float32)).eps
     is_centered, dims = calls(node, aten.layer_norm), len(given["normalized_shape"])
-    return _Norm(node, source(node), is_centered, dims, eps, given["weight"], given.get("bias"))
+    return Norm(node, source(node), is_centered, dims, eps, given["weight"], given.get("bias"))
 
 
-def _spelled_out(node: Node) -> _Norm | None:
+def _spelled_out(node: Node) -> Norm | None:
     """From `variance + eps` on, to where its inverse root scales the input."""
     for variance, constant in both_orders(node, aten.add):
         statistic = statistic_of(variance) if is_tensor(variance) else None
@@ -109,7 +122,7 @@ def _spelled_out(node: Node) -> _Norm | None:
             scaled, power = [user.args[0]], -power
         if power != -0.5 or not scaled or not is_tensor(scaled[0]):
             return None
-        norm = _Norm(user, statistic.x, statistic.is_centered, statistic.dims, eps)
+        norm = Norm(user, statistic.x, statistic.is_centered, statistic.dims, eps)
         if statistic.is_numerator(scaled[0]):
             return norm
         for numerator, weight in both_orders(scaled[0], aten.mul):
@@ -127,12 +140,12 @@ def _power_of(node: Node, base: Node) -> float | None:
     return 1.0 if is_one_times else _POWERS.get(op_of(node))
 
 
-def _is_parameter(arg: Any, norm: _Norm) -> bool:
+def _is_parameter(arg: Any, norm: Norm) -> bool:
     is_floating = is_tensor(arg) and dtype(arg).is_floating_point
     return is_floating and equal(shape(arg), shape(norm.x)[-norm.dims :])
 
 
-def _with_weight(norm: _Norm, weight: Any) -> _Norm | None:
+def _with_weight(norm: Norm, weight: Any) -> Norm | None:
     if not _is_parameter(weight, norm):
         return None
     for plain, constant in both_orders(before_casts(weight), aten.add):
@@ -141,7 +154,7 @@ def _with_weight(norm: _Norm, weight: Any) -> _Norm | None:
     return norm._replace(weight=weight)
 
 
-def _extended(norm: _Norm) -> _Norm | None:
+def _extended(norm: Norm) -> Norm | None:
     """With the next node, if that is a cast, the weight or the bias."""
     user = sole_user(norm.result)
     if user is None:
@@ -158,10 +171,8 @@ def _extended(norm: _Norm) -> _Norm | None:
     return None
 
 
-def _replace(graph: Graph, norm: _Norm) -> None:
-    forms = [norm]
-    while longer := _extended(forms[-1]):
-        forms.append(longer)
+def _replace(graph: Graph, norm: Norm) -> None:
+    forms = forms_of(norm)
     # The op's result has the dtype of its input.
     inputs = {dtype(x): x for x in (before_casts(norm.x), norm.x, before_widening(norm.x))}
     norm = next((form for form in reversed(forms) if dtype(form.result) in inputs), norm)
@@ -172,14 +183,18 @@ def _replace(graph: Graph, norm: _Norm) -> None:
 
     weight, bias = (p if p is None else before_widening(p) for p in (norm.weight, norm.bias))
     options = norm.dims, norm.eps, norm.weight_offset
+    # Heads that were moved before the tokens have evenly spaced rows only where they came from.
+    orders = [dim_order(graph.evaluate(aten.alias.default, (each,))) for each in (x, norm.result)]
+    is_by_head = norm.dims == 1 and orders == [[0, 2, 1, 3]] * 2
+    x = graph.call(aten.transpose.int, x, 1, 2) if is_by_head else x
     if norm.is_centered:
         new = graph.call(ours.layer_norm.default, x, weight, bias, *options)
     else:
         new = graph.call(ours.rms_norm.default, x, weight, *options)
-    graph.replace({norm.result: new})
+    graph.replace({norm.result: graph.call(aten.transpose.int, new, 1, 2) if is_by_head else new})
 
 
-def _require_an_edge(graph: Graph, x: Node, norm: _Norm) -> None:
+def _require_an_edge(graph: Graph, x: Node, norm: Norm) -> None:
     """Declines where Inductor's kernel would do more than ours in one pass, or do it faster."""
     terms = operands(x)[:2] if both_orders(x, aten.add) else ()
     if terms and all(is_tensor(term) and broadcasts(shape(term), shape(x)) for term in terms):
@@ -189,7 +204,10 @@ def _require_an_edge(graph: Graph, x: Node, norm: _Norm) -> None:
     else:
         is_fused = is_fusable(x)
     users = norm.result.users
-    if is_fused or all(map(is_fusable, users)):
+    # For a weight's gradient Inductor reads the rows again, which costs more than a sum after them.
+    is_trained = norm.weight is not None and needs_gradient(norm.weight) and graph.mode.has_grad
+    is_residual = is_trained and all(calls(user, aten.add) for user in users)
+    if is_fused or (all(map(is_fusable, users)) and not is_residual):
         raise Declined("Inductor fuses it with the elementwise work beside it")
     if dtype(x) != dtype(norm.result) or any(narrows(user, norm.result) for user in users):
         raise Declined("Inductor fuses it with autocast's conversions")

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 from torch.fx import Node
 
 from torch_kernels.rewrite._finding import Declined
+from torch_kernels.rewrite._target import Target
 from torch_kernels.rewrite.graph._graph import Graph
 from torch_kernels.rewrite.graph._nodes import (
     RESHAPES,
+    arguments,
     aten,
     before_casts,
     before_widening,
@@ -21,6 +23,7 @@ from torch_kernels.rewrite.graph._nodes import (
     is_cast,
     is_last_dim,
     is_tensor,
+    needs_gradient,
     operands,
     ours,
     rank,
@@ -59,7 +62,11 @@ def rope(graph: Graph, node: Node) -> None:
     if k is None:
         raise Declined("the op needs queries and keys that share their tables")
 
-    tables = [_table(graph, table, q) for table in (q.cos, q.sin)]
+    tables = [q.cos, q.sin]
+    if dtype(q.cos).is_complex:
+        parts = graph.call(aten.view_as_real.default, graph.call(aten.resolve_conj.default, q.cos))
+        tables = [graph.call(aten.select.int, parts, -1, part) for part in range(2)]
+    tables = [_table(graph, table, q) for table in tables]
     fused = graph.call(ours.rope.default, q.x, k.x, *tables, q.is_interleaved)
     results = {}
     for old, new in zip((q.result, k.result), graph.unpack(fused), strict=True):
@@ -69,8 +76,39 @@ def rope(graph: Graph, node: Node) -> None:
     graph.replace(results)
 
 
+def normalized_rope(graph: Graph, node: Node) -> None:
+    """Takes in the RMSNorms of the heads. A step of generation fuses those into its attention."""
+    if not calls(node, ours.rope) or graph.target is Target.DECODE:
+        return
+    found = [_head_norm(graph, x) for x in operands(node)[:2]]
+    if not found[0] or not found[1]:
+        return
+    inputs, norms = zip(found[0], found[1], strict=True)
+    weights, options = [operands(x)[1] for x in norms], {operands(x)[3:] for x in norms}
+    if len(options) > 1 or any(isinstance(each, Node) for each in operands(norms[0])[3:]):
+        return
+    if needs_gradient(norms[0]) != needs_gradient(norms[1]):
+        return
+    args = *inputs, *operands(node)[2:], *weights, *options.pop()
+    is_unpacked = all(calls(user, operator.getitem) for user in node.users)
+    if is_unpacked and not graph.why_unserved("rms_norm_rope", args):
+        fused = graph.call(ours.rms_norm_rope.default, *args)
+        results = {user: graph.call(operator.getitem, fused, user.args[1]) for user in node.users}
+        graph.replace(results, absorbed=norms)
+
+
+def _head_norm(graph: Graph, x: Node) -> tuple[Node, Node] | None:
+    """What `x` would be without the norm before it, and that norm."""
+    if calls(x, ours.rms_norm) and arguments(x)["dims"] == 1:
+        return source(x), x
+    if not calls(x, aten.transpose) or any(is_last_dim(dim, x) for dim in operands(x)[1:]):
+        return None
+    found = _head_norm(graph, source(x))
+    return found and (graph.call(x.target, found[0], *operands(x)[1:]), found[1])
+
+
 def _rotation(node: Node) -> _Rotation | None:
-    found = _by_whole_rows(node) or _by_halves(node)
+    found = _by_whole_rows(node) or _by_halves(node) or _by_complex_numbers(node)
     if found is None or not all(is_tensor(table) for table in (found.cos, found.sin)):
         return None
     width = shape(found.x)[-1] // (2 if found.has_half_tables else 1)
@@ -87,7 +125,7 @@ def _by_whole_rows(node: Node) -> _Rotation | None:
     for straight, turned in both_orders(node, aten.add):
         for x, cos in both_orders(straight, aten.mul):
             for rotated, sin in both_orders(turned, aten.mul):
-                pieces, is_interleaved = _joined(rotated)
+                pieces, is_interleaved = _joined(before_casts(rotated))
                 if not pieces or not is_tensor(x) or not calls(pieces[0], aten.neg):
                     continue
                 whole = _split(pieces[1], source(pieces[0]), is_interleaved)
@@ -113,6 +151,38 @@ def _by_halves(node: Node) -> _Rotation | None:
     return None
 
 
+def _by_complex_numbers(node: Node) -> _Rotation | None:
+    """`view_as_real(view_as_complex(pairs) * turns)`, flattened. Both tables are then `turns`."""
+    if not calls(node, *RESHAPES) or not calls(source(node), aten.view_as_real):
+        return None
+    for numbers, turns in both_orders(source(source(node)), aten.mul):
+        if calls(numbers, aten.view_as_complex) and is_tensor(turns) and dtype(turns).is_complex:
+            x = _before_pairing(before_casts(source(numbers)))
+            if x is not None and equal(shape(x), shape(node)):
+                return _Rotation(node, x, turns, turns, is_interleaved=True, has_half_tables=True)
+    return None
+
+
+def _before_pairing(pairs: Node) -> Node | None:
+    """`x`, if the node is `x.unflatten(-1, (-1, 2))`."""
+    if not calls(pairs, *RESHAPES) or rank(pairs) < 2 or not equal(shape(pairs)[-1], 2):
+        return None
+    *rows, half, _ = shape(pairs)
+    return source(pairs) if equal(shape(source(pairs)), (*rows, 2 * half)) else None
+
+
+def _columns(node: Any) -> tuple[Node, int, int] | None:
+    """As `columns_of`, also for one of each pair of features."""
+    if calls(node, operator.getitem) and calls(source(node), aten.unbind):
+        (pairs, dim), index = operands(source(node)), node.args[1]
+    elif calls(node, aten.select):
+        pairs, dim, index = operands(node)
+    else:
+        return columns_of(node) if is_tensor(node) else None
+    x = _before_pairing(pairs) if is_last_dim(dim, pairs) else None
+    return None if x is None else (x, index % 2, 2)
+
+
 def _joined(node: Any) -> tuple[list[Node], bool]:
     """The two tensors that lie side by side along the last dimension, and if they alternate."""
     is_interleaved = calls(node, *RESHAPES) and calls(source(node), aten.stack)
@@ -129,7 +199,7 @@ def _joined(node: Any) -> tuple[list[Node], bool]:
 
 def _split(first: Any, second: Any, is_interleaved: bool) -> Node | None:
     """The tensor whose halves, or whose even and odd features, those are."""
-    left, right = (columns_of(each) if is_tensor(each) else None for each in (first, second))
+    left, right = _columns(first), _columns(second)
     if (
         not left
         or not right
