@@ -289,6 +289,13 @@ def test_bad_arguments(model, x, error, message):
         explain(model, x)
 
 
+@pytest.mark.slow
+def test_attentions_dropout_does_not_count_as_a_difference(device):
+    model = nn.TransformerEncoderLayer(128, 2, 256, dropout=0.5).to(device, torch.bfloat16)
+    report = torch_kernels.explain(model, torch.randn(8, 4, 128, device=device).bfloat16())
+    assert report.difference.value < report.difference.magnitude / 16
+
+
 @pytest.mark.hopper
 @pytest.mark.slow
 def test_on_a_gpu_it_adds_time_and_memory():

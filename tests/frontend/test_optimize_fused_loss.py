@@ -38,7 +38,7 @@ def uncompiled(model):
         yield
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "gemma2"])
 def test_the_loss_is_in_the_graph_of_the_decoder_for_every_length(name):
     stock, model, backend = stock_and_optimized(tiny(name), fused_loss=True, dynamic=True)
     for length in (7, 9, 12):
@@ -93,6 +93,11 @@ def smoothed_loss(logits, labels, **_):
     return F.cross_entropy(logits.view(-1, logits.size(-1)), labels.flatten(), label_smoothing=0.1)
 
 
+def capped_loss_with_z_loss(logits, labels, **_):
+    logits = 0.1 * (logits * 30).tanh()
+    return smoothed_loss(logits, labels) + torch.logsumexp(logits, -1).square().mean()
+
+
 def with_loss(function):
     model = tiny("llama")
     model.loss_function = function
@@ -124,6 +129,11 @@ def with_head_bias():
         pytest.param(with_head_bias, {}, id="bias"),
         pytest.param(lambda: tiny("mixtral", router_aux_loss_coef=1.0), {}, id="auxiliary"),
         pytest.param(lambda: tiny("gemma2", final_logit_softcapping=None), {}, id="uncapped"),
+        pytest.param(lambda: tiny("gemma2"), {}, id="capped"),
+        pytest.param(lambda: tiny("cohere"), {}, id="multiplied"),
+        pytest.param(lambda: tiny("granite"), {}, id="divided"),
+        pytest.param(lambda: with_loss(capped_loss_with_z_loss), {}, id="z_loss"),
+        pytest.param(lambda: tiny("bamba"), {}, id="bamba"),
         pytest.param(lambda: tiny("t5"), {}, id="t5"),
         pytest.param(lambda: with_lora(tiny("llama")), {}, id="lora"),
         pytest.param(lambda: with_loss(smoothed_loss), {}, id="custom"),
@@ -166,7 +176,7 @@ def plain_loss(logits, labels, **options):
 
 
 def loss_with_a_second_term(logits, labels, **_):
-    return plain_loss(logits, labels) + torch.logsumexp(logits, -1).square().mean()
+    return plain_loss(logits, labels) + torch.logsumexp(logits, 0).square().mean()
 
 
 def loss_that_writes_through_a_view(logits, labels, **_):
@@ -196,9 +206,10 @@ def with_head_hook():
 @pytest.mark.parametrize(
     ("make", "why"),
     [
-        (lambda: tiny("gemma2"), "changes its logits"),
-        (lambda: tiny("cohere"), "changes its logits"),
-        (lambda: tiny("granite"), "changes its logits"),
+        (
+            lambda: with_loss(lambda logits, **rest: plain_loss(-logits, rest["labels"])),
+            "more than",
+        ),
         (lambda: with_lora(tiny("llama"), ["lm_head"]), "is a peft.*, not an nn.Linear"),
         (with_head_hook, "has hooks"),
         (lambda: with_loss(loss_with_a_second_term), "more than a plain cross entropy"),
@@ -216,15 +227,13 @@ def test_a_model_that_needs_its_logits_gets_them_and_one_warning(make, why):
         assert_close(model(**inputs).logits, logits)
 
 
-@pytest.mark.parametrize(
-    "make", [lambda: tiny("gemma2"), lambda: with_loss(loss_that_writes_through_a_view)]
-)
-def test_the_logits_are_formed_in_a_compiled_graph_too(make):
-    stock, model, backend = stock_and_optimized(make(), fused_loss=True)
+@pytest.mark.parametrize("loss", [loss_with_a_second_term, loss_that_writes_through_a_view])
+def test_the_logits_are_formed_in_a_compiled_graph_too(loss):
+    stock, model, backend = stock_and_optimized(with_loss(loss), fused_loss=True)
     with pytest.warns(UserWarning, match="fused_loss saves nothing"):
         assert_trains_alike(model, stock, batch())
     assert sum(backend.mlps) == 1
-    assert sum(backend.fused_losses) == 0
+    assert sum(backend.fused_losses) == (loss is loss_with_a_second_term)
 
 
 def test_it_survives_a_copy_and_torch_compile():

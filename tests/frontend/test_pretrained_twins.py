@@ -118,7 +118,6 @@ def test_decoding_on_the_references():
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.hopper)])
 def test_a_timm_vit(device):
     dtype = torch.bfloat16 if device == "cuda" else torch.float64
-    # On a GPU, training attention over few patches is left to SDPA.
     model = timm.create_model("vit_tiny_patch16_224", depth=2, img_size=160)
     model = with_random_vectors(model).to(device, dtype)
     images = torch.randn(8, 3, 160, 160).to(device, dtype)

@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from torch_kernels._torch_compat import current_sdpa_backends
 from torch_kernels.frontend.explain._report import Calls, History, Padding, Report
 from torch_kernels.frontend.explain._state import (
     Entries,
@@ -137,8 +139,9 @@ def _compare(
             )
             report = replace(report, padding=_padding([skipping], is_skipped=False))
     if gpus and is_random:
-        # Inductor draws other numbers from the same seed, and their effect would hide ours.
-        with leaving_no_trace(modules, gpus):
+        # Inductor and our attention draw other numbers from a seed, whose effect would hide ours.
+        pytorchs = set(current_sdpa_backends()) - {SDPBackend.OVERRIDEABLE}
+        with leaving_no_trace(modules, gpus), sdpa_kernel(list(pytorchs)):
             drawing_alike = optimized(Backend(target, "eager", precision, False))
             report = replace(
                 report, difference=largest_difference(expected, numbers(drawing_alike))

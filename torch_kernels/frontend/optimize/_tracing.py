@@ -9,7 +9,9 @@ from torch import nn
 
 from torch_kernels._torch_compat import dynamo_config
 from torch_kernels.frontend.optimize._encoder import has_fast_path, hide_fast_path
+from torch_kernels.frontend.optimize._replay import Replay
 from torch_kernels.frontend.transformers._models import logger_methods, needless_hooks
+from torch_kernels.frontend.transformers._recurrences import recurrences
 from torch_kernels.rewrite._buckets import deferred_split
 
 _IGNORED = "ignore_logging_functions"
@@ -56,6 +58,10 @@ class TracingSettings:
         )
         self._guards_hooks = guard_hooks
         self._has_fast_path = has_fast_path(model)
+        self._recurrences = {
+            each: each.stock if each.has_kernel else Replay(each.stock)
+            for each in ([] if fullgraph else recurrences(model))
+        }
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         # Threads share the settings, so a call that ended last would restore another's.
@@ -67,6 +73,7 @@ class TracingSettings:
             revert = None
         hides_layers = self._has_fast_path and torch.backends.mha.get_fastpath_enabled()
         was_in_call, this_thread.is_in_optimized_call = this_thread.is_in_optimized_call, True
+        hidden = [each for each, runs in self._recurrences.items() if each.hide(runs)]
         try:
             if hides_layers:
                 hide_fast_path(True)
@@ -77,6 +84,8 @@ class TracingSettings:
                 revert()
             if hides_layers:
                 hide_fast_path(False)
+            for recurrence in hidden:
+                recurrence.restore()
 
 
 def _exceeds_total(limit: int) -> bool:
