@@ -49,7 +49,7 @@ def _case(
         partial(_inputs, shapes, lengths, mask_rows),
         partial(torch_kernels.attention, **options),
         None,
-        {name: partial(_sdpa_on, name, **options) for name in SDPA_BACKENDS},
+        {name: partial(sdpa_on, name, **options) for name in SDPA_BACKENDS},
         output_elements,
         oracle=partial(_oracle, causal, bool(lengths), backward),
         trained=(0, 1, 2) * backward,
@@ -77,7 +77,7 @@ def _oracle(causal: bool, masked: bool, backward: bool, *inputs: Tensor) -> Outp
     return _attention_in_chunks(*inputs[:3], grad, causal=causal, mask=mask)
 
 
-def _sdpa_on(backend: str, *inputs: Any, **options: Any) -> Tensor:
+def sdpa_on(backend: str, *inputs: Any, **options: Any) -> Tensor:
     with sdpa_kernel(SDPA_BACKENDS[backend]):
         return F.scaled_dot_product_attention(*inputs, **options)
 

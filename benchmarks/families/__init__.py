@@ -1,0 +1,1 @@
+"""Popular families of models: how much of each runs on our kernels, and how fast."""
