@@ -135,7 +135,7 @@ def _sources(pattern: str, *folders: str) -> list[Path]:
 def _row_bound() -> str:
     """Counts the rows of the op table by their quoted names, given to `signature` or a `row`."""
     sources = (source.read_text(encoding="utf-8") for source in _sources("*.cpp", "csrc/ops"))
-    rows = sum(len(re.findall(r'(?:signature|row(?:<.*>)?)\("', source)) for source in sources)
+    rows = sum(len(re.findall(r'(?:signature|row(?:<[^>]*>)?)\("', source)) for source in sources)
     return f"-DTK_MAX_ROWS={rows}"
 
 

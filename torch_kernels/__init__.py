@@ -18,6 +18,7 @@ __all__ = [
     "add_rms_norm",
     "attention",
     "batch_norm",
+    "cached_attention",
     "conv2d",
     "core_library_path",
     "cutile",
@@ -44,6 +45,7 @@ __all__ = [
     "multi_linear",
     "nn",
     "optimize",
+    "place_tokens",
     "quantize",
     "quantize_weights",
     "quantized_linear",
@@ -67,6 +69,7 @@ if TYPE_CHECKING or importlib.util.find_spec("torch") is not None:
     from torch_kernels.ops.activation import gelu
     from torch_kernels.ops.attention.function import attention
     from torch_kernels.ops.cache.attend import decode_attention_
+    from torch_kernels.ops.cache.cached import cached_attention, place_tokens
     from torch_kernels.ops.cache.write import write_cache, write_cache_
     from torch_kernels.ops.fp8.quantize import quantize
     from torch_kernels.ops.fp8.scaled_gemm import scaled_gemm

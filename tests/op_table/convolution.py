@@ -78,6 +78,23 @@ SAMPLES = {
     "empty_batch": lambda t: (t(0, 8, 5, 5), _filters(t, 16, 8, 3, 3), t(16)),
 }
 
+
+def pytorch_conv2d_nhwc(x, weight, bias=None, residual=None, *options):
+    x, weight, residual = (y if y is None else y.movedim(3, 1) for y in (x, weight, residual))
+    return pytorch_conv2d(x, weight, bias, residual, *options).movedim(1, 3)
+
+
+def _nhwc(sample):
+    return lambda t: tuple(
+        x.movedim(1, 3).contiguous() if torch.is_tensor(x) and x.dim() == 4 else x
+        for x in SAMPLES[sample](t)
+    )
+
+
+NHWC_SAMPLES = {
+    name: _nhwc(name) for name in ("everything", "resnet", "rgb_stem", "pointwise", "empty_batch")
+}
+
 OPS = (
     Op(
         "conv2d",
@@ -87,5 +104,13 @@ OPS = (
         ("everything",),
         ("grouped_wide_residual",),
         mapped_in_one_call=(0, 3),
+    ),
+    Op(
+        "conv2d_nhwc",
+        pytorch_conv2d_nhwc,
+        "gemm_sm90",
+        NHWC_SAMPLES,
+        ("everything",),
+        mapped_in_one_call=(),
     ),
 )

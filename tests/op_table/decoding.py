@@ -81,21 +81,32 @@ LINEAR_SAMPLES = {
         t, linear_args(t, t(2, 96), [20, 20], norm=RMS, activation=SILU, gated=True), "int4", 32
     ),
     "transposed": _with_transposed_weight,
-    "many_rows": lambda t: linear_args(t, t(65, 16), [8]),
+    "prompt_qkv": lambda t: linear_args(t, t(5, 13, 72), [40, 9, 9], bias=True, norm=RMS),
+    "prompt_layers": lambda t: linear_args(
+        t, t(65, 40), [33, 8], bias=True, residual=True, norm=LAYER, activation=GELU
+    ),
+    "prompt_int4": lambda t: with_stored_weights(
+        t, linear_args(t, t(70, 96), [20, 20], norm=RMS, activation=SILU, gated=True), "int4", 32
+    ),
+    "prompt_gate_residual": lambda t: linear_args(t, t(65, 16), [8, 8], gated=True, residual=True),
     "empty": lambda t: linear_args(t, t(0, 16), [8], norm=RMS),
 }
+
+
+def _prepared(x, gain, cos, sin, eps, offset):
+    x = x if gain is None else _rms_norm(x, gain, eps, offset)
+    if cos is None:
+        return x
+    first, second, rest = x.tensor_split([cos.shape[-1] // 2, cos.shape[-1]], -1)
+    own, turned = torch.cat([first, second], -1), torch.cat([-second, first], -1)
+    return torch.cat([own * cos[:, None] + turned * sin[:, None], rest], -1)
 
 
 def pytorch_decode_attention(
     q, keys, values, ends, starts, k, v, cos, sin, q_gain, k_gain, bias, scale, softcap, eps, offset
 ):
     def prepared(x, gain):
-        x = x if gain is None else _rms_norm(x, gain, eps, offset)
-        if cos is None:
-            return x
-        first, second, rest = x.tensor_split([cos.shape[-1] // 2, cos.shape[-1]], -1)
-        own, turned = torch.cat([first, second], -1), torch.cat([-second, first], -1)
-        return torch.cat([own * cos[:, None] + turned * sin[:, None], rest], -1)
+        return _prepared(x, gain, cos, sin, eps, offset)
 
     capacity, group = keys.shape[2], q.shape[1] // keys.shape[1]
     ends = ends.long().view(-1, 1, 1, 1)
@@ -155,6 +166,101 @@ ATTENTION_SAMPLES = {
 }
 
 
+def pytorch_cached_attention(qkv, keys, values, spans, mask, cos, sin, q_gain, k_gain, *options):
+    bias, scale, softcap, eps, offset, window = options
+    (batch, count, _), (_, key_heads, past, size) = qkv.shape, keys.shape
+    capacity = past if mask is None else max(past, mask.shape[1])
+    q, k, v = (
+        qkv.unflatten(2, (-1, size)).transpose(1, 2).tensor_split([-2 * key_heads, -key_heads], 1)
+    )
+    q, k = (_prepared(x, gain, cos, sin, eps, offset) for x, gain in ((q, q_gain), (k, k_gain)))
+    first, end = spans.T[:, :, None, None, None]
+    rows = torch.arange(capacity, device=qkv.device)[:, None]
+    token = (rows - end + count).clamp(0, count - 1).expand(batch, key_heads, capacity, size)
+    keys, values = (
+        torch.where(
+            (rows >= first) & (rows < end),
+            new.gather(2, token),
+            F.pad(old, (0, 0, 0, capacity - past)),
+        )
+        for old, new in ((keys, k), (values, v))
+    )
+    age = end - count + torch.arange(count, device=qkv.device)[:, None] - rows.T
+    is_seen = (age >= 0) & (age < (window or capacity))
+    used = (
+        x.masked_fill(rows >= end, 0).repeat_interleave(q.shape[1] // key_heads, 1)
+        for x in (keys, values)
+    )
+    scores = q @ next(used).mT * (scale or size**-0.5)
+    scores = softcap * torch.tanh(scores / softcap) if softcap else scores
+    scores = (scores if bias is None else scores + bias).masked_fill(~is_seen, -torch.inf)
+    weights = scores.masked_fill(age[..., :1] < 0, 0).softmax(-1).masked_fill(~is_seen, 0)
+    return keys, values, (weights @ next(used)).transpose(1, 2).flatten(2)
+
+
+def cached_args(t, heads, key_heads, size, count, past, spans, length=None, **options):
+    batch, rotated = len(spans), options.get("rotated", 0)
+    angles, spans = t(batch, count, rotated), torch.tensor(spans, device=t.device)
+    return (
+        t(batch, count, (heads + 2 * key_heads) * size),
+        t(batch, key_heads, past, size),
+        t(batch, key_heads, past, size),
+        spans,
+        length and spans.new_ones(batch, length),
+        *((angles.cos(), angles.sin()) if rotated else (None, None)),
+        *((t(size), t(size)) if options.get("norm") else (None, None)),
+        t(1, heads, count, max(past, length or 0)) if options.get("bias") else None,
+        options.get("scale"),
+        options.get("softcap", 0.0),
+        1e-6,
+        options.get("offset", 0.0),
+        options.get("window", 0),
+    )
+
+
+CACHED_SAMPLES = {
+    "prompt": lambda t: cached_args(
+        t, 4, 2, 16, 5, 9, [[0, 5], [0, 2], [4, 7]], rotated=16, norm=True, offset=1.0
+    ),
+    "step": lambda t: cached_args(t, 4, 1, 72, 1, 9, [[8, 9], [0, 1]], 4, rotated=24, window=3),
+    "growing_step": lambda t: cached_args(t, 2, 2, 8, 1, 6, [[6, 7], [2, 3]], 7, bias=True),
+    "first_prompt": lambda t: cached_args(
+        t, 2, 1, 16, 70, 0, [[0, 70], [0, 33]], 70, window=20, softcap=2.0, scale=0.2
+    ),
+    "biased_prompt": lambda t: cached_args(t, 2, 2, 8, 3, 4, [[4, 7]], 7, bias=True),
+    "odd_size": lambda t: cached_args(t, 2, 1, 6, 2, 5, [[1, 3]]),
+}
+
+
+def pytorch_place_tokens(ids, mask, cache):
+    (batch, count), length = ids.shape, mask.shape[1]
+    is_real, steps = mask != 0, torch.arange(count, device=ids.device)
+    end = length
+    if length == cache.shape[2]:
+        end = (length - is_real.any(0).flip(0).int().argmax()).mul(is_real.any()).clamp(min=count)
+    new = is_real[:, end - count + steps].long()
+    order, added = new.argsort(dim=1, stable=True), new.sum(1, keepdim=True)
+    first = is_real.sum(1, keepdim=True) - added
+    positions = first + (new.gather(1, order).cumsum(1) - 1).clamp(min=0)
+    places = order.argsort(1) + count * torch.arange(batch, device=ids.device)[:, None]
+    spans = torch.cat([first, positions[:, -1:] + 1], 1)
+    return (ids * new).gather(1, order), positions, spans, places
+
+
+def place_args(t, mask, count, capacity):
+    mask = torch.as_tensor(mask, device=t.device).long()
+    return t.targets(50, len(mask), count, ignored=7), mask, t(len(mask), 1, capacity, 1)
+
+
+PLACE_SAMPLES = {
+    "ragged": lambda t: place_args(t, [[1, 0, 1, 1, 0], [0, 0, 0, 1, 1], [1, 1, 0, 0, 0]], 3, 2),
+    "unused_columns": lambda t: place_args(t, [[1, 0, 1, 0, 0], [1, 1, 0, 0, 0]], 1, 5),
+    "padded_prompt": lambda t: place_args(t, [[1, 1, 0, 0, 0], [1, 0, 0, 0, 0]], 3, 5),
+    "long": lambda t: place_args(t, (t(900, 300) > -1).T, 600, 900),
+    "empty": lambda t: place_args(t, torch.ones(0, 4), 2, 4),
+}
+
+
 def pytorch_sample(logits, uniform, finished, end_tokens, pad_token, temperature, k, p, min_p):
     scores = logits.double() / temperature
     if uniform is None:
@@ -195,10 +301,10 @@ OPS = (
     Op(
         "decode_linear",
         pytorch_decode_linear,
-        "gemv",
+        ("gemv", "gemm_sm90", "cublaslt"),
         LINEAR_SAMPLES,
         ("qkv",),
-        unserved=("transposed", "many_rows"),
+        unserved=("transposed", "prompt_gate_residual"),
         mapped_in_one_call=(),
     ),
     Op(
@@ -209,6 +315,24 @@ OPS = (
         ("step",),
         unserved=("odd_size",),
         mapped_in_one_call=(),
+    ),
+    Op(
+        "cached_attention",
+        pytorch_cached_attention,
+        ("decode_attention", "attention_sm90", "cublaslt"),
+        CACHED_SAMPLES,
+        ("prompt",),
+        unserved=("odd_size",),
+        mapped_in_one_call=(),
+    ),
+    Op(
+        "place_tokens",
+        pytorch_place_tokens,
+        "place_tokens",
+        PLACE_SAMPLES,
+        ("ragged",),
+        mapped_in_one_call=(),
+        differentiable=False,
     ),
     Op(
         "sample",

@@ -37,6 +37,7 @@ UNPAD_SAMPLES = {
 }
 
 GATHER_SAMPLES = {
+    "several_pieces": lambda t: (t(3, 9000), _index(t, [2, 0, 5, 1, 2, 2, 0, 1, 1, 0])),
     "batch": lambda t: (t(5, 2, 136), _index(t, [[0, 1, -1], [4, 2, 3]])),
     "outside": lambda t: (t(4, 8), _index(t, [3, 4, -2, 2**40, -(2**63), 2**63 - 1, 3, 0, 1])),
     "odd": lambda t: (t(7, 4).T, _index(t, [[0, 3], [2, 9], [1, -1]], torch.int32).T),

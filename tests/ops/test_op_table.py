@@ -67,7 +67,7 @@ def test_there_is_no_handle_for_too_few_or_too_many(name, count):
         ("linear", torch.half, 120, Backend.CUBLASLT, "need a Hopper GPU"),
         ("linear", torch.float32, 90, Backend.CUBLASLT, "need float16 or bfloat16"),
         ("linear", torch.int8, 90, Backend.NONE, "x has dtype int8"),
-        ("linear", torch.complex64, 90, Backend.NONE, "take no torch.complex64"),
+        ("linear", torch.complex64, 90, Backend.NONE, "take no complex64"),
         ("conv2d", torch.half, 80, Backend.NONE, "need a Hopper GPU"),
         ("scaled_gemm", torch.float8_e4m3fn, 90, Backend.HOPPER, None),
         ("rms_norm", torch.float32, 80, Backend.PORTABLE, None),

@@ -25,6 +25,13 @@ NATIVE_TWIN = {
     "flash_attention": "attention",
     "flash_attention_triton": "attention",
 }
+HALF_ONLY = (
+    "decode_linear",
+    "decode_attention",
+    "cached_attention",
+    "quantized_linear",
+    "dequantize",
+)
 
 # An export or a compilation takes seconds. So on the CPU the fused layers share one model per
 # family, with a few samples each, where any other op has a model of all its samples.
@@ -55,6 +62,8 @@ _MORE_SAMPLES = {
     "moe": ("gpt_oss",),
     "write_cache": ("ring", "one_start", "no_values"),
     "decode_linear": ("gate", "everything"),
+    "cached_attention": ("growing_step", "first_prompt"),
+    "place_tokens": ("unused_columns",),
     "quantized_linear": ("int8", "fp8_blocks", "experts"),
     "dequantize": ("ragged",),
     "decode_attention": ("ring", "cross"),
@@ -83,11 +92,11 @@ def is_in_library(op):
 
 def has_route(op, dtype, on_hopper):
     """Whether the library serves any of its samples. cuBLASLt stands in for none of these."""
-    if op.name in ("decode_linear", "decode_attention", "quantized_linear", "dequantize"):
+    if op.name in HALF_ONLY:
         return dtype != torch.float32
     if op.name == "scaled_gemm":
         return on_hopper
-    return op.name not in ("grouped_gemm", "moe", "conv2d") or (
+    return op.name not in ("grouped_gemm", "moe", "conv2d", "conv2d_nhwc") or (
         on_hopper and dtype != torch.float32
     )
 

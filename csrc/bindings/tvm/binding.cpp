@@ -7,8 +7,8 @@
 #include <tvm/ffi/extra/c_env_api.h>
 
 #include <algorithm>
-#include <cstdio>
 
+#include "bindings/tvm/capture.h"
 #include "bindings/tvm/convert.h"
 #include "ops/core/binding_api.h"
 
@@ -34,7 +34,9 @@ void run_on_gpu(const TkOp& op, const TkValue* values, const DLTensor* outputs, 
   if (status == cudaSuccess) {
     const auto stream = static_cast<cudaStream_t>(TVMFFIEnvGetStream(kDLCUDA, device));
     status = detail::call(stream, [&](const TkContext& context, DLDevice) {
-      return outcome = tk_run(&op, values, outputs, &context);
+      LentScratch scratch;
+      const TkContext own = scratch.in_place_of(context, device);
+      return outcome = tk_run(&op, values, outputs, &own);
     });
   }
   if (outcome != TK_OUT_OF_MEMORY) raise_on(outcome);
@@ -92,23 +94,10 @@ int safe_call(void* whole_op, const TVMFFIAny* args, int32_t count, TVMFFIAny* r
   return -1;
 }
 
-bool register_function(const TkOp& op) {
-  const std::string name = std::string("torch_kernels.") + op.name;
-  const TVMFFIByteArray key{name.data(), name.size()};
-  TVMFFIObjectHandle function = nullptr;
-  if (TVMFFIFunctionCreate(const_cast<TkOp*>(&op), safe_call, nullptr, &function) != 0)
-    return false;
-  const int status = TVMFFIFunctionSetGlobal(&key, function, /*allow_override=*/1);
-  TVMFFIObjectDecRef(function);
-  return status == 0;
-}
-
-// An initialiser has no caller to raise to.
 [[maybe_unused]] const bool registered = [] {
   for (int row = 0; row < tk_op_count(); ++row) {
-    if (!register_function(whole_op_at(row))) {
-      std::fprintf(stderr, "torch_kernels could not register %s with TVM\n", tk_op_at(row)->name);
-    }
+    const TkOp& op = whole_op_at(row);
+    register_function(std::string("torch_kernels.") + op.name, safe_call, const_cast<TkOp*>(&op));
   }
   return true;
 }();

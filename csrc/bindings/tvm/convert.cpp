@@ -1,5 +1,7 @@
 #include "bindings/tvm/convert.h"
 
+#include <cstdio>
+
 #include <cstring>
 #include <optional>
 
@@ -38,6 +40,16 @@ DLDataType to_dtype(const TVMFFIAny& value, const TkOp& op, const char* name) {
 }
 
 }  // namespace
+
+void register_function(const std::string& name, TVMFFISafeCallType call, void* state) {
+  const TVMFFIByteArray key{name.data(), name.size()};
+  TVMFFIObjectHandle function = nullptr;
+  if (TVMFFIFunctionCreate(state, call, nullptr, &function) != 0 ||
+      TVMFFIFunctionSetGlobal(&key, function, /*allow_override=*/1) != 0) {
+    std::fprintf(stderr, "torch_kernels could not register %s with TVM\n", name.c_str());
+  }
+  TVMFFIObjectDecRef(function);
+}
 
 const DLTensor* to_tensor(const TVMFFIAny& value, const TkOp& op, const char* name) {
   if (value.type_index == kTVMFFITensor) return TVMFFITensorGetDLTensorPtr(value.v_obj);

@@ -16,6 +16,9 @@ class Error : public std::runtime_error {
   const char* const kind;
 };
 
+// For initialisers, which have no caller to raise to: it prints a failure.
+void register_function(const std::string& name, TVMFFISafeCallType call, void* state = nullptr);
+
 // Both throw a TypeError that names the op and the argument.
 const DLTensor* to_tensor(const TVMFFIAny& value, const TkOp& op, const char* name);
 TkValue to_value(const TVMFFIAny& value, const TkOp& op, const TkParameter& parameter);

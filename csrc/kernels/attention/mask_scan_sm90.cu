@@ -109,7 +109,9 @@ class StripScan {
       const int end = band_.end_key(first_row_ + row) - column;
       unsigned live = (1 << kWidth) - 1;
       int state = 0;
-      if (any != 0) {
+      // `(1 - mask) * -10000` gives negative zeros.
+      constexpr uint32_t kSigns = sizeof(T) == 2 ? 0x80008000 : 0x80000000;
+      if ((any & ~kSigns) != 0) {
         Vector<T, kWidth> values;
         memcpy(&values, &bits, sizeof(bits));
         state = kNeedsMask;

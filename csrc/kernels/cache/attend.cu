@@ -4,8 +4,7 @@
 #include <algorithm>
 
 #include "kernels/activation/functions.cuh"
-#include "kernels/cache/attend.h"
-#include "kernels/common/mma.cuh"
+#include "kernels/cache/head.cuh"
 
 namespace tk {
 namespace {
@@ -20,8 +19,6 @@ constexpr int kMostSplits = 32;
 constexpr int kPrefetchedKeys = 512;
 constexpr float kLog2E = 1.4426950408889634f;
 
-using Heads = DecodeAttention::Heads;
-
 struct Params : DecodeAttention {
   int group, head_blocks, splits;
   bool is_cluster;
@@ -31,12 +28,6 @@ struct Params : DecodeAttention {
 
   TK_HOST_DEVICE int partial_size() const { return head_size + 2; }
 };
-
-template <class T>
-TK_DEVICE T* row_of(const Heads& tensor, int batch, int head, int row = 0) {
-  return static_cast<T*>(tensor.data) + batch * tensor.batch_stride + head * tensor.head_stride +
-         row * tensor.row_stride;
-}
 
 // Volatile, since they are read again after the previous kernel has ended.
 struct Bounds {
@@ -58,7 +49,7 @@ struct Span {
 
   TK_DEVICE Span(const Params& p, Bounds bounds, int split) : capacity(p.capacity) {
     const int64_t all = bounds.end - max(bounds.start, int64_t{0});
-    const int visible = max(min(all, int64_t{capacity}), int64_t{0});
+    const int visible = max(min(all, int64_t{p.window}), int64_t{0});
     const int share = round_up(ceil_div(visible, p.splits), kTileKeys);
     const int later = min(split * share, visible);
     count = min(share, visible - later);
@@ -67,57 +58,6 @@ struct Span {
   }
 
   TK_DEVICE int slot(int key) const { return first_slot - key + (key > first_slot ? capacity : 0); }
-};
-
-// One head on its way to be normalised and rotated. Lane l has the features l, l + 32, and so on.
-template <class T, int kCount>
-class Head {
- public:
-  TK_DEVICE Head(const Params& p, int batch, const T* x, const void* norm_weight, int rotated)
-      : x_(x),
-        weight_(static_cast<const T*>(norm_weight)),
-        cos_(row_of<T>(p.cos, batch, 0)),
-        sin_(row_of<T>(p.sin, batch, 0)),
-        half_(rotated / 2) {}
-
-  TK_DEVICE void prepare(const Params& p, T (&prepared)[kCount]) const {
-    const auto load = [](const T* row, int index, bool exists, float otherwise = 0) {
-      return exists ? row[index] : T(otherwise);
-    };
-    T own[kCount][3], other[kCount][3];
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const int partner = feature(i) + (feature(i) < half_ ? half_ : -half_);
-      const bool exists = feature(i) < p.head_size, turns = feature(i) < 2 * half_;
-      own[i][0] = load(x_, feature(i), exists);
-      other[i][0] = load(x_, partner, turns);
-      own[i][1] = load(weight_, feature(i), exists && weight_);
-      other[i][1] = load(weight_, partner, turns && weight_);
-      own[i][2] = load(cos_, feature(i), turns, 1);
-      other[i][2] = load(sin_, feature(i), turns);
-    }
-    const float offset = weight_ ? p.weight_offset : 1;
-    const auto term = [&](const T(&x)[3]) {
-      return float(x[0]) * (float(x[1]) + offset) * float(x[2]);
-    };
-    float scale = 1;
-    if (weight_) {
-      float squares = 0;
-#pragma unroll
-      for (const auto& x : own) squares += float(x[0]) * float(x[0]);
-      scale = rsqrtf(__fdividef(warp_sum(squares), p.head_size) + p.eps);
-    }
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      prepared[i] = T((term(own[i]) + (feature(i) < half_ ? -1 : 1) * term(other[i])) * scale);
-    }
-  }
-
-  static TK_DEVICE int feature(int i) { return i * kWarpThreads + threadIdx.x % kWarpThreads; }
-
- private:
-  const T *x_, *weight_, *cos_, *sin_;
-  int half_;
 };
 
 TK_DEVICE float weight_of(float score, float largest) {
@@ -335,7 +275,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     const T* x = is_query ? row_of<T>(p.q, batch, first_head + item)
                           : row_of<T>(is_value ? p.v : p.k, batch, key_head);
     const void* weight = is_query ? p.q_norm_weight : is_value ? nullptr : p.k_norm_weight;
-    return Head<T, kPerLane>(p, batch, x, weight, is_value ? 0 : p.rotated);
+    return Head<T, kPerLane>(p, batch, 0, x, weight, is_value ? 0 : p.rotated);
   };
   Head<T, kPerLane> head = head_at(warp);
   T* out = row_of<T>(p.out, batch, first_head);
@@ -452,14 +392,14 @@ Params plan(const Device& device, const DecodeAttention& problem) {
   const int group = problem.heads / problem.key_heads;
   Params p{problem, group, ceil_div(group, kBlockHeads)};
   const int64_t room = device.sm_count / (int64_t{p.batch} * p.key_heads * p.head_blocks);
-  if (device.arch == 90 && p.capacity <= kLongestInCluster) {
+  if (device.arch == 90 && p.window <= kLongestInCluster) {
     // Clusters cannot use every SM.
-    const int most = std::min(ceil_div(p.capacity, kKeysPerClusterBlock), kMaxClusterSize);
+    const int most = std::min(ceil_div(p.window, kKeysPerClusterBlock), kMaxClusterSize);
     p.splits = std::clamp<int64_t>(room / 2, 1, most);
     p.is_cluster = p.splits > 1;
   } else {
     p.splits =
-        std::clamp<int64_t>(room, 1, std::min(ceil_div(p.capacity, kKeysPerBlock), kMostSplits));
+        std::clamp<int64_t>(room, 1, std::min(ceil_div(p.window, kKeysPerBlock), kMostSplits));
   }
   return p;
 }

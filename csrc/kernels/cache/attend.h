@@ -25,11 +25,17 @@ struct DecodeAttention {
 
   DType dtype;
   int batch, heads, key_heads, capacity, head_size, rotated;
+  int window;  // the most keys that a query sees, up to the capacity
   Heads out, q, k, v, keys, values, cos, sin, bias;
   const void *q_norm_weight, *k_norm_weight;
   Positions starts, ends;
   float scale, softcap, eps, weight_offset;
 };
+
+// The same preparation for several tokens of each sequence, which are the rows of q, k, v, cos and
+// sin. The queries go to `out`. The last keys and values go to the caches' rows from `starts` up to
+// `ends`, as far as those exist.
+void launch_prompt_heads(const Queue& queue, const DecodeAttention& problem, int tokens);
 
 size_t decode_attention_scratch_bytes(const Device& device, const DecodeAttention& problem);
 

@@ -37,7 +37,18 @@ struct RowGather {
   int64_t x_rows, batch, length, row_bytes;
 };
 
+// The new tokens of each sequence, with the real ones last, and the rows of the cache that they
+// get.
+struct Placement {
+  PerToken<const int64_t> ids, mask;
+  PerToken<int64_t> tokens, positions, spans, places;
+  int batch, count, length;
+  bool ends_at_last_token;  // and otherwise at the end of the mask
+  int* scratch;             // two for each sequence
+};
+
 // Each returns its kernel's name.
+const char* launch_placement(const Queue& queue, const Placement& problem);
 const char* launch_unpadding(const Queue& queue, const Unpadding& problem);
 const char* launch_row_gather(const Queue& queue, const RowGather& problem);
 

@@ -189,6 +189,20 @@ attention::Mask Attention::mask() const {
   return {heads_of(*attn_mask), attn_mask->dtype, attn_mask->stride_from_end(0)};
 }
 
+Tensor split_heads(const Tensor& tensor, int64_t heads) {
+  if (tensor.rank() != 3 || tensor.shape[2] % heads != 0) {
+    reject(tensor.name, " has shape ", tensor.shape, ", but needs (batch, seq, ", heads,
+           " * head_dim)");
+  }
+  const int64_t head_size = tensor.shape[2] / heads;
+  Tensor split = tensor;
+  split.shape = {4, {tensor.shape[0], heads, tensor.shape[1], head_size}};
+  split.strides[Attention::kHead] = head_size * tensor.strides[2];
+  split.strides[Attention::kRow] = tensor.strides[1];
+  split.strides[Attention::kColumn] = tensor.strides[2];
+  return split;
+}
+
 attention::Heads heads_of(const Tensor& tensor) {
   if (tensor.shape.is_empty()) return {};
   return {tensor.data, tensor.stride_from_end(3), tensor.stride_from_end(2),

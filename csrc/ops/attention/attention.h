@@ -51,10 +51,16 @@ struct Attention {
   attention::Packing packing() const;
   attention::Sinks sink_logits() const;
 
+  void run(Sequence& sequence, const Tensor& out, const attention::Dropout& dropout = {},
+           const Tensor* statistics = nullptr) const;
+
   // kCublasLt: two products around a softmax, for a chunk of the queries at a time. There
   // must be keys, and `out` must have elements and adjacent columns.
   void run_in_chunks(Sequence& sequence, const Tensor& out) const;
 };
+
+// A (batch, seq, heads * head_dim) tensor as (batch, heads, seq, head_dim).
+Tensor split_heads(const Tensor& tensor, int64_t heads);
 
 // All but the last dimension of a tensor that broadcasts to four. Absent if the tensor is empty.
 attention::Heads heads_of(const Tensor& tensor);

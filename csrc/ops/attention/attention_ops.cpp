@@ -183,27 +183,12 @@ void run_kernels(Sequence& sequence, const Attention& call, const attention::Dro
   if (statistics) copy_unless_same(sequence, *statistics, array);
 }
 
-const char* run(const Call& call, const Attention& attention, const attention::Dropout& dropout,
-                const Tensor& out, const Tensor* statistics) {
-  return Sequence::run(call, [&](Sequence& sequence) {
-    if (attention.k.shape[kRow] == 0) {
-      run_without_keys(sequence, out, statistics);
-      sequence.report("zeros");
-    } else if (sequence.is_on_hopper_kernels()) {
-      run_kernels(sequence, attention, dropout, out, statistics);
-    } else {
-      const Tensor written =
-          has_adjacent_columns(out) ? out : sequence.temporary(out.shape, out.dtype);
-      attention.run_in_chunks(sequence, written);
-      copy_unless_same(sequence, out, written);
-    }
-  });
-}
-
 template <bool kKeepsStatistics>
 const char* launch(const Call& call) {
-  return run(call, Attention{call.arguments}, DropoutCall{call.arguments}.dropout(),
-             call.outputs[0], kKeepsStatistics ? call.outputs + 1 : nullptr);
+  return Sequence::run(call, [&](Sequence& sequence) {
+    Attention{call.arguments}.run(sequence, call.outputs[0], DropoutCall{call.arguments}.dropout(),
+                                  kKeepsStatistics ? call.outputs + 1 : nullptr);
+  });
 }
 
 }  // namespace forward
@@ -215,21 +200,6 @@ enum { kQ, kK, kV, kHeads, kKeyHeads };
 constexpr Parameter kOwn[] = {required("heads", TK_INT), required("key_heads", TK_INT), kMask,
                               optional("is_causal", TK_BOOL), optional("scale", TK_OPTIONAL_FLOAT)};
 constexpr auto kParameters = concatenated(kOperands, kOwn, kAttentionOptions);
-
-// A (batch, seq, heads * head_dim) tensor as (batch, heads, seq, head_dim).
-Tensor split_heads(const Tensor& tensor, int64_t heads) {
-  if (tensor.rank() != 3 || tensor.shape[2] % heads != 0) {
-    reject(tensor.name, " has shape ", tensor.shape, ", but needs (batch, seq, ", heads,
-           " * head_dim)");
-  }
-  const int64_t head_size = tensor.shape[2] / heads;
-  Tensor split = tensor;
-  split.shape = {4, {tensor.shape[0], heads, tensor.shape[1], head_size}};
-  split.strides[kHead] = head_size * tensor.strides[2];
-  split.strides[kRow] = tensor.strides[1];
-  split.strides[kColumn] = tensor.strides[2];
-  return split;
-}
 
 int64_t head_count(const Arguments& arguments, int parameter) {
   const int64_t count = arguments.integer(parameter);
@@ -267,7 +237,7 @@ Support supports(const Arguments& arguments, const TkOutput*, const Device& devi
 const char* launch(const Call& call) {
   const SplitCall split(call.arguments);
   const Tensor out = split_heads(call.outputs[0], split.q.shape[kHead]);
-  return forward::run(call, split.attention, {}, out, nullptr);
+  return Sequence::run(call, [&](Sequence& sequence) { split.attention.run(sequence, out); });
 }
 
 }  // namespace multi_head
@@ -385,4 +355,20 @@ constexpr Op kRows[] = {
 const Registration kRegistration(kRows);
 
 }  // namespace
+
+void Attention::run(Sequence& sequence, const Tensor& out, const attention::Dropout& dropout,
+                    const Tensor* statistics) const {
+  if (k.shape[kRow] == 0) {
+    forward::run_without_keys(sequence, out, statistics);
+    sequence.report("zeros");
+  } else if (sequence.is_on_hopper_kernels()) {
+    forward::run_kernels(sequence, *this, dropout, out, statistics);
+  } else {
+    const Tensor written =
+        has_adjacent_columns(out) ? out : sequence.temporary(out.shape, out.dtype);
+    run_in_chunks(sequence, written);
+    copy_unless_same(sequence, out, written);
+  }
+}
+
 }  // namespace tk

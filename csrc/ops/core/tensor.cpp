@@ -235,6 +235,23 @@ Tensor Tensor::expanded(const Shape& target) const {
   return view;
 }
 
+Tensor Tensor::narrowed(int dim, int64_t first, int64_t count) const {
+  Tensor view = *this;
+  view.shape.sizes[dim] = count;
+  if (!view.shape.is_empty()) view.data += first * strides[dim] * size_of(dtype);
+  return view;
+}
+
+Tensor Tensor::permuted(std::initializer_list<int> dims) const {
+  Tensor view = *this;
+  view.shape.rank = 0;
+  for (const int dim : dims) {
+    view.strides[view.rank()] = strides[dim];
+    view.shape.append(shape[dim]);
+  }
+  return view;
+}
+
 void require_rank(const Tensor& tensor, int rank, const char* form) {
   if (tensor.rank() != rank) {
     reject(tensor.name, " has shape ", tensor.shape, ", but needs the shape ", form);

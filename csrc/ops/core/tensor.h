@@ -40,6 +40,8 @@ struct Tensor {
   }
   // The view that is broadcast to `target`.
   Tensor expanded(const Shape& target) const;
+  Tensor narrowed(int dim, int64_t first, int64_t count) const;
+  Tensor permuted(std::initializer_list<int> dims) const;
 };
 
 // Which dtypes a tensor may have. A mask is real or boolean, and classes are indices or uint8.

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "kernels/common/error.h"
-#include "ops/core/elementwise.h"
 #include "ops/core/matrices.h"
+#include "ops/gemm/layers.h"
 #include "ops/gemm/product.h"
 
 namespace tk {
@@ -59,41 +59,14 @@ struct Mlp {
       if (up == nullptr) {
         Product{x, first, true, first_bias, nullptr, 1, 1, activation}.run(sequence, hidden,
                                                                            preactivation);
-      } else if (sequence.is_on_hopper_kernels()) {
-        gate_in_one_kernel(sequence, hidden, preactivation);
       } else {
-        gate_in_steps(sequence, hidden);
+        multiply_gated(sequence, x, {&first, first_bias}, {up, up_bias}, activation, hidden,
+                       preactivation);
       }
     }
     if (!out.shape.is_empty()) {
       Product{hidden, second, true, second_bias, residual}.run(sequence, out, nullptr);
     }
-  }
-
-  void gate_in_one_kernel(Sequence& sequence, const Tensor& hidden,
-                          const Tensor* preactivation) const {
-    GemmProblem gate = product_of(sequence.input_rows(x), *view_rows(first), output_rows(hidden),
-                                  row_count(x.shape), first.shape[0], first.shape[1]);
-    gate.epilogue.activation = activation;
-    gate.epilogue.out_is_padded = true;
-    if (preactivation != nullptr) {
-      gate.epilogue.preactivation =
-          with_planes(output_rows(plane_of(*preactivation, 0)), *preactivation);
-    }
-    gate.epilogue.bias = bias_row(first_bias);
-    GemmProblem parts[] = {gate, gate};
-    parts[1].epilogue.bias = bias_row(up_bias);
-    parts[1].b = *view_rows(*up);
-    sequence.multiply({Fusion::kGate, parts, 2});
-  }
-
-  void gate_in_steps(Sequence& sequence, const Tensor& hidden) const {
-    const Tensor factor = sequence.temporary(hidden.shape, x.dtype);
-    Product{x, first, true, first_bias}.run(sequence, hidden, nullptr);
-    Product{x, *up, true, up_bias}.run(sequence, factor, nullptr);
-    sequence.launch([&](const Queue& queue) {
-      run_elementwise(queue, Elementwise::kGate, activation, hidden, hidden, &factor);
-    });
   }
 };
 

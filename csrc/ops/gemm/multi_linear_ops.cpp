@@ -6,7 +6,7 @@
 
 #include "kernels/common/error.h"
 #include "ops/core/matrices.h"
-#include "ops/core/sequence.h"
+#include "ops/gemm/layers.h"
 
 namespace tk {
 namespace {
@@ -49,23 +49,10 @@ struct Forward {
 
   static const char* launch(const Call& call) {
     const Arguments& in = call.arguments;
-    const Shape& shape = in.tensor(0).shape;
+    Layer layers[kCount];
+    for (int i = 0; i < kCount; ++i) layers[i] = {&weight(in, i), bias(in, i)};
     return Sequence::run(call, [&](Sequence& sequence) {
-      const Matrix x = sequence.input_rows(in.tensor(0));
-      GemmProblem parts[kCount];
-      int count = 0;
-      for (int i = 0; i < kCount; ++i) {
-        const Tensor& out = call.outputs[i];
-        if (out.shape.is_empty()) continue;
-        parts[count] = product_of(x, *view_rows(weight(in, i)), output_rows(out), row_count(shape),
-                                  out.shape.from_end(0), shape.from_end(0));
-        parts[count++].epilogue.bias = bias_row(bias(in, i));
-      }
-      if (sequence.is_on_hopper_kernels()) {
-        sequence.multiply({Fusion::kSharedInput, parts, count});
-      } else {
-        for (int i = 0; i < count; ++i) sequence.multiply(parts[i]);
-      }
+      multiply_side_by_side(sequence, in.tensor(0), layers, call.outputs, kCount);
     });
   }
 

@@ -2,7 +2,10 @@
 #include "kernels/common/error.h"
 #include "ops/core/matrices.h"
 #include "ops/core/vectors.h"
+#include "ops/gemm/layers.h"
+#include "ops/gemm/product.h"
 #include "ops/gemv/stored_weight.h"
+#include "ops/norm/norm.h"
 
 namespace tk {
 namespace {
@@ -26,6 +29,8 @@ enum {
 };
 
 constexpr int kMostRows = 64;
+// Past these, Hopper's product of plain weights is faster, although the norm then runs apart.
+constexpr int kMostPlainRowsOnHopper = 8;
 
 constexpr Parameter kParameters[] = {
     required("x", TK_TENSOR),
@@ -106,13 +111,25 @@ void infer(const Arguments& arguments, TkOutput* outputs) {
   outputs[0] = contiguous_output(shape, x.dtype);
 }
 
-Support supports(const Arguments& arguments, const TkOutput* outputs, const Device&) {
+// Whether no sequence of the other kernels computes the call.
+bool needs_one_kernel(const Arguments& arguments) {
+  const bool is_centered = static_cast<GemvNorm>(arguments.integer(kNorm)) == GemvNorm::kLayer;
+  return (arguments.integer(kGated) && arguments.optional_tensor(kResidual)) ||
+         (!is_centered && arguments.optional_tensor(kNormBias));
+}
+
+Support supports(const Arguments& arguments, const TkOutput* outputs, const Device& device) {
   const Tensor& x = arguments.tensor(kX);
   for (int i = 0; i < kMaxGemvLayers && arguments.optional_tensor(kWeights + i); ++i) {
     if (const Support own = weight_at(arguments, i).support(x.dtype); own.reason) return own;
   }
-  if (row_count(x.shape) > kMostRows) return {kNoBackend, "the kernel takes at most 64 rows"};
-  return shape_of(outputs[0]).from_end(0) > INT32_MAX / 2 ? kExtentRefusal : Support{kPortable};
+  const int64_t rows = row_count(x.shape), columns = shape_of(outputs[0]).from_end(0);
+  if (rows > kMostRows && needs_one_kernel(arguments)) {
+    return {kNoBackend, "past 64 rows, a gate takes no residual and an RMSNorm no bias"};
+  }
+  if (columns > INT32_MAX / 2) return kExtentRefusal;
+  const Support many_rows = matrix_support(x.dtype, rows, columns, device);
+  return many_rows.backend == kCublasLt ? Support{kPortable} : many_rows;
 }
 
 Gemv problem_of(Sequence& sequence, const Arguments& arguments, const Tensor& out) {
@@ -141,14 +158,59 @@ Gemv problem_of(Sequence& sequence, const Arguments& arguments, const Tensor& ou
   return p;
 }
 
+void run_in_steps(Sequence& sequence, const Arguments& arguments, const Tensor& out) {
+  Tensor x = arguments.tensor(kX);
+  if (const auto norm = static_cast<GemvNorm>(arguments.integer(kNorm)); norm != GemvNorm::kNone) {
+    x = normalized(sequence, x, arguments.optional_tensor(kNormWeight),
+                   arguments.optional_tensor(kNormBias), norm == GemvNorm::kLayer,
+                   arguments.real(kEps), arguments.real(kWeightOffset));
+  }
+  Tensor weights[kMaxGemvLayers];
+  Layer layers[kMaxGemvLayers];
+  int count = 0;
+  for (; count < kMaxGemvLayers && arguments.optional_tensor(kWeights + count); ++count) {
+    weights[count] = weight_at(arguments, count).plain(sequence, x.dtype);
+    layers[count] = {&weights[count], arguments.optional_tensor(kBiases + count)};
+  }
+  const TkActivation activation = arguments.activation(kActivation);
+  if (arguments.integer(kGated)) {
+    const bool is_whole = out.shape.from_end(0) * size_of(out.dtype) % kVectorBytes == 0;
+    const Tensor hidden =
+        is_whole && has_vector_rows(out) ? out : sequence.temporary(out.shape, out.dtype);
+    multiply_gated(sequence, x, layers[0], layers[1], activation, hidden);
+    if (hidden.data != out.data) sequence.copy(out, hidden);
+    return;
+  }
+  const Tensor* residual = arguments.optional_tensor(kResidual);
+  const bool are_joined = count > 1 && !residual && activation == TK_ACTIVATION_NONE;
+  Tensor parts[kMaxGemvLayers];
+  for (int i = 0, first = 0; i < count; first += weights[i++].shape[0]) {
+    parts[i] = out.narrowed(out.rank() - 1, first, weights[i].shape[0]);
+    if (are_joined || parts[i].shape.is_empty()) continue;
+    const Tensor added =
+        residual ? residual->narrowed(out.rank() - 1, first, weights[i].shape[0]) : Tensor{};
+    Product{x, weights[i], true, layers[i].bias, residual ? &added : nullptr, 1, 1, activation}.run(
+        sequence, parts[i], nullptr);
+  }
+  if (are_joined) multiply_side_by_side(sequence, x, layers, parts, count);
+}
+
 const char* launch(const Call& call) {
+  const Arguments& arguments = call.arguments;
+  const bool has_faster_product = call.backend == kHopper && !needs_one_kernel(arguments) &&
+                                  !weight_at(arguments, 0).is_quantized();
+  const int most_rows = has_faster_product ? kMostPlainRowsOnHopper : kMostRows;
   return Sequence::run(call, [&](Sequence& sequence) {
-    run_gemv(sequence, problem_of(sequence, call.arguments, call.outputs[0]));
+    if (row_count(arguments.tensor(kX).shape) > most_rows) {
+      run_in_steps(sequence, arguments, call.outputs[0]);
+    } else {
+      run_gemv(sequence, problem_of(sequence, arguments, call.outputs[0]));
+    }
   });
 }
 
-constexpr Op kRows[] = {
-    {signature("decode_linear", kParameters, 1), kPortable | kOnlyHalves, infer, supports, launch}};
+constexpr Op kRows[] = {{signature("decode_linear", kParameters, 1),
+                         kHopper | kPortable | kOnlyHalves, infer, supports, launch}};
 
 const Registration kRegistration(kRows);
 

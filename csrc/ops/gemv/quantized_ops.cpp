@@ -1,6 +1,4 @@
 // The rows `quantized_linear` and `dequantize`.
-#include <utility>
-
 #include "kernels/common/error.h"
 #include "ops/core/matrices.h"
 #include "ops/gemm/product.h"
@@ -82,15 +80,13 @@ const char* launch(const Call& call) {
       if (offsets) problem.experts = groups_of(*offsets);
       return run_gemv(sequence, problem);
     }
-    Tensor plain = sequence.temporary(weight.shape(), x.dtype);
-    weight.dequantize(sequence, plain);
+    const Tensor plain = weight.plain(sequence, x.dtype);
     if (!offsets) {
       const Product product{x, plain, true, bias, residual, 1, 1, activation};
       return product.run(sequence, out, nullptr);
     }
-    std::swap(plain.shape.sizes[1], plain.shape.sizes[2]);
-    std::swap(plain.strides[1], plain.strides[2]);
-    GroupedProduct{x, plain, *offsets, bias, activation}.run(sequence, out, nullptr);
+    GroupedProduct{x, plain.permuted({0, 2, 1}), *offsets, bias, activation}.run(sequence, out,
+                                                                                 nullptr);
   });
 }
 

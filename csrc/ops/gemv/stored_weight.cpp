@@ -169,6 +169,13 @@ void StoredWeight::dequantize(Sequence& sequence, const Tensor& out) const {
   sequence.report("dequantize");
 }
 
+Tensor StoredWeight::plain(Sequence& sequence, DType dtype) const {
+  if (!is_quantized()) return values;
+  const Tensor out = sequence.temporary(shape(), dtype);
+  if (!out.shape.is_empty()) dequantize(sequence, out);
+  return out;
+}
+
 Gemv gemv_of(Sequence& sequence, const StoredWeight& weight, const Tensor& x,
              const Tensor* residual, const Tensor& out) {
   const Matrix rows = sequence.input_rows(with_vector_rows(sequence, x));

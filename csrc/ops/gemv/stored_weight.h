@@ -31,6 +31,8 @@ struct StoredWeight {
   Gemv::Layer as_layer(Sequence& sequence, const Tensor* bias, int first_column) const;
   // `out` has its shape.
   void dequantize(Sequence& sequence, const Tensor& out) const;
+  // The values themselves, or a temporary with those that they stand for.
+  Tensor plain(Sequence& sequence, DType dtype) const;
 };
 
 // With no layers yet, but the format of `weight`.

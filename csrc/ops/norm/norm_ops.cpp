@@ -5,6 +5,7 @@
 #include "kernels/norm/norm.h"
 #include "ops/core/dimensions.h"
 #include "ops/core/staged.h"
+#include "ops/norm/norm.h"
 
 namespace tk {
 namespace {
@@ -48,7 +49,8 @@ class Split {
   }
 
   // `tensor` broadcasts to the input's shape, or is null or empty.
-  norm::Matrix matrix(const Tensor* tensor) const {
+  // Inlined with one dimension, it gets a false warning from GCC.
+  [[gnu::noinline]] norm::Matrix matrix(const Tensor* tensor) const {
     norm::Matrix matrix;
     if (tensor == nullptr || tensor->shape.is_empty()) return matrix;
     Dimensions<1> columns, rows;
@@ -345,4 +347,21 @@ constexpr Op kRows[] = {
 const Registration kRegistration(kRows);
 
 }  // namespace
+
+Tensor normalized(Sequence& sequence, const Tensor& x, const Tensor* weight, const Tensor* bias,
+                  bool centered, double eps, double weight_offset) {
+  const Split split(x, 1);
+  const Tensor out = sequence.temporary(x.shape, x.dtype);
+  const norm::Forward problem{split.describe(centered, eps, weight_offset),
+                              split.matrix(&x),
+                              {},
+                              split.matrix(weight),
+                              split.matrix(bias),
+                              split.matrix(&out)};
+  sequence.launch([&](const Queue& queue) {
+    if constexpr (kWithCuda) norm::run(queue, problem, norm::plan(problem, queue.device));
+  });
+  return out;
+}
+
 }  // namespace tk

@@ -1,4 +1,4 @@
-// The rows `unpad_indices` and `gather_rows`.
+// The rows `unpad_indices`, `gather_rows` and `place_tokens`.
 #include <algorithm>
 
 #include "kernels/common/error.h"
@@ -90,7 +90,59 @@ const char* launch_gather(const Call& call) {
   });
 }
 
-constexpr Op kRows[] = {{signature("unpad_indices", kUnpadParameters, 3), kPortable, infer_unpad,
+enum { kIds, kMask, kCache };
+
+constexpr Parameter kPlaceParameters[] = {
+    required("input_ids", TK_TENSOR).holding(Holds::kIndices),
+    required("attention_mask", TK_TENSOR).holding(Holds::kIndices), required("cache", TK_TENSOR)};
+
+void infer_place(const Arguments& arguments, TkOutput* outputs) {
+  const Tensor &ids = arguments.tensor(kIds), &mask = arguments.tensor(kMask);
+  for (const Tensor* tensor : {&ids, &mask}) {
+    require_rank(*tensor, 2, "(batch, length)");
+    if (tensor->dtype != DType::kInt64) {
+      reject(tensor->name, " has dtype ", tensor->dtype, ", but needs int64");
+    }
+  }
+  require_rank(arguments.tensor(kCache), 4, "(batch, key heads, capacity, head size)");
+  if (ids.shape[1] == 0) reject("input_ids has shape ", ids.shape, ", but needs at least 1 token");
+  if (mask.shape[0] != ids.shape[0] || mask.shape[1] < ids.shape[1]) {
+    reject("attention_mask has shape ", mask.shape, ", but needs [", ids.shape[0], ", at least ",
+           ids.shape[1], "] to cover input_ids");
+  }
+  outputs[0] = outputs[1] = outputs[3] = contiguous_output(ids.shape, DType::kInt64);
+  outputs[2] = contiguous_output({2, {ids.shape[0], 2}}, DType::kInt64);
+}
+
+Support supports_place(const Arguments& arguments, const TkOutput*, const Device&) {
+  const Shape& shape = arguments.tensor(kMask).shape;
+  if (std::max(shape[0], shape[1]) > Unpadding::kMaxTokens) {
+    return {kNoBackend, "a size of the mask is past 2^30"};
+  }
+  return {kPortable};
+}
+
+const char* launch_place(const Call& call) {
+  const Tensor &ids = call.arguments.tensor(kIds), &mask = call.arguments.tensor(kMask);
+  const Placement problem{
+      .ids = per_token<const int64_t>(ids),
+      .mask = per_token<const int64_t>(mask),
+      .tokens = per_token<int64_t>(call.outputs[0]),
+      .positions = per_token<int64_t>(call.outputs[1]),
+      .spans = per_token<int64_t>(call.outputs[2]),
+      .places = per_token<int64_t>(call.outputs[3]),
+      .batch = static_cast<int>(ids.shape[0]),
+      .count = static_cast<int>(ids.shape[1]),
+      .length = static_cast<int>(mask.shape[1]),
+      .ends_at_last_token = mask.shape[1] == call.arguments.tensor(kCache).shape[2],
+      .scratch = static_cast<int*>(call.allocate_scratch(2 * sizeof(int) * ids.shape[0]))};
+  if constexpr (kWithCuda) return launch_placement(call.queue, problem);
+  return nullptr;
+}
+
+constexpr Op kRows[] = {{signature("place_tokens", kPlaceParameters, 4), kPortable, infer_place,
+                         supports_place, launch_place},
+                        {signature("unpad_indices", kUnpadParameters, 3), kPortable, infer_unpad,
                          supports_unpad, launch_unpad},
                         {signature("gather_rows", kGatherParameters, 1), kPortable, infer_gather,
                          supports_gather, launch_gather}};

@@ -1,4 +1,4 @@
-// The row `conv2d`.
+// The rows `conv2d`, and `conv2d_nhwc` for runtimes whose tensors are all contiguous.
 #include <algorithm>
 
 #include "kernels/common/error.h"
@@ -45,8 +45,28 @@ int64_t at_least(int64_t lowest, const Arguments& arguments, int index) {
   return value;
 }
 
-WindowAxis moving(WindowAxis axis, const Arguments& arguments, int side) {
-  const Tensor &x = arguments.tensor(kX), &weight = arguments.tensor(kWeight);
+// A call's tensors, with the channels as their second dimension.
+struct Images {
+  Images(const Arguments& arguments, bool is_nhwc)
+      : x(arguments.tensor(kX)), weight(arguments.tensor(kWeight)) {
+    if (const Tensor* given = arguments.optional_tensor(kResidual)) residual = *given;
+    if (!is_nhwc) return;
+    require_rank(x, 4, "(batch, height, width, channels)");
+    require_rank(weight, 4, "(out channels, height, width, in channels)");
+    if (residual) require_rank(*residual, 4, "(batch, height, width, channels)");
+    x = by_channels(x);
+    weight = by_channels(weight);
+    if (residual) residual = by_channels(*residual);
+  }
+
+  static Tensor by_channels(const Tensor& nhwc) { return nhwc.permuted({0, 3, 1, 2}); }
+
+  Tensor x, weight;
+  std::optional<Tensor> residual;
+};
+
+WindowAxis moving(WindowAxis axis, const Arguments& arguments, const Images& images, int side) {
+  const Tensor &x = images.x, &weight = images.weight;
   axis.taps = weight.shape[2 + side];
   axis.step = at_least(1, arguments, kStride + side);
   axis.padding = at_least(0, arguments, kPadding + side);
@@ -60,8 +80,8 @@ WindowAxis moving(WindowAxis axis, const Arguments& arguments, int side) {
   return axis;
 }
 
-Convolution describe(const Arguments& arguments) {
-  const Tensor &x = arguments.tensor(kX), &weight = arguments.tensor(kWeight);
+Convolution describe(const Arguments& arguments, const Images& images) {
+  const Tensor &x = images.x, &weight = images.weight;
   if (x.rank() != 4) {
     reject("x has shape ", x.shape, ", but needs the shape (batch, channels, height, width)");
   }
@@ -79,19 +99,21 @@ Convolution describe(const Arguments& arguments) {
            " in dimension 1 to match x of shape ", x.shape, " with groups = ", groups);
   }
   Window window = pixels_of(x);
-  window.height = moving(window.height, arguments, 0);
-  window.width = moving(window.width, arguments, 1);
+  window.height = moving(window.height, arguments, images, 0);
+  window.width = moving(window.width, arguments, images, 1);
   return {x,
           weight,
           arguments.optional_tensor(kBias),
-          arguments.optional_tensor(kResidual),
+          images.residual ? &*images.residual : nullptr,
           window,
           arguments.activation(kActivation),
           arguments.integer(kResidualFirst) != 0};
 }
 
+template <bool kIsNhwc>
 void infer(const Arguments& arguments, TkOutput* outputs) {
-  const Convolution conv = describe(arguments);
+  const Images images(arguments, kIsNhwc);
+  const Convolution conv = describe(arguments, images);
   const Shape shape{4,
                     {conv.x.shape[0], conv.weight.shape[0], conv.window.height.positions(),
                      conv.window.width.positions()}};
@@ -107,13 +129,19 @@ void infer(const Arguments& arguments, TkOutput* outputs) {
     require_broadcast(*conv.residual, shape);
     dtype = promote(dtype, conv.residual->dtype);
   }
-  outputs[0] = is_channels_last(conv.x) || is_channels_last(conv.weight)
-                   ? channels_last_output(shape, dtype)
-                   : contiguous_output(shape, dtype);
+  if (kIsNhwc) {
+    outputs[0] = contiguous_output({4, {shape[0], shape[2], shape[3], shape[1]}}, dtype);
+  } else if (is_channels_last(conv.x) || is_channels_last(conv.weight)) {
+    outputs[0] = channels_last_output(shape, dtype);
+  } else {
+    outputs[0] = contiguous_output(shape, dtype);
+  }
 }
 
+template <bool kIsNhwc>
 Support supports(const Arguments& arguments, const TkOutput*, const Device& device) {
-  const Convolution conv = describe(arguments);
+  const Images images(arguments, kIsNhwc);
+  const Convolution conv = describe(arguments, images);
   const Window& window = conv.window;
   if (arguments.integer(kGroups) != 1) return {kNoBackend, "the kernel needs groups = 1"};
   if (conv.residual != nullptr && conv.residual->dtype != conv.x.dtype) {
@@ -136,12 +164,21 @@ Support supports(const Arguments& arguments, const TkOutput*, const Device& devi
   return matrix_support(conv.x.dtype, window.positions(), filters, device);
 }
 
+template <bool kIsNhwc>
 const char* launch(const Call& call) {
-  const Convolution conv = describe(call.arguments);
-  return Sequence::run(call, [&](Sequence& sequence) { conv.run(sequence, call.outputs[0]); });
+  const Images images(call.arguments, kIsNhwc);
+  const Convolution conv = describe(call.arguments, images);
+  const Tensor out = kIsNhwc ? Images::by_channels(call.outputs[0]) : call.outputs[0];
+  return Sequence::run(call, [&](Sequence& sequence) { conv.run(sequence, out); });
 }
 
-constexpr Op kRows[] = {{signature("conv2d", kParameters, 1), kHopper, infer, supports, launch}};
+template <bool kIsNhwc>
+constexpr Op row(const char* name) {
+  return {signature(name, kParameters, 1), kHopper, infer<kIsNhwc>, supports<kIsNhwc>,
+          launch<kIsNhwc>};
+}
+
+constexpr Op kRows[] = {row<false>("conv2d"), row<true>("conv2d_nhwc")};
 
 const Registration kRegistration(kRows);
 

@@ -104,7 +104,7 @@ class TestMasks:
 
 
 class TestSkipping:
-    @cases("form", ["bool", "square", "minus_infinity", "lowest", "lowest_float32"])
+    @cases("form", ["bool", "square", "minus_infinity", "lowest", "lowest_float32", "lowest_times"])
     @cases("queries", [2, 300])
     @main_head_sizes
     def test_blocks_that_a_mask_hides(self, form, queries, head_size, check):
@@ -116,6 +116,7 @@ class TestSkipping:
             "minus_infinity": as_mask(visible, BF16),
             "lowest": as_mask(visible.repeat(1, 1, queries, 1), BF16, torch.finfo(BF16).min),
             "lowest_float32": as_mask(visible, FP32, torch.finfo(FP32).min),
+            "lowest_times": (1 - visible.float()) * torch.finfo(FP32).min,
         }[form]
         problem = make(queries, 640, head_size).but(mask=mask)
         check(problem, run_on=with_nans(problem, unread), has_fused_peer="lowest" not in form)

@@ -83,13 +83,7 @@ def _attend(
     weight_offset: float = 0.0,
 ) -> tuple[Tensor, Tensor, Tensor]:
     def prepared(x: Tensor, weight: Tensor | None) -> Tensor:
-        x = widened(x) if weight is None else normalised(x, weight, eps, weight_offset)
-        if cos is not None and sin is not None:
-            half, rotated = cos.shape[-1] // 2, cos.shape[-1]
-            turned = torch.cat((-x[..., half:rotated], x[..., :half]), -1)
-            first = x[..., :rotated] * _per_head(cos) + turned * _per_head(sin)
-            x = first if rotated == x.shape[-1] else torch.cat((first, x[..., rotated:]), -1)
-        return x.to(q.dtype)
+        return prepared_heads(x, weight, cos, sin, eps, weight_offset)
 
     last = ends.long() - 1
     if k is not None and v is not None:
@@ -117,8 +111,26 @@ def _attend(
     return keys, values, out.reshape(q.shape).to(q.dtype)
 
 
+def prepared_heads(
+    x: Tensor,
+    weight: Tensor | None,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    eps: float,
+    weight_offset: float,
+) -> Tensor:
+    """(batch, heads, tokens, head size), normalised if there is a weight, and then rotated."""
+    wide = widened(x) if weight is None else normalised(x, weight, eps, weight_offset)
+    if cos is not None and sin is not None:
+        half, rotated = cos.shape[-1] // 2, cos.shape[-1]
+        turned = torch.cat((-wide[..., half:rotated], wide[..., :half]), -1)
+        first = wide[..., :rotated] * _per_head(cos) + turned * _per_head(sin)
+        wide = first if rotated == x.shape[-1] else torch.cat((first, wide[..., rotated:]), -1)
+    return wide.to(x.dtype)
+
+
 def _per_head(table: Tensor) -> Tensor:
-    return table.reshape(-1, 1, 1, table.shape[-1])
+    return table.unsqueeze(1) if table.dim() == 3 else table
 
 
 def _reference(q: Tensor, key_cache: Tensor, value_cache: Tensor, *args: Any) -> Any:

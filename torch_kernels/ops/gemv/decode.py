@@ -39,7 +39,7 @@ def decode_linear(
     zero_points: Sequence[Tensor | None] = (),
     group_size: int = GROUP_SIZE,
 ) -> Tensor:
-    """`activation(norm(x) @ weight.T + bias) + residual`, for up to 64 rows.
+    """`activation(norm(x) @ weight.T + bias) + residual`, in one kernel for a few rows.
 
     Args:
         x: (..., in).

@@ -1,5 +1,6 @@
 """A two-dimensional convolution with its bias, activation and residual in one kernel."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -238,6 +239,18 @@ def _vmap(info: Any, dims: Sequence[int | None], *args: Any) -> tuple[Any, Any]:
 
 conv_row = NativeRow("conv2d", _reference)
 register(conv_row, derivative=Derivative(_forward, _backward), autocast=_autocast, vmap=_vmap)
+
+
+def _nhwc_reference(*args: Any) -> Tensor:
+    """Exports use this op, because ONNX has no strides to make an image channels-last with."""
+    call = ConvCall(*args)
+    images = {name: getattr(call, name) for name in ("x", "weight", "residual")}
+    images = {name: x.permute(0, 3, 1, 2) for name, x in images.items() if x is not None}
+    return _reference(*call._replace(**images)).permute(0, 2, 3, 1).contiguous()
+
+
+_nhwc_row = NativeRow("conv2d_nhwc", _nhwc_reference)
+register(_nhwc_row, autocast=_autocast, vmap=functools.partial(map_reference, _nhwc_row))
 
 
 @sharding_rule("conv2d")
