@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from ort_bridge._gelu_model import create_gelu_test_model
+from ort_bridge._generate import generate
 from ort_bridge._library import library_path, register_custom_ops
 from ort_bridge._optional import require
 from ort_bridge._session import create_session, run_inference
@@ -18,7 +19,9 @@ __all__ = [
     "create_gelu_test_model",
     "create_session",
     "export",
+    "generate",
     "library_path",
+    "optimize",
     "register_custom_ops",
     "run_inference",
     "translation_table",
@@ -26,11 +29,13 @@ __all__ = [
 
 if TYPE_CHECKING:
     from ort_bridge.exporting import add_function_bodies, export, translation_table
+    from ort_bridge.rewriting.optimizing import optimize
 else:
 
     def __getattr__(name: str) -> object:
-        if name not in _EXPORTING:
+        if name not in (*_EXPORTING, "optimize"):
             raise AttributeError(f"module 'ort_bridge' has no attribute {name!r}")
-        for package in ("torch", "onnx", "onnxscript"):
+        for package in (*["torch"] * (name in _EXPORTING), "onnx", "onnxscript"):
             require(package, f"ort_bridge.{name}")
-        return getattr(importlib.import_module("ort_bridge.exporting"), name)
+        module = "exporting" if name in _EXPORTING else "rewriting.optimizing"
+        return getattr(importlib.import_module(f"ort_bridge.{module}"), name)

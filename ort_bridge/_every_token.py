@@ -1,10 +1,9 @@
 """A CUDA graph has fixed sizes, so in one a file cannot leave out its padding."""
 
-import mmap
 from pathlib import Path
 from typing import Any
 
-from ort_bridge._format import COUNTING_NODE
+from ort_bridge._format import COUNTING_NODE, contains
 from ort_bridge._optional import require
 
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -12,7 +11,7 @@ _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 
 def with_every_token(model: str | bytes, session_options: Any) -> str | bytes:
     """The model itself unless it counts its tokens. The results are the same."""
-    if not _counts_tokens(model):
+    if not contains(model, COUNTING_NODE.encode()):
         return model
     onnx = require("onnx", "A CUDA graph of a model that skips padding")
     if isinstance(model, bytes):
@@ -25,13 +24,3 @@ def with_every_token(model: str | bytes, session_options: Any) -> str | bytes:
             node.op_type = "Identity"
             del node.input[1:]
     return bytes(loaded.SerializeToString())
-
-
-def _counts_tokens(model: str | bytes) -> bool:
-    """Without parsing it, for which a server need not have the package."""
-    if isinstance(model, bytes):
-        return COUNTING_NODE.encode() in model
-    if Path(model).stat().st_size == 0:
-        return False
-    with Path(model).open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
-        return data.find(COUNTING_NODE.encode()) >= 0

@@ -1,14 +1,13 @@
 """The smallest file with one of our nodes, for checking an installation without PyTorch."""
 
-import importlib.util
 import operator
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ort_bridge._format import DOMAIN, VERSION
-from ort_bridge._library import kernels_folder
 from ort_bridge._optional import require
+from torch_kernels_common.files import write_file
 
 if TYPE_CHECKING:
     import onnx
@@ -48,15 +47,5 @@ def create_gelu_test_model(
         producer_name=DOMAIN,
     )
     if output_path is not None:
-        _files().write_file(output_path, model.SerializeToString())
+        write_file(output_path, model.SerializeToString())
     return model
-
-
-def _files() -> Any:
-    """`torch_kernels._files`, without its package, which would import torch."""
-    spec = importlib.util.spec_from_file_location("_files", kernels_folder() / "_files.py")
-    assert spec is not None
-    assert spec.loader is not None
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module

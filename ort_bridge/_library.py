@@ -1,29 +1,14 @@
 """The native custom-op library."""
 
 import ctypes
-import importlib.util
-import sys
-from pathlib import Path
 from typing import Any
 
-_FILE_NAME = "libtorch_kernels_ort" + (".dylib" if sys.platform == "darwin" else ".so")
-
-
-def kernels_folder() -> Path:
-    # Importing torch_kernels would import torch.
-    spec = importlib.util.find_spec("torch_kernels")
-    return (Path(spec.origin).parent if spec and spec.origin else Path("torch_kernels")).resolve()
+from torch_kernels_common import c_api
 
 
 def library_path() -> str:
     """The library to register with ONNX Runtime. It needs only the other files of its folder."""
-    path = kernels_folder() / "lib" / _FILE_NAME
-    if not path.is_file():
-        raise ImportError(
-            f"torch_kernels is not built: {path} is missing. Reinstall with "
-            "`pip install --force-reinstall --no-deps .` from the source tree."
-        )
-    return str(path)
+    return str(c_api.library_path("libtorch_kernels_ort"))
 
 
 def register_custom_ops(session_options: Any) -> str:

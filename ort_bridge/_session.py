@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ort_bridge import _cuda
 from ort_bridge._every_token import with_every_token
+from ort_bridge._format import DOMAIN, contains, has_our_nodes
 from ort_bridge._library import register_custom_ops, why_no_gpu_kernels
 from ort_bridge._optional import require
 
@@ -29,6 +30,17 @@ def create_session(path: Model, device: str = "auto", **options: Any) -> Any:
         **options: `sess_options`, a `SessionOptions` to build on; any of its attributes, such as
             `intra_op_num_threads`; and the CUDA provider's options, such as `enable_cuda_graph`.
     """
+    session = open_session(path, device, options)
+    if not has_our_nodes(path):
+        message = (
+            f"the model has no {DOMAIN} nodes, so it runs on ONNX Runtime's own kernels. "
+            "ort_bridge.optimize moves a file onto ours."
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return session
+
+
+def open_session(path: Model, device: str, options: Mapping[str, Any]) -> Any:
     onnxruntime = require("onnxruntime", "ort_bridge.create_session")
     named = re.fullmatch(r"auto|cpu|cuda(?::([0-9]{1,4}))?", str(device))
     if named is None:
@@ -48,14 +60,15 @@ def create_session(path: Model, device: str = "auto", **options: Any) -> Any:
         if reason is None:
             if cuda_options.get("enable_cuda_graph", "0") not in ("0", "false", "False"):
                 path = with_every_token(path, session_options)
-            if session := _on_cuda(onnxruntime, path, session_options, cuda_options):
+            layout = {"prefer_nhwc": "1"} if contains(path, b"Conv2dNhwc") else {}
+            if session := _on_cuda(onnxruntime, path, session_options, layout | cuda_options):
                 return session
             reason = _cuda.why_provider_failed(onnxruntime)
         if named[0] != "auto" or cuda_options:
             asked = f"device={device!r}" if named[0] != "auto" else f"options {[*cuda_options]}"
             raise RuntimeError(f"the {asked} can only be served on CUDA, but {reason}")
         if no_gpu is None:
-            warnings.warn(f"the session runs on the CPU: {reason}", RuntimeWarning, stacklevel=2)
+            warnings.warn(f"the session runs on the CPU: {reason}", RuntimeWarning, stacklevel=3)
     elif cuda_options:
         raise TypeError(f"{[*cuda_options]} are not options of a session on the CPU")
     return onnxruntime.InferenceSession(path, session_options, providers=[_CPU_PROVIDER])
@@ -98,5 +111,5 @@ def _on_cuda(
         return None
     if reason := why_no_gpu_kernels():
         message = f"torch_kernels nodes run on ONNX Runtime's own kernels: {reason}"
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
     return session

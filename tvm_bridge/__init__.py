@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     )
     from tvm_bridge.loops._kernel import Kernel, kernel
     from tvm_bridge.loops.frontend._hints import optimize_hint, precision
+    from tvm_bridge.runtime._decoder import generate
     from tvm_bridge.runtime._errors import KernelError
     from tvm_bridge.runtime._library import library_path, load_library
     from tvm_bridge.runtime._tensors import to_torch, to_tvm
@@ -38,6 +39,7 @@ __all__ = [
     "compile",
     "convert_to_relax",
     "create_matmul_module",
+    "generate",
     "kernel",
     "library_path",
     "load",
@@ -54,6 +56,7 @@ __all__ = [
 _NAMES_BY_MODULE = {
     "runtime._library": ("library_path", "load_library"),
     "_load": ("load",),
+    "runtime._decoder": ("generate",),
     "runtime._tensors": ("to_torch", "to_tvm"),
     "runtime._torch_op": ("as_torch_op",),
     "importing": ("compile", "convert_to_relax", "load_pytorch_model", "run_auto_scheduler"),

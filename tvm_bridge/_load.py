@@ -5,13 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from tvm_bridge.loops._compiled import SavedKernel
-from tvm_bridge.runtime._model import Model
-from tvm_bridge.runtime._saved import open_library
-from tvm_bridge.runtime._signature import Signature
+from tvm_bridge.runtime._saved import as_model, open_library
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    """The `Model` or the kernel that `save(path)` wrote. It needs neither torch nor tuning.
+    """The model or the kernel that `save(path)` wrote. It needs neither torch nor tuning.
 
     The file is machine code, so load only what you trust.
 
@@ -19,7 +17,7 @@ def load(path: str | os.PathLike[str]) -> Any:
         ValueError: The file is not a saved model, is damaged, or has a newer format.
         RuntimeError: This machine cannot run it.
     """
-    module, machine, metadata = open_library(Path(path))
-    if "kernel_format_version" in metadata:
-        return SavedKernel(module, machine, metadata)
-    return Model(module, Signature.from_json(metadata["signature"]), machine)
+    saved = open_library(Path(path))
+    if "kernel_format_version" in saved.metadata:
+        return SavedKernel(saved.module, saved.machine, saved.metadata)
+    return as_model(saved, Path(path))

@@ -1,8 +1,6 @@
 """Gives each of our nodes a model-local function, or replaces it with standard ONNX."""
 
 import ast
-import collections
-import hashlib
 import itertools
 import warnings
 from collections.abc import Iterator
@@ -13,18 +11,14 @@ import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import InlinePass, NameFixPass, ShapeInferencePass
 
-from ort_bridge._format import DOMAIN, VERSION
+from ort_bridge._format import DOMAIN, OLDEST_OPSET, VERSION
 from ort_bridge.exporting._call import Call, has_typed_inputs, read_call
-from ort_bridge.exporting._float8 import widen_float8_moves
 from ort_bridge.exporting._node_types import node_types
 from ort_bridge.exporting._support import backend_of
 from ort_bridge.exporting._tracing import trace_bodies
+from ort_bridge.rewriting.functions import REFUSAL, attach, refuse_runtimes_without_overloads
+from ort_bridge.rewriting.narrow_floats import widen_float8_moves
 from torch_kernels.ops._core._support import Backend
-
-# PyTorch translates into this opset, and converts only whole models to older ones.
-OLDEST_OPSET = 18
-_IR_VERSION_WITH_OVERLOADS = 10
-_REFUSAL = "ThisFileNeedsOnnxRuntime_1_27_OrLater"
 
 _Model = TypeVar("_Model", torch.onnx.ONNXProgram, ir.Model, onnx.ModelProto)
 
@@ -39,7 +33,7 @@ def add_function_bodies(model: _Model) -> _Model:
     if isinstance(model, onnx.ModelProto):
         completed = ir.serde.deserialize_model(model)
         complete(completed)
-        model.CopyFrom(ir.serde.serialize_model(completed))
+        onnx.ModelProto.CopyFrom(model, ir.serde.serialize_model(completed))
     elif isinstance(model, torch.onnx.ONNXProgram):
         complete(model.model)
     elif isinstance(model, ir.Model):
@@ -52,18 +46,17 @@ def add_function_bodies(model: _Model) -> _Model:
     return model
 
 
-def complete(model: ir.Model) -> None:
-    """`add_function_bodies` for the public functions, whose caller the notice points at."""
+def complete(model: ir.Model, depth: int = 1) -> None:
+    """`add_function_bodies`. Its notice points at the user's call, `depth` of ours further up."""
     if bare_nodes(model):
-        _give_bodies(model)
+        _give_bodies(model, depth)
     for node in all_nodes(model):
         # It holds the paths and the source lines of the machine that exports.
         node.metadata_props.pop("pkg.torch.onnx.stack_trace", None)
 
 
-def _give_bodies(model: ir.Model) -> None:
+def _give_bodies(model: ir.Model, depth: int) -> None:
     _check_versions(model)
-    model.ir_version = max(model.ir_version, _IR_VERSION_WITH_OVERLOADS)
     _inline_callers(model)
     _name_nodes(model)
     widen_float8_moves(all_nodes(model), model.opset_imports[""])
@@ -77,17 +70,17 @@ def _give_bodies(model: ir.Model) -> None:
             if backends[call] == Backend.NONE:
                 _inline(node, bodies[call])
             else:
-                _attach(model, node, bodies[call])
+                attach(model, node, bodies[call])
 
     NameFixPass()(model)
-    _refuse_runtimes_without_overloads(model)
+    refuse_runtimes_without_overloads(model)
     if not any(node.domain == DOMAIN for node in all_nodes(model)):
         del model.opset_imports[DOMAIN]
     if any(_misses_tensor_cores(call, backend) for call, backend in backends.items()):
         warnings.warn(
             "This model is exported in float32, but torch_kernels' tensor-core kernels need "
             "float16 or bfloat16. To use them, pass dtype=torch.float16 to ort_bridge.export.",
-            stacklevel=4,
+            stacklevel=3 + depth,
         )
 
 
@@ -105,7 +98,7 @@ def bare_nodes(model: ir.Model) -> list[ir.Node]:
 
 
 def _is_op(node: ir.Node) -> bool:
-    return node.domain == DOMAIN and node.op_type != _REFUSAL
+    return node.domain == DOMAIN and node.op_type != REFUSAL
 
 
 def check_opset(opset: int) -> None:
@@ -174,43 +167,6 @@ def _name_nodes(model: ir.Model) -> None:
         candidates = (f"{stem}_{count}" if count else stem for count in itertools.count())
         node.name = next(name for name in candidates if name not in taken)
         taken.add(node.name)
-
-
-def _attach(model: ir.Model, node: ir.Node, body: onnx.FunctionProto) -> None:
-    # Named by its content, so that equal bodies are stored once, even when models are merged.
-    node.overload = hashlib.sha256(body.SerializeToString()).hexdigest()[:12]
-    if node.op_identifier() not in model.functions:
-        function = ir.serde.deserialize_function(body)
-        function.overload = node.overload
-        model.functions[function.identifier()] = function
-
-
-def _refuse_runtimes_without_overloads(model: ir.Model) -> None:
-    """Before 1.27, ONNX Runtime silently gives every node the last function of its name.
-
-    Where there are several, the last is therefore one that no node calls and no runtime can load.
-    """
-    ours = [key for key in model.functions if key[0] == DOMAIN and key[2] != _REFUSAL]
-    for name, count in collections.Counter(name for _, name, _ in ours).items():
-        if count == 1:
-            continue
-        siblings = [model.functions[key] for key in ours if key[1] == name]
-        widest = max(siblings, key=lambda function: len(function.inputs))
-        inputs, outputs = (
-            [str(value.name) for value in side] for side in (widest.inputs, widest.outputs)
-        )
-        refusal = onnx.helper.make_function(
-            DOMAIN,
-            name,
-            inputs,
-            outputs,
-            [onnx.helper.make_node(_REFUSAL, inputs[:1], outputs, domain=DOMAIN)],
-            [onnx.helper.make_opsetid(name, model.opset_imports[name]) for name in ("", DOMAIN)],
-            sorted({attribute for function in siblings for attribute in function.attributes}),
-            overload=_REFUSAL,
-        )
-        model.functions.pop((DOMAIN, name, _REFUSAL), None)
-        model.functions[DOMAIN, name, _REFUSAL] = ir.serde.deserialize_function(refusal)
 
 
 def _inline(node: ir.Node, body: onnx.FunctionProto) -> None:

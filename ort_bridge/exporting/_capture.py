@@ -49,7 +49,7 @@ def capture(model: torch.nn.Module, args: Any, options: dict[str, Any]) -> Captu
     if model.training:
         warnings.warn(
             "The model is exported in training mode. For inference, call model.eval() first.",
-            stacklevel=4,
+            stacklevel=5,
         )
     return Captured(program, shapes)
 

@@ -8,6 +8,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
+from ort_bridge.rewriting.editor import node_type
 from torch_kernels.ops._core._registration import ROWS
 from torch_kernels.ops._core._row import JitRow, NativeRow, Row
 
@@ -54,7 +55,7 @@ class NodeType:
 
     @property
     def op_type(self) -> str:
-        return "".join(word.capitalize() for word in self.op_name.split("_"))
+        return node_type(self.op_name)
 
     @property
     def inputs(self) -> list[Parameter]:

@@ -67,6 +67,12 @@ def _add(left: Tensor, right: Tensor, *, alpha: float = 1) -> Tensor:
     return (left.to(wide) + right.to(wide) * alpha).to(dtype)
 
 
+def _gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    """ONNX Runtime's CPU provider would spell it out in float16, with a warning."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return F.gelu(wide, approximate=approximate).to(x.dtype)
+
+
 def _gelu_backward(grad: Tensor, x: Tensor, *, approximate: str = "none") -> Tensor:
     """The tanh form magnifies the error of ONNX Runtime's float32 Tanh."""
     wide = torch.float64 if approximate == "tanh" and x.dtype == torch.float32 else x.dtype
@@ -193,6 +199,7 @@ _REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
     torch.addmm: _add_product,
     torch.baddbmm: _add_product,
     torch.add: _add,
+    F.gelu: _gelu,
     F.silu: _silu,
     F.layer_norm: _layer_norm,
     F.rms_norm: _rms_norm,

@@ -18,8 +18,11 @@ def export(classifier, model, path):
     """Returns how many of each of our nodes the file has."""
     options = {"dtype": torch.float16, "dynamic_shapes": ({0: "batch"},)}
     graph = ort_bridge.export(model, classifier.images(2), path, **options).model.graph
-    assert not {"BatchNormalization", "Conv", "Transpose"} & {node.op_type for node in graph}
-    for node in (node for node in graph if node.op_type == "Conv2d"):
+    assert not {"BatchNormalization", "Conv"} & {node.op_type for node in graph}
+    for node in (node for node in graph if node.op_type == "Transpose"):
+        ends = {each.op_type for each in (*node.predecessors(), *node.successors())}
+        assert ends != {"Conv2dNhwc"} or node.inputs[0].is_graph_input()
+    for node in (node for node in graph if node.op_type == "Conv2dNhwc"):
         assert all(value.is_initializer() for value in node.inputs[1:3])
     assert not any("running_" in name for name in graph.initializers)
     return Counter(node.op_type for node in graph if node.domain == DOMAIN)
@@ -30,7 +33,10 @@ def assert_runs(classifier, model, session):
 
 
 def nodes_of(classifier):
-    return {node_type_of(row): count for row, count in classifier.rows.items()}
+    return {
+        node_type_of(row.replace("conv2d", "conv2d_nhwc")): count
+        for row, count in classifier.rows.items()
+    }
 
 
 @quick_classifiers
@@ -48,5 +54,5 @@ def test_on_a_gpu(classifier, device, on_hopper, tmp_path):
     model = classifier.make()
     assert export(classifier, model, tmp_path / "model.onnx") == nodes_of(classifier)
     session, kept = kept_by_cuda_session(tmp_path / "model.onnx")
-    assert kept.count("Conv2d") == classifier.rows["conv2d"] * on_hopper
+    assert kept.count("Conv2dNhwc") == classifier.rows["conv2d"] * on_hopper
     assert_runs(classifier, model, session)

@@ -12,7 +12,7 @@ import onnx_ir as ir
 import onnxruntime
 import pytest
 
-from ort_bridge.exporting._saving import save_model
+from ort_bridge._saving import save_model
 
 
 def saver(version):

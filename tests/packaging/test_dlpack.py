@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from tests.op_table import NATIVE_OPS, Case
 from tests.support import c_api
 from tests.support.accuracy import assert_accurate, assert_matches, to_float64
+from tests.support.bridge_table import HALF_ONLY
 from tests.support.toolchain import run
 from torch_kernels import _native, dlpack
 
@@ -168,8 +169,7 @@ class TestValues:
 
 
 PUBLIC_OPS = [op for op in NATIVE_OPS if not op.name.startswith("_")]
-HALF_ONLY = "decode_linear", "decode_attention", "quantized_linear", "dequantize"
-HOPPER_ONLY = ("grouped_gemm", "scaled_gemm", "conv2d")  # They have no route through cuBLASLt.
+HOPPER_ONLY = ("grouped_gemm", "scaled_gemm", "conv2d", "conv2d_nhwc")  # cuBLASLt serves none.
 
 
 def test_the_module_has_exactly_the_public_ops():

@@ -1,4 +1,4 @@
-"""`torch_kernels._files`, and each saver that is built on it."""
+"""`torch_kernels_common.files`, and each saver that is built on it."""
 
 import contextlib
 import errno
@@ -14,8 +14,8 @@ import torch
 
 import ort_bridge
 import tvm_bridge
-from torch_kernels._files import check_writable, without_folders, write_file
 from torch_kernels.benchmark import BenchmarkReport
+from torch_kernels_common.files import check_writable, without_folders, write_file
 
 ROOT = Path(__file__).parents[2]
 NOBODY = 65534

@@ -99,7 +99,7 @@ def simulated_gpu(kernel, *args, backwards):
     fast, general = (dataclasses.replace(x, body=tuple(in_turns(x.body))) for x in programs)
     functions = _build.to_function(fast, "cpu", "int32"), _build.to_function(general, "cpu", None)
     module = _build.build(_build.to_module(*functions), target)
-    compiled = CompiledKernel(module, variant.interface(workspace), machine_for(target, False))
+    compiled = CompiledKernel(module, variant.interface(workspace), machine_for(target))
     compiled.judge = variant.judge("cuda")
     return lambda *given: compiled.run(kernel._describe(given, {}))
 

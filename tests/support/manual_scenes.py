@@ -210,6 +210,22 @@ SCENES = {
             _SLOW,
         ),
     ],
+    "docs/onnx_optimize.md": [
+        Scene(
+            _MODEL + "torch.onnx.export(model, (x,), 'model.onnx')",
+            "'Our nodes: 1 Linear' in printed()",
+            _SLOW,
+        ),
+    ],
+    "docs/serving_decoders.md": [
+        Scene(
+            "import os, ort_bridge; from tests.support.decoders import make_decoder\n"
+            "os.mkdir('smol'); model = make_decoder('llama', dtype=torch.half, num_hidden_layers=1)\n"
+            "ort_bridge.export(model, path='smol/model.onnx')",
+            "text.shape == (2, 11)",
+            _SLOW,
+        ),
+    ],
     "docs/onnx_runtime.md": [
         Scene(
             _MODEL + "import ort_bridge\n"

@@ -301,13 +301,3 @@ def test_the_current_stream(gpu_block):
     torch.cuda.synchronize()
     assert torch.equal(result, expected)
     assert torch.equal(on_default_stream, expected)
-
-
-@pytest.mark.gpu
-@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-def test_a_cuda_graph_is_refused():
-    x = torch.ones(8, 8, device="cuda")
-    compiled = tvm_bridge.compile(Function(torch_kernels.gelu), x, "cuda")
-    capture = torch.cuda.graph(torch.cuda.CUDAGraph())
-    with capture, pytest.raises(RuntimeError, match="cannot be captured"):
-        compiled(x)

@@ -47,7 +47,7 @@ def test_optimize_can_be_turned_off():
         mod, params = tvm_bridge.convert_to_relax(model, x, optimize=optimize)
         assert library_calls(mod, params, HOPPER) == ["torch_kernels.linear"] * optimize
         compiled = tvm_bridge.compile(model, x, HOPPER, optimize=optimize)
-        assert compiled._machine.calls_our_kernels == optimize
+        assert ("torch_kernels.linear" in compiled._module["as_text"]()) == optimize
     with pytest.raises(ValueError, match="give convert_to_relax optimize=False"):
         tvm_bridge.compile(mod, params=params, optimize=False)
 

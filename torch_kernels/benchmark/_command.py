@@ -7,7 +7,6 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from torch_kernels._files import check_writable
 from torch_kernels.benchmark._ceilings import measure_roofline
 from torch_kernels.benchmark._check import WrongResultError
 from torch_kernels.benchmark._config import BenchmarkConfig, load_settings
@@ -19,6 +18,7 @@ from torch_kernels.benchmark._report import BenchmarkReport
 from torch_kernels.benchmark._roofline import Roofline
 from torch_kernels.benchmark._shapes import parse_shapes
 from torch_kernels.benchmark._tables import format_number, format_ratio
+from torch_kernels_common.files import check_writable
 
 
 def main(

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch_kernels._files import StrPath
 from torch_kernels.benchmark._shapes import unmet_need
 from torch_kernels.benchmark._yaml import read_yaml
+from torch_kernels_common.files import StrPath
 
 _DEFAULTS_PATH = Path(__file__).with_name("defaults.yaml")
 _DTYPES = ("bfloat16", "float16", "float32")

@@ -8,12 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch_kernels._files import StrPath, check_writable, write_file
 from torch_kernels.benchmark._entry import BASELINE, BenchmarkEntry
 from torch_kernels.benchmark._optional import require
 from torch_kernels.benchmark._report import BenchmarkReport
 from torch_kernels.benchmark._roofline import Roofline
 from torch_kernels.benchmark._tables import format_number, one_line
+from torch_kernels_common.files import StrPath, check_writable, write_file
 
 # By format, the metadata that would make two drawings of the same data differ.
 _UNDATED: dict[str, dict[str, None]] = {

@@ -6,12 +6,12 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from torch_kernels._files import StrPath, write_file
 from torch_kernels.benchmark import _formats
 from torch_kernels.benchmark._entry import BenchmarkEntry
 from torch_kernels.benchmark._environment import format_environment_info
 from torch_kernels.benchmark._roofline import Roofline
 from torch_kernels.benchmark._tables import entry_table
+from torch_kernels_common.files import StrPath, write_file
 
 _Part = TypeVar("_Part")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from torch_kernels._files import StrPath
+from torch_kernels_common.files import StrPath
 
 _MAX_BYTES = 2**20
 _MAX_DEPTH = 32

@@ -39,8 +39,8 @@ _DEFAULTS = {each.name: each.default_value for each in ours.decode_linear.defaul
 class Fusion:
     """Each new node stands where the last of those that it replaces stood."""
 
-    def __init__(self, graph: fx.Graph, tokens: Node) -> None:
-        self._graph, self._count = graph, shape(tokens)[1]
+    def __init__(self, graph: fx.Graph, tokens: Node, *, serves_prompts: bool = False) -> None:
+        self._graph, self._count, self._serves_prompts = graph, shape(tokens)[1], serves_prompts
         self._written = set().union(*map(written_by, graph.nodes))
 
     def attention(self, node: Node) -> dict[str, Any]:
@@ -191,7 +191,10 @@ class Fusion:
         residual: Node | None = None,
         **options: Any,
     ) -> Node:
-        norm = self._norm_of(self._before_last_token(x))
+        whole = self._before_last_token(x)
+        norm = self._norm_of(whole)
+        if norm and whole is not x and self._serves_prompts:
+            norm["x"] = self._graph.call_function(aten.slice.Tensor, (norm["x"], 1, -1))
         given = {"x": x, "residual": residual, **options, **norm}
         for i, (weight, bias) in enumerate(zip(padded(weights), padded(biases), strict=True)):
             given |= {f"weight{i}": weight, f"bias{i}": bias}
@@ -202,7 +205,7 @@ class Fusion:
         )
 
     def _before_last_token(self, node: Node) -> Node:
-        """A step has no other token."""
+        """The node that `node` is the last token of, or else itself. A step has no other."""
         if not calls(node, aten.slice) or not equal(shape(node)[1:2], (1,)):
             return node
         is_last = node.args[1:3] == (1, -1) and equal(shape(source(node))[1], self._count)

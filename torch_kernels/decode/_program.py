@@ -40,7 +40,7 @@ class Program:
         skips_padding: bool = True,
     ) -> None:
         self.sites, self.device, self.holds_at = sites, device, trace.holds_at
-        self._module = self._for_long_prompts = trace.module
+        self.module = self._for_long_prompts = trace.module
         self._of_precision: list[Finding] = []
         if precision is not None and _has_fp8(device):
             self._for_long_prompts = copy.deepcopy(trace.module)
@@ -60,7 +60,7 @@ class Program:
     ) -> Tensor:
         """`starts` is where each sequence's padding ends, counted from the first of the tokens."""
         tokens = inputs.tokens
-        module = self._for_long_prompts if tokens.numel() > MOST_UNPACKED_ROWS else self._module
+        module = self._for_long_prompts if tokens.numel() > MOST_UNPACKED_ROWS else self.module
         if starts is not None and self._may_pack and repays_packing(module, tokens, starts):
             if module not in self._packed:
                 self._packed[module] = without_padding(module)
@@ -76,9 +76,9 @@ class Program:
             graph, cache = _with_cache(module.graph)
             for node in graph.find_nodes(op="call_function", target=attend):
                 q, k, v, bias, site = node.args
-                args = cache, site, q, k, v, _unless_zeros(bias)
+                args = cache, site, q, k, v, unless_zeros(bias)
                 _replace_by_method(node, "attend_prompt", args)
-            self._prompts[module] = _finished(module, graph)
+            self._prompts[module] = finished(module, graph)
         return self._prompts[module].forward
 
     def step(self, batch: int) -> Function:
@@ -92,7 +92,7 @@ class Program:
     @functools.cached_property
     def is_capturable(self) -> bool:
         """Whether a step never waits for the host, as far as its graph can show."""
-        return self.device.type == "cuda" and all(map(self._is_queued, self._module.graph.nodes))
+        return self.device.type == "cuda" and all(map(self._is_queued, self.module.graph.nodes))
 
     def _is_queued(self, node: Node) -> bool:
         is_known = getattr(node.target, "namespace", "aten") in ("aten", "Kernels", "torch_kernels")
@@ -105,18 +105,18 @@ class Program:
     def _step(self, batch: int) -> fx.GraphModule:
         key = is_fused, joins_quantized = self._fuses_products(batch), batch <= _MOST_QUANTIZED_ROWS
         if key not in self._steps:
-            graph, cache = _with_cache(self._module.graph)
-            fusion = Fusion(graph, _inputs_of(graph)[0])
+            graph, cache = _with_cache(self.module.graph)
+            fusion = Fusion(graph, inputs_of(graph)[0])
             for node in graph.find_nodes(op="call_function", target=attend):
                 q, _, _, bias, site = node.args
                 given = {"q": q} if self.sites[site].is_cross else fusion.attention(node)
-                given["bias"] = _unless_zeros(bias)
+                given["bias"] = unless_zeros(bias)
                 _replace_by_method(node, "attend_step", (cache, site), given)
             if is_fused:
                 fusion.products()
             if joins_quantized:
                 fusion.quantized_products()
-            self._steps[key] = _finished(self._module, graph)
+            self._steps[key] = finished(self.module, graph)
         return self._steps[key]
 
     def _fuses_products(self, batch: int) -> bool:
@@ -133,7 +133,7 @@ def _has_fp8(device: torch.device) -> bool:
     return device.type == "cpu" or reason is None
 
 
-def _finished(module: fx.GraphModule, graph: fx.Graph) -> fx.GraphModule:
+def finished(module: fx.GraphModule | dict[str, Any], graph: fx.Graph) -> fx.GraphModule:
     for node in reversed(graph.nodes):
         # The strides are no longer those that were traced.
         if node.target is aten.view.default:
@@ -153,13 +153,13 @@ def _with_cache(original: fx.Graph) -> tuple[fx.Graph, Node]:
 
 def _require_served(graph: fx.Graph, sites: Sequence[Site], device: torch.device) -> None:
     # A step has neither the source nor the true number of keys: only attention knows those.
-    *_, slots, source = _inputs_of(graph)
+    *_, slots, source = inputs_of(graph)
     needed = {graph.output_node()}
     for node in reversed(graph.nodes):
         if node.target is attend:
             q, k, v, bias, site = node.args
             is_cross = sites[site].is_cross
-            if is_cross and _unless_zeros(bias) is not None:
+            if is_cross and unless_zeros(bias) is not None:
                 raise Declined("its cross-attention has a bias")
             needed.update([q] if is_cross else [q, k, v])
         elif node in needed or (node.op == "call_function" and not is_pure(node)):
@@ -175,11 +175,11 @@ def _require_served(graph: fx.Graph, sites: Sequence[Site], device: torch.device
             raise Declined(f"it has experts, and {reason}")
 
 
-def _inputs_of(graph: fx.Graph) -> list[Any]:
+def inputs_of(graph: fx.Graph) -> list[Any]:
     return list(graph.find_nodes(op="placeholder")[-len(Inputs._fields) :])
 
 
-def _unless_zeros(bias: Any) -> Any:
+def unless_zeros(bias: Any) -> Any:
     is_zero = calls(bias, aten.zeros) and not any(
         getattr(user.target, "namespace", "") == "aten" for user in bias.users
     )

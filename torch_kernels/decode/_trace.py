@@ -57,15 +57,15 @@ def stand_in(inputs: Inputs, *shape: int, dtype: torch.dtype = torch.bool) -> Te
     return inputs.slots.new_empty(shape, dtype=dtype)
 
 
-class _OurExperts(TorchFunctionMode):
+class OurExperts(TorchFunctionMode):
     """PyTorch's grouped product runs in any dtype, but can be traced only in bfloat16."""
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         given = {name: value for name, value in (kwargs or {}).items() if value is not None}
-        is_grouped = function is grouped_mm and len(args) == 2 and given.keys() == {"offs"}
-        if is_grouped and args[1].dim() == 3:
+        is_grouped = function is grouped_mm or str(function) == "transformers.grouped_mm_fallback"
+        if is_grouped and len(args) == 2 and given.keys() == {"offs"} and args[1].dim() == 3:
             return grouped_gemm(args[0], args[1], given["offs"])
         return function(*args, **(kwargs or {}))
 
@@ -100,7 +100,7 @@ def trace(
         inputs.append(torch.empty(batch, length, features, dtype=dtype, device=device))
 
     def flat(*args: Tensor) -> Tensor:
-        with _OurExperts():
+        with OurExperts():
             return decoder(args[: len(weights)], Inputs(*args[len(weights) :]))
 
     module = make_fx(flat, tracing_mode="symbolic", pre_dispatch=True)(*fake_weights, *inputs)

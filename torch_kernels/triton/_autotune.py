@@ -11,7 +11,6 @@ from pathlib import Path
 import torch
 import triton
 
-from torch_kernels._files import write_file
 from torch_kernels._gpu import Gpu
 from torch_kernels.benchmark import Replay, race
 from torch_kernels.ops._core._operands import is_column_major, tma_can_address
@@ -19,6 +18,7 @@ from torch_kernels.ops.gemm._product import Product
 from torch_kernels.triton._gemm import launch_gemm
 from torch_kernels.triton._gemm_kernels import persistent_gemm, plain_gemm
 from torch_kernels.triton._gemm_tiles import GemmConfig, choose_config, list_configs
+from torch_kernels_common.files import write_file
 
 _FORMAT_VERSION = 1
 _SMALLEST_BUCKET, _LARGEST_BUCKET = 16, 16384

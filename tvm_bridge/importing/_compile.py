@@ -1,45 +1,51 @@
 """From a model to a callable."""
 
-import functools
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 import tvm
 from torch import Tensor
+from torch.export import Dim, ExportedProgram
 from tvm import relax
 from tvm.relax.backend.cpu_generic import pipeline as cpu_pipeline
 from tvm.relax.backend.cuda import pipeline as cuda_pipeline
 from tvm.target import Target
 
-from torch_kernels._torch_compat import TreeSpec, tree_leaves
+from torch_kernels._torch_compat import tree_leaves
+from torch_kernels.decode._export import Exportable
+from torch_kernels.frontend.transformers._export import Graphs, graphs_for, keeps_cache
 from tvm_bridge.importing._convert import Params, import_program, trace
 from tvm_bridge.importing._interface import signature_of
 from tvm_bridge.importing._kernels import kernels_of
 from tvm_bridge.importing._lowering import lower
-from tvm_bridge.importing._our_ops import LIBRARY_PREFIX
 from tvm_bridge.loops._build import PIPELINE
-from tvm_bridge.runtime._saved import CompiledModel
+from tvm_bridge.runtime._library import load_library
+from tvm_bridge.runtime._saved import CompiledDecoder, CompiledModel
+from tvm_bridge.runtime._signature import TENSOR, Signature
 from tvm_bridge.runtime._targets import TargetLike, exact_cuda_math, machine_for, resolve_target
+from tvm_bridge.runtime._tensors import to_tvm
 from tvm_bridge.schedules._default import schedule_by_default
 
 
 def compile(
     model: torch.nn.Module | tvm.IRModule,
-    args: Tensor | Sequence[Tensor] | None = None,
+    args: Tensor | Sequence[Tensor] | Mapping[str, Any] | None = None,
     target: TargetLike = "auto",
     dynamic_shapes: Any = None,
     *,
     params: Mapping[str, Any] | None = None,
     optimize: bool = True,
     skip_padding: bool | None = None,
-) -> CompiledModel:
+) -> Any:
     """Compiles a model for inference, with a copy of its weights.
 
     Args:
         model: A module that `torch.export` can trace, or a Relax module, whose functions keep any
             schedules that they have.
-        args: Example inputs, on the model's device. A Relax module needs none.
+        args: Example inputs on the model's device, by position or by name. A Relax module needs
+            none, and nor does a stock language model, which is compiled with its cache.
         target: "cuda" for the current GPU, "llvm" for this CPU, "auto" for the first of those that
             exists, or a TVM target of either kind.
         dynamic_shapes: As for `torch.export.export`.
@@ -52,7 +58,10 @@ def compile(
         NotImplementedError: TVM cannot import an operator, which the message names.
     """
     target = resolve_target(target)
-    args = (args,) if isinstance(args, Tensor) else tuple(args or ())
+    args = (args,) if isinstance(args, Tensor) else args or ()
+    named = args if isinstance(args, Mapping) else {}
+    if keeps_cache(model, named):
+        return _compile_decoder(graphs_for(model, named, None, grows=False), target, optimize)
     if isinstance(model, tvm.IRModule):
         if dynamic_shapes is not None:
             raise ValueError("a Relax module has its shapes; give convert_to_relax dynamic_shapes")
@@ -60,23 +69,62 @@ def compile(
             raise ValueError("a Relax module has its ops; give convert_to_relax optimize=False")
         if skip_padding is not None:
             raise ValueError("a Relax module has its ops; give convert_to_relax skip_padding")
-        mod, rebuild = model, None
     else:
         if params is not None:
             raise ValueError("params is for a Relax module; a PyTorch model has its own weights")
-        builder, weights = relax.BlockBuilder(), Params()
         program = trace(model, args, dynamic_shapes, optimize=optimize, skip_padding=skip_padding)
-        import_program(program, weights, builder, "main", None, kernels_of(target))
-        mod, params = builder.finalize(), weights
-        rebuild = functools.partial(_rebuild, program.call_spec.out_spec)
-
-    mod = lower(mod, params, target)
+        return _compile_program(program, None, target, _rebuilder(program))
+    mod = lower(model, params, target)
     signature = signature_of(mod["main"])
     if args:
-        signature.check(signature.bind(args, {}))
-    machine = machine_for(target, _calls_our_kernels(mod))
+        signature.check(signature.bind(() if named else tuple(args), named))
+    return _compile_lowered(mod, signature, target)
+
+
+def _compile_program(
+    program: ExportedProgram, names: Sequence[str] | None, target: Target, rebuild: Any
+) -> CompiledModel:
+    builder, params = relax.BlockBuilder(), Params()
+    import_program(program, params, builder, "main", names, kernels_of(target))
+    mod = lower(builder.finalize(), params, target)
+    return _compile_lowered(mod, signature_of(mod["main"]), target, rebuild=rebuild)
+
+
+def _compile_decoder(graphs: Graphs, target: Target, optimize: bool) -> CompiledDecoder:
+    """Its weights stay inputs: as constants, TVM would copy them several times over."""
+    decoder, encoder, count = graphs.decoder, graphs.encoder, len(graphs.decoder.inputs)
+    builder, program = relax.BlockBuilder(), _trace_graph(decoder, optimize=False)
+    params = {name: to_tvm(load(), copy=True) for name, load in decoder.weights.items()}
+    names, kernels = [*decoder.inputs], kernels_of(target)
+    import_program(program, params, builder, "main", names, kernels, stores_transposes=True)
+    mod = builder.finalize()
+    weights = [params[each.name] for each in list(mod["main"].params)[count:]]
+    mod["main"] = mod["main"].without_attr("num_input")
+    mod = lower(mod, None, target)
+    signature = signature_of(mod["main"])
+    signature = dataclasses.replace(signature, inputs=signature.inputs[:count])
+    step = _compile_lowered(mod, signature, target, weights=weights)
+    if encoder is None:
+        return CompiledDecoder(step, graphs.settings.to_json(), None)
+    encode = _compile_program(_trace_graph(encoder, optimize), [*encoder.inputs], target, None)
+    outputs = {"dict": [[name, TENSOR] for name in encoder.outputs]}
+    encode.signature = dataclasses.replace(encode.signature, outputs=outputs)
+    return CompiledDecoder(step, graphs.settings.to_json(), encode)
+
+
+def _trace_graph(graph: Exportable, optimize: bool) -> ExportedProgram:
+    shapes = tuple(dict.fromkeys(axes, Dim.DYNAMIC) for axes in graph.dynamic_axes())
+    return trace(graph.module, graph.examples(), shapes, optimize=optimize, skip_padding=False)
+
+
+def _compile_lowered(
+    mod: tvm.IRModule, signature: Signature, target: Target, **options: Any
+) -> CompiledModel:
+    machine = machine_for(target)
+    if machine.gpu is not None:
+        load_library()  # It lends the module workspaces that a CUDA graph can own.
     module = _build(schedule_by_default(mod, target), target)
-    return CompiledModel(module, signature, machine, rebuild)
+    return CompiledModel(module, signature, machine, **options)
 
 
 def _build(mod: tvm.IRModule, target: Target) -> Any:
@@ -87,18 +135,6 @@ def _build(mod: tvm.IRModule, target: Target) -> Any:
         return relax.build(mod, target, relax_pipeline=steps, tir_pipeline=PIPELINE).jit()
 
 
-def _calls_our_kernels(mod: tvm.IRModule) -> bool:
-    names = []
-
-    def visit(expression: Any) -> None:
-        if isinstance(expression, relax.ExternFunc):
-            names.append(expression.global_symbol)
-
-    for function in mod.functions.values():
-        if isinstance(function, relax.Function):
-            relax.analysis.post_order_visit(function, visit)
-    return any(name.startswith(LIBRARY_PREFIX) for name in names)
-
-
-def _rebuild(spec: TreeSpec, outputs: Any) -> Any:
-    return spec.unflatten(tree_leaves(outputs))
+def _rebuilder(program: ExportedProgram) -> Callable[[Any], Any]:
+    spec = program.call_spec.out_spec
+    return lambda outputs: spec.unflatten(tree_leaves(outputs))

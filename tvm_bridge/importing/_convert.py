@@ -1,16 +1,18 @@
 """From a PyTorch model to a Relax module and its weights."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 import tvm
 from torch import Tensor, fx
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
+from torch.export.graph_signature import InputKind, TensorArgument
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from tvm import relax
 
+from torch_kernels._torch_compat import tree_map_only
+from torch_kernels.frontend.transformers._export import traceable
 from torch_kernels.rewrite.export._program import rewritten
 from torch_kernels.rewrite.padding._skipping import check_skip_padding
 from tvm_bridge.importing._export import export, is_proven
@@ -26,7 +28,9 @@ from tvm_bridge.importing._our_ops import (
 from tvm_bridge.importing._translation import translate
 from tvm_bridge.importing._writes import calls_in_place, written_inputs
 from tvm_bridge.importing.decompositions import decompose, expand_our_composites
-from tvm_bridge.runtime._tensors import to_tvm
+from tvm_bridge.runtime._tensors import to_torch, to_tvm
+
+aten = torch.ops.aten
 
 Params = dict[str, tvm.runtime.Tensor]
 
@@ -80,7 +84,7 @@ def convert_to_relax(
 
 def trace(
     model: torch.nn.Module,
-    args: Sequence[Tensor],
+    args: Sequence[Tensor] | Mapping[str, Any],
     dynamic_shapes: Any,
     *,
     optimize: bool,
@@ -88,17 +92,26 @@ def trace(
 ) -> ExportedProgram:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
-    if not args or not all(isinstance(arg, Tensor) for arg in args):
-        kinds = ", ".join(type(arg).__name__ for arg in args)
+    named, args = (dict(args), ()) if isinstance(args, Mapping) else ({}, tuple(args))
+    tensors = args or [x for x in named.values() if not isinstance(x, bool | int | float | None)]
+    if not tensors or not all(isinstance(each, Tensor) for each in tensors):
+        kinds = ", ".join(type(each).__name__ for each in tensors)
         raise TypeError(f"the example inputs are ({kinds}), but must be one or more tensors")
     check_skip_padding("tvm_bridge", skip_padding, is_rewritten=optimize)
+    if named and isinstance(dynamic_shapes, Mapping):
+        dynamic_shapes = dict.fromkeys(named) | dict(dynamic_shapes)
     # Copies, because torch.export takes a tensor that is given twice for one input.
-    args = tuple(arg.detach().clone(memory_format=torch.contiguous_format) for arg in args)
+    args, named = tree_map_only(Tensor, _dense_copy, (args, named))
     with torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
-        program = export(model, args, dynamic_shapes)
+        with traceable(model):
+            program = export(model, args, named, dynamic_shapes)
         program = expand_our_composites(rewritten(program, skip_padding) if optimize else program)
     use_native_twins(program.graph_module)
     return program
+
+
+def _dense_copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
 def import_program(
@@ -108,10 +121,13 @@ def import_program(
     function: str,
     names: Sequence[str] | None,
     kernels: Kernels,
+    *,
+    stores_transposes: bool = False,
 ) -> None:
     """Translates `program` into `builder`, under the name `function`. Adds its weights to `params`.
 
     The ops that become references stay so in `program`: import it with the most kernels first.
+    `stores_transposes` is for weights that will not be bound, which would fold those.
     """
     use_references(program.graph_module, kernels)
     with torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
@@ -123,10 +139,13 @@ def import_program(
     graph.eliminate_dead_code()
 
     placeholders = {node.name: node for node in graph.find_nodes(op="placeholder")}
-    user_inputs = [placeholders[str(name)] for name in program.graph_signature.user_inputs]
+    given = (x.arg for x in program.graph_signature.input_specs if x.kind is InputKind.USER_INPUT)
+    user_inputs = [placeholders[each.name] for each in given if isinstance(each, TensorArgument)]
     names = names or [node.name for node in user_inputs]
     inputs = {name: [node] for name, node in zip(names, user_inputs, strict=True)}
     weights = _collect_weights(program, placeholders, params)
+    if stores_transposes:
+        _store_transposes(weights, params)
     if clashes := inputs.keys() & weights.keys():
         raise ValueError(f"an input and a weight are both named {clashes.pop()!r}")
     positions = list(map(user_inputs.index, written))
@@ -153,6 +172,17 @@ def _collect_weights(
         if name not in params:
             params[name] = to_tvm(tensor.to("cpu", copy=True))
     return weights
+
+
+def _store_transposes(weights: dict[str, list[fx.Node]], params: Params) -> None:
+    for name, nodes in list(weights.items()):
+        users = [user for node in nodes for user in node.users]
+        transposes = [x for x in users if x.target is aten.permute.default and x.args[1] == [1, 0]]
+        if transposes:
+            weights[f"{name}.T"] = transposes
+            params[f"{name}.T"] = to_tvm(to_torch(params[name]).T, copy=True)
+        if len(transposes) == len(users):
+            del weights[name], params[name]
 
 
 def _examples(model: torch.nn.Module, given: Any) -> Sequence[Tensor]:

@@ -4,6 +4,7 @@ Some views have a stride such as `min(32 * length, 64 * length)`, which PyTorch 
 then rejects a named `Dim` for a guard that is true at every size, as in a stock Llama.
 """
 
+import functools
 from typing import Any
 
 import sympy
@@ -16,19 +17,18 @@ from torch_kernels._torch_compat import SymbolicMax, SymbolicMin, UserError, Use
 aten = torch.ops.aten
 
 
-def export(model: torch.nn.Module, args: tuple[Tensor, ...], shapes: Any) -> ExportedProgram:
+def export(
+    model: torch.nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Any], shapes: Any
+) -> ExportedProgram:
+    trace = functools.partial(
+        torch.export.export, model, args, kwargs, dynamic_shapes=shapes, strict=False
+    )
     try:
-        return torch.export.export(model, args, dynamic_shapes=shapes, strict=False)
+        return trace()
     except UserError as error:
         if error.error_type != UserErrorType.CONSTRAINT_VIOLATION:
             raise
-        program = torch.export.export(
-            model,
-            args,
-            dynamic_shapes=shapes,
-            strict=False,
-            prefer_deferred_runtime_asserts_over_guards=True,
-        )
+        program = trace(prefer_deferred_runtime_asserts_over_guards=True)
         # One that can fail is a mistake in the dynamic shapes.
         checks = program.graph.find_nodes(op="call_function", target=aten._assert_scalar.default)
         if not all(_always_holds(check.args[0]) for check in checks):

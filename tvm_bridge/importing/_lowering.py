@@ -53,7 +53,7 @@ def lower(
         )(mod)
         mod = fold_constants_but_kernels(mod)
         for name, function in mod.functions_items():
-            if is_scheduled(function):
+            if is_scheduled(function) or _takes_a_size(function):
                 mod[name] = function.with_attr("op_pattern", _OPAQUE_PATTERN)
         mod = relax.transform.FuseTIR()(relax.transform.FuseOps()(mod))
         # Reshapes become views here, so that nobody tunes them.
@@ -61,6 +61,12 @@ def lower(
         mod = relax.transform.DeadCodeElimination()(relax.transform.RewriteDataflowReshape()(mod))
     mod["main"] = mod["main"].with_attr(_LOWERED_FOR, target.kind.name)
     return mod
+
+
+def _takes_a_size(function: Any) -> bool:
+    """As a number. TVM fails to fuse such a function."""
+    is_kernel = isinstance(function, tvm.tirx.PrimFunc)
+    return is_kernel and any(map(tvm.ir.is_prim_var, function.params))
 
 
 def _choose_main(mod: tvm.IRModule, target: Target) -> tvm.IRModule:

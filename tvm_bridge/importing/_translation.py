@@ -84,7 +84,7 @@ class _Translator:
         with builder.function(name, parameters, {**attrs, "relax.force_pure": True}):
             with builder.dataflow():
                 for node in graph.nodes:
-                    if node.op == "call_function":
+                    if node.op == "call_function" and node not in self.values:
                         self.values[node] = self.convert(node)
                 results = [self.values[node] for node in output_tensors(graph)]
                 output = builder.emit_output(
@@ -146,11 +146,14 @@ class _Translator:
         if (name := op_name(node)) == "linear_cross_entropy":
             self.check_targets(node)
         arguments = list(map(self.packed_argument, all_arguments(node)))
-        if node in self.in_place:
-            (position,) = ROWS[node.target].written
-            function, out = LIBRARY_PREFIX + name, arguments[position]
-            return self.emit(relax.call_pure_packed(function, *arguments, out, ty_args=types))
-        return self.emit(relax.call_dps_packed(LIBRARY_PREFIX + name, arguments, types))
+        function = LIBRARY_PREFIX + name
+        if node not in self.in_place:
+            return self.emit(relax.call_dps_packed(function, arguments, types))
+        written = [arguments[position] for position in ROWS[node.target].written]
+        if isinstance(traced, Tensor):
+            return self.emit(relax.call_pure_packed(function, *arguments, *written, ty_args=types))
+        out = relax.call_dps_packed(function, [*arguments, *written], types[-1])
+        return [*written, self.emit(out)]
 
     def check_targets(self, node: fx.Node) -> None:
         """Our kernel gives a NaN for a bad one, where the reference raises."""

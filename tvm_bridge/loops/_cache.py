@@ -51,7 +51,7 @@ def read(key: str) -> tuple[Any, dict[str, Any]] | None:
     """The module, and what was stored with it."""
     path = cache_folder() / f"{key}.so"
     try:
-        module, _, metadata = open_library(path)
+        module, _, metadata, _ = open_library(path)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, RuntimeError) as error:

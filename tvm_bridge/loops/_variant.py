@@ -112,7 +112,7 @@ class Variant:
             return self._package(found[0], Workspace.from_json(found[1]), target)
         mod, workspace = lowered or self.lowered(target)
         module = build(mod, target)
-        _cache.write(key, module, machine_for(target, False), vars(workspace))
+        _cache.write(key, module, machine_for(target), vars(workspace))
         return self._package(module, workspace, target)
 
     def interface(self, workspace: Workspace) -> Interface:
@@ -121,4 +121,4 @@ class Variant:
         return Interface(name, parameters, written, sites, self.contract, FUNCTIONS, workspace)
 
     def _package(self, module: Any, workspace: Workspace, target: Target) -> CompiledKernel:
-        return CompiledKernel(module, self.interface(workspace), machine_for(target, False))
+        return CompiledKernel(module, self.interface(workspace), machine_for(target))

@@ -2,29 +2,16 @@
 
 import ctypes
 import functools
-import importlib.util
-import sys
-from pathlib import Path
 
-import tvm_ffi  # noqa: F401 (the library takes tvm-ffi's functions from the process)
+import tvm  # noqa: F401 (the library takes TVM's functions from the process)
 
+from torch_kernels_common import c_api
 from tvm_bridge.runtime._checks import register_checks
-
-_FILE_NAME = "libtorch_kernels_tvm" + (".dylib" if sys.platform == "darwin" else ".so")
 
 
 def library_path() -> str:
     """The library to load after tvm-ffi. It needs only the other files of its folder."""
-    # Importing torch_kernels would import torch.
-    spec = importlib.util.find_spec("torch_kernels")
-    package = Path(spec.origin).parent if spec and spec.origin else Path("torch_kernels")
-    path = package.resolve() / "lib" / _FILE_NAME
-    if not path.is_file():
-        raise ImportError(
-            f"torch_kernels is not built: {path} is missing. Reinstall with "
-            "`pip install --force-reinstall --no-deps .` from the source tree."
-        )
-    return str(path)
+    return str(c_api.library_path("libtorch_kernels_tvm"))
 
 
 @functools.cache

@@ -17,7 +17,6 @@ class Machine:
     processor: str
     cpu_features: Sequence[str]
     gpu: str | None
-    calls_our_kernels: bool
 
     def check(self) -> None:
         """Raises where the model's code would crash the process or fail to launch."""

@@ -1,5 +1,6 @@
 """A compiled model as a callable. Imports torch only when it is given torch tensors."""
 
+import contextlib
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -7,10 +8,12 @@ from typing import Any
 
 import numpy as np
 import tvm
+import tvm_ffi
 from tvm.runtime.vm import VirtualMachine
 
+from torch_kernels_common import driver
+from tvm_bridge.runtime._capture import Capture, capturable_machine, capturing
 from tvm_bridge.runtime._checks import raising_at_the_end, register_checks
-from tvm_bridge.runtime._library import load_library
 from tvm_bridge.runtime._machine import Machine
 from tvm_bridge.runtime._signature import Signature, nest
 from tvm_bridge.runtime._threads import guard_later_forks
@@ -35,12 +38,17 @@ class Model:
         signature: Signature,
         machine: Machine,
         rebuild: Callable[[Any], Any] | None = None,
+        weights: Sequence[Any] = (),
     ) -> None:
-        """`rebuild` turns the outputs' plain containers into the model's own classes."""
+        """`rebuild` turns the outputs' plain containers into the model's own classes.
+
+        `weights` are those that `module` takes after its inputs, on the CPU.
+        """
         self.signature = signature
         self._module = module
         self._machine = machine
         self._rebuild = rebuild
+        self._weights = weights
         self._device_type = "cpu" if machine.gpu is None else "cuda"
         self._functions: dict[int, Any] = {}
 
@@ -49,10 +57,21 @@ class Model:
         run = self._runner_for(inputs)
         self.signature.check(inputs)
         with _lock, raising_at_the_end():
-            if not self._functions:
-                self._machine.check()
+            self._check_machine()
             outputs = nest(self.signature.outputs, iter(run(inputs)))
             return outputs if self._rebuild is None else self._rebuild(outputs)
+
+    def _queue(self, tensors: Sequence[Any], capture: Capture | None = None) -> list[Any]:
+        """The results as they lie in TVM's pool, or in the memory of `capture`."""
+        self.signature.check(tensors)
+        with _lock, raising_at_the_end():
+            if capture is None:
+                _wait_for_torch(tensors[0].device)
+            return list(self._run(tensors, tensors[0].device, capture))
+
+    def _check_machine(self) -> None:
+        if not self._functions:
+            self._machine.check()
 
     def _runner_for(self, inputs: Sequence[Any]) -> Callable[[Sequence[Any]], list[Any]]:
         runners = {np.ndarray: self._run_on_numpy, tvm.runtime.Tensor: self._run_on_tvm}
@@ -88,12 +107,23 @@ class Model:
         return outputs
 
     def _run_on_torch(self, tensors: Sequence[Any]) -> list[Any]:
-        from tvm_bridge.runtime._tensors import on_current_stream, to_torch, to_tvm, write_back
+        import torch
+
+        from tvm_bridge.runtime._tensors import (
+            capture_on,
+            on_current_stream,
+            to_torch,
+            to_tvm,
+            write_back,
+        )
 
         device = self._common_device([(t.device.type, t.device.index or 0) for t in tensors])
-        if self._machine.gpu is not None:
-            _follow_last_stream(device.index)
         with on_current_stream(tensors[0].device):
+            capture = None
+            if tensors[0].is_cuda and torch.cuda.is_current_stream_capturing():
+                capture = capture_on(tensors[0].device)
+            elif tensors[0].is_cuda:
+                _follow_last_stream(device.index)
             # TVM checks the strides even of an empty tensor, and PyTorch's are not its own.
             inputs = [
                 to_tvm(tensor)
@@ -101,7 +131,7 @@ class Model:
                 else tvm.runtime.empty(tensor.shape, each.dtype, device)
                 for each, tensor in zip(self.signature.inputs, tensors, strict=True)
             ]
-            results = map(to_torch, self._run(inputs, device))
+            results = map(to_torch, self._run(inputs, device, capture))
             updates = [(tensors[position], next(results)) for position in self.signature.written]
             # An output may be an input or a weight, and TVM's pool knows nothing of streams.
             outputs = [output.clone() for output in results]
@@ -118,23 +148,31 @@ class Model:
                 raise ValueError(f"{each.name} is on {found}, but needs to be on {needed}")
         return tvm.device(*wanted)
 
-    def _run(self, tensors: Sequence[Any], device: Any) -> Iterator[Any]:
-        if device.index not in self._functions:
-            self._functions[device.index] = self._start(device)
-        return _flatten(self._functions[device.index](*tensors))
+    def _run(
+        self, tensors: Sequence[Any], device: Any, capture: Capture | None = None
+    ) -> Iterator[Any]:
+        with contextlib.ExitStack() as stack:
+            if capture is not None:
+                stack.enter_context(driver.outside_any_capture())
+            if device.index not in self._functions:
+                self._functions[device.index] = self._start(device)
+            function, weights = self._functions[device.index]
+            if capture is not None:
+                stack.enter_context(capturing(capture))
+            return _flatten(function(*tensors, *weights))
 
-    def _start(self, device: Any) -> Any:
+    def _start(self, device: Any) -> tuple[Any, Sequence[Any]]:
+        register_checks()
         if self._machine.gpu is None:
             guard_later_forks()
-        else:
-            self._machine.check_gpu(device.index)
-        register_checks()
-        if self._machine.calls_our_kernels:
-            load_library()
-        function = VirtualMachine(self._module, device)["main"]
-        # The weights were copied on this stream, and a later call may come on another.
-        device.sync()
-        return function
+            return VirtualMachine(self._module, device)["main"], self._weights
+        self._machine.check_gpu(device.index)
+        # The caller's stream may be in a capture, and a later call may come on another.
+        with tvm_ffi.use_raw_stream(device, 0):
+            function = capturable_machine(self._module, device)["main"]
+            weights = [each.copyto(device) for each in self._weights]
+            device.sync()
+        return function, weights
 
 
 def _flatten(result: Any) -> Iterator[Any]:
@@ -149,10 +187,6 @@ def _follow_last_stream(index: int) -> None:
     """Orders this call after the last, whose memory is back in the pool before its kernels end."""
     import torch
 
-    if torch.cuda.is_current_stream_capturing():
-        raise RuntimeError(
-            "a TVM model cannot be captured in a CUDA graph: the graph would not own its memory"
-        )
     stream = torch.cuda.current_stream(index)
     last = _last_streams.get(index, stream)
     if last != stream:

@@ -1,27 +1,37 @@
 """Saved models and kernels. Imports no torch.
 
-A file is a shared library from TVM, which holds the code and the weights, followed by bytes that
-the dynamic loader ignores: metadata as JSON, then `_FOOTER`. Those are read first, because loading
-a damaged library can crash the process.
+A file is a shared library from TVM, followed by bytes that the dynamic loader ignores: attachments,
+metadata as JSON, and `_FOOTER`. Those are read first, because loading a damaged library can crash
+the process. The library holds the code and the weights, but a decoder's weights are attachments,
+and so is the whole file of its encoder.
 """
 
+import ctypes
 import dataclasses
 import hashlib
+import itertools
 import json
+import math
+import mmap
 import os
 import struct
 import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tvm
 
+from torch_kernels_common.files import errors_naming, write_file
+from tvm_bridge.runtime._decoder import Decoder
+from tvm_bridge.runtime._library import load_library
 from tvm_bridge.runtime._machine import Machine
 from tvm_bridge.runtime._model import Model
+from tvm_bridge.runtime._signature import Signature
 from tvm_bridge.runtime._targets import exact_cuda_math
 
-# From version 2 on, a model may call `_checks`.
-FORMAT_VERSION = 2
+# From version 2 on, a model may call `_checks`. From 3 on, a file may have attachments.
+FORMAT_VERSION = 3
 # Of the metadata and the calling convention of a kernel that was written as Python loops.
 KERNEL_FORMAT_VERSION = 2
 
@@ -33,33 +43,108 @@ _OBJECT_HEADERS = 2**14
 _FOOTER = struct.Struct("<32sQI8s")
 
 
+class Saved(NamedTuple):
+    """What `write_library` was given."""
+
+    module: Any
+    machine: Machine
+    metadata: dict[str, Any]
+    attachments: list[memoryview]
+
+
 class CompiledModel(Model):
     """A `Model` that can be saved."""
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one library for `load`. `path` keeps its old content if that fails."""
-        metadata = {"signature": dataclasses.asdict(self.signature)}
-        write_library(self._module, self._machine, metadata, Path(path))
+        write_library(self._module, self._machine, _metadata_of(self), Path(path))
 
 
-def write_library(module: Any, machine: Machine, metadata: dict[str, Any], path: Path) -> None:
+class CompiledDecoder(Decoder):
+    """A `Decoder` that can be saved."""
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one library for `load`. `path` keeps its old content if that fails."""
+        step, encoder = self._step, self.encoder
+        weights = [[list(each.shape), str(each.dtype)] for each in step._weights]
+        metadata = _metadata_of(step) | {"generation": self._settings, "weights": weights}
+        attachments = list(map(_memory_of, step._weights))
+        if encoder is not None:
+            with errors_naming(path):
+                pieces = _pieces(encoder._module, encoder._machine, _metadata_of(encoder), ())
+                attachments.append(memoryview(b"".join(pieces)))
+        write_library(step._module, step._machine, metadata, Path(path), attachments)
+
+
+def as_model(saved: Saved, path: Path) -> Any:
+    """The `Model` or the `Decoder`."""
+    module, machine, metadata, attachments = saved
+    weights = [tvm.runtime.empty(*each) for each in metadata.get("weights", ())]
+    for weight, stored in zip(weights, attachments, strict=False):
+        _memory_of(weight)[:] = stored
+    model = Model(module, Signature.from_json(metadata["signature"]), machine, weights=weights)
+    if "generation" not in metadata:
+        return model
+    encoders = (as_model(_open(each, path), path) for each in attachments[len(weights) :])
+    return Decoder(model, metadata["generation"], next(encoders, None))
+
+
+def write_library(
+    module: Any,
+    machine: Machine,
+    metadata: dict[str, Any],
+    path: Path,
+    attachments: Sequence[memoryview] = (),
+) -> None:
     """`metadata` starts with the key "signature". `path` keeps its old content if this fails."""
-    from torch_kernels._files import errors_naming, write_file  # Loading needs no such package.
-
-    metadata = metadata | {"machine": dataclasses.asdict(machine), "tvm_version": tvm.__version__}
-    text = json.dumps(metadata).encode()
     with errors_naming(path):
-        body = _link(module) + text
-    footer = _FOOTER.pack(hashlib.sha256(body).digest(), len(text), FORMAT_VERSION, _MAGIC)
-    write_file(path, body + footer)
+        pieces = list(_pieces(module, machine, metadata, attachments))
+    write_file(path, pieces)
 
 
-def open_library(path: Path) -> tuple[Any, Machine, dict[str, Any]]:
-    """The module, the machine and the metadata that `write_library` was given."""
-    library, metadata = _read(path)
+def open_library(path: Path) -> Saved:
+    with path.open("rb") as file:
+        # Neither an empty file nor a pipe can be mapped.
+        has_size = os.fstat(file.fileno()).st_size > 0
+        content = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) if has_size else file.read()
+    return _open(memoryview(content), path)
+
+
+def _metadata_of(model: Model) -> dict[str, Any]:
+    return {"signature": dataclasses.asdict(model.signature)}
+
+
+def _memory_of(tensor: Any) -> memoryview:
+    size = math.prod(tensor.shape) * tensor.dtype.itemsize
+    return memoryview((ctypes.c_char * size).from_address(tensor.data_ptr())).cast("B")
+
+
+def _pieces(
+    module: Any, machine: Machine, metadata: dict[str, Any], attachments: Sequence[memoryview]
+) -> Iterator[bytes | memoryview]:
+    metadata = metadata | {
+        "machine": dataclasses.asdict(machine),
+        "tvm_version": tvm.__version__,
+        "attachments": list(map(len, attachments)),
+    }
+    text, checksum = json.dumps(metadata).encode(), hashlib.sha256()
+    pieces: list[bytes | memoryview] = [_link(module), *attachments, text]
+    for piece in pieces:
+        checksum.update(piece)
+        yield piece
+    yield _FOOTER.pack(checksum.digest(), len(text), FORMAT_VERSION, _MAGIC)
+
+
+def _open(content: memoryview, path: Path) -> Saved:
+    body, metadata = _read(content, path)
+    sizes = metadata.get("attachments", [])
+    ends = itertools.accumulate([0, len(body) - sum(sizes), *sizes])
+    library, *attachments = (body[start:end] for start, end in itertools.pairwise(ends))
     _check_version(path, metadata.get("kernel_format_version", 1), KERNEL_FORMAT_VERSION)
-    machine = Machine(**metadata["machine"])
+    machine = Machine(*(metadata["machine"][each.name] for each in dataclasses.fields(Machine)))
     machine.check()
+    if machine.gpu is not None:
+        load_library()  # It lends the module workspaces that a CUDA graph can own.
     # From a copy: the dynamic loader answers a path that it has seen with the old library.
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder, "model.so")
@@ -73,7 +158,7 @@ def open_library(path: Path) -> tuple[Any, Machine, dict[str, Any]]:
                 f"TVM {tvm.__version__} cannot load {path}, which TVM {metadata['tvm_version']} "
                 f"compiled: {error}"
             ) from error
-    return module, machine, metadata
+    return Saved(module, machine, metadata, attachments)
 
 
 def _link(module: Any) -> bytes:
@@ -96,9 +181,8 @@ def _object_sizes(module: Any) -> list[int]:
     return [*sizes, _OBJECT_HEADERS]
 
 
-def _read(path: Path) -> tuple[memoryview, dict[str, Any]]:
-    """The library and the metadata."""
-    content = memoryview(path.read_bytes())
+def _read(content: memoryview, path: Path) -> tuple[memoryview, dict[str, Any]]:
+    """All before the metadata, and the metadata."""
     if len(content) < _FOOTER.size or content[-len(_MAGIC) :] != _MAGIC:
         raise ValueError(f"{path} is not a model that tvm_bridge saved, or its end was cut off")
     body = content[: -_FOOTER.size]

@@ -48,7 +48,7 @@ def resolve_target(target: TargetLike = "auto") -> Target:
     return Target(_CUDA_LIMITS | {"host": {"kind": "llvm"}} | options)
 
 
-def machine_for(target: Target, calls_our_kernels: bool) -> Machine:
+def machine_for(target: Target) -> Machine:
     is_cuda = target.kind.name == "cuda"
     host = target.host if is_cuda else target
     triple = host.attrs.get("mtriple", codegen.llvm_get_system_triple())
@@ -56,7 +56,7 @@ def machine_for(target: Target, calls_our_kernels: bool) -> Machine:
     processor = platform.machine() if is_native else triple.partition("-")[0]
     features = [name for name in _X86_FEATURES if codegen.target_has_features(name, host)]
     gpu = str(target.attrs["arch"]) if is_cuda else None
-    return Machine(processor, features, gpu, calls_our_kernels)
+    return Machine(processor, features, gpu)
 
 
 def _named(name: str) -> dict[str, Any] | Target:

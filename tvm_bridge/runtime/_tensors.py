@@ -9,6 +9,8 @@ import tvm
 import tvm_ffi
 from torch import Tensor
 
+from tvm_bridge.runtime._capture import Capture
+
 # TVM's kernels are compiled for it, and do not check.
 _ALIGNMENT = 64
 
@@ -69,6 +71,18 @@ def on_current_stream(device: torch.device) -> Iterator[None]:
         tvm_ffi.use_raw_stream(tvm.cuda(stream.device.index), stream.cuda_stream),
     ):
         yield
+
+
+def capture_on(device: torch.device) -> Capture:
+    """The graph's own pool holds its memory, and a bad input trips an assertion, as in PyTorch."""
+
+    def require_zeros(words: Any) -> None:
+        message = "a TVM model got an index that is out of bounds, or another bad input"
+        torch._assert_async(~to_torch(words).any(), message)
+
+    return Capture(
+        lambda size: to_tvm(torch.empty(size, dtype=torch.uint8, device=device)), require_zeros
+    )
 
 
 def _why_not_shared(tensor: Tensor) -> str | None:

@@ -8,7 +8,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from torch_kernels._files import write_file
+from torch_kernels_common.files import write_file
 
 _FORMAT = "tvm_bridge.tuning"
 _FORMAT_VERSION = 1

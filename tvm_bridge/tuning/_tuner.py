@@ -15,7 +15,7 @@ import tvm
 from tqdm import tqdm
 from tvm.target import Target
 
-from torch_kernels._files import without_folders
+from torch_kernels_common.files import without_folders
 from tvm_bridge.schedules._default import schedule_by_default
 from tvm_bridge.tuning._log import Measurement, TuningLog
 from tvm_bridge.tuning._measure import Measurer

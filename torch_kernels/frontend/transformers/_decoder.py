@@ -32,6 +32,7 @@ class Signature(NamedTuple):
 
     cache_name: str
     has_positions: bool
+    keeps_all_logits: bool = False
 
 
 def program_for(
@@ -41,7 +42,10 @@ def program_for(
     source: Tensor | None,
     precision: Precision | None,
     skips_padding: bool,
+    stand_ins: Sequence[Tensor] | None = None,
 ) -> Program:
+    """`stand_ins` give the weights other dtypes, or another device."""
+    device = model.device if stand_ins is None else stand_ins[0].device
     require_plain(model, weights)
     recorder = _Recorder(ignores_softcap=model.config._attn_implementation == "sdpa")
 
@@ -52,10 +56,10 @@ def program_for(
     with _lock:
         transformers.AttentionInterface.register(_NAME, _attention)
         transformers.AttentionMaskInterface.register(_NAME, _mask)
-        traced = trace(decoder, weights, source, model.device)
+        traced = trace(decoder, stand_ins or weights, source, device)
         for mask in recorder.used_masks:
             _require_usual(mask)
-        return Program(traced, recorder.sites, model.device, precision, skips_padding)
+        return Program(traced, recorder.sites, device, precision, skips_padding)
 
 
 class _Mask(NamedTuple):
@@ -94,14 +98,14 @@ class _Recorder:
             given["attention_mask"] = stand_in(inputs, *inputs.source.shape[:2])
             given["encoder_outputs"] = BaseModelOutput(inputs.source)
         if "logits_to_keep" in inspect.signature(twin.forward).parameters:
-            given["logits_to_keep"] = 1
+            given["logits_to_keep"] = 0 if signature.keeps_all_logits else 1
         before = _tensors_in(twin)
         output = twin(**given, **{signature.cache_name: cache}, use_cache=True, return_dict=True)
         if self._updates or not self.sites:
             raise Declined("its attention does not go through transformers' interface")
         if _tensors_in(twin) != before:
             raise Declined("its forward keeps tensors from one call to the next")
-        logits: Tensor = output.logits[:, -1]
+        logits: Tensor = output.logits if signature.keeps_all_logits else output.logits[:, -1]
         return logits
 
     def update(self, layer: int, is_cross: bool, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

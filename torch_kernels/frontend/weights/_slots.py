@@ -60,7 +60,7 @@ class Slot(NamedTuple):
             module.__class__ = QuantizedLinear
         else:
             _experts.convert(module)
-        module.add_module(self.name, weight)
+        module.add_module(self.name, weight.train(module.training))
 
 
 def slots_of(model: nn.Module) -> Iterator[Slot]:

@@ -68,7 +68,7 @@ def _skip_padding(module: fx.GraphModule, *, always: bool) -> None:
         reasons = [x.reason for x in skip_padding(module, Target.EXPORT, OwnCounts(), options)]
     if always and None not in reasons:
         reason = next(iter(reasons), "no attention has a mask that hides padding")
-        warnings.warn(f"skip_padding=True has no effect: {reason}.", stacklevel=4)
+        warnings.warn(f"skip_padding=True has no effect: {reason}.", stacklevel=5)
     for node, name in zip(named(), names, strict=True):
         node.name = name
 

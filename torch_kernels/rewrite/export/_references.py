@@ -43,8 +43,9 @@ class _Sequences:
         # An empty sequence follows the last, so that there is always one.
         self.starts = rising.clamp(min=0).minimum(self._count)
         self.ends = self.starts.index_select(0, (order + 1).minimum(order[-1:]))
-        self._longest = (self.ends - self.starts).amax(0, keepdim=True).clamp(min=1)
-        self._positions = prefix(self._rows, self._longest)
+        longest = (self.ends - self.starts).amax(0, keepdim=True).clamp(min=1)
+        self._positions = prefix(self._rows, longest)
+        self._longest = (self._positions >= 0).sum(0, keepdim=True)
         self._firsts = self.ends - self._longest if aligns_ends else self.starts
 
     def padded(self, x: Tensor) -> Tensor:

@@ -32,7 +32,8 @@ _library = torch.library.Library("torch_kernels", "FRAGMENT")
 _library.define("prefix(Tensor x, Tensor count) -> Tensor")
 _library.impl("prefix", lambda x, count: x[: int(count)].clone(), "CompositeExplicitAutograd")
 torch.library.register_fake("torch_kernels::prefix", _describe, lib=_library)
-# The first `count` elements of a vector: at least one. `count` has the shape (1,).
+# The first `count` elements of a vector: at least one. `count` has the shape (1,). In a CUDA graph
+# it gives them all.
 prefix = torch.ops.torch_kernels.prefix.default
 
 

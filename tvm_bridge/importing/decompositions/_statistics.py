@@ -58,7 +58,9 @@ def _sort(x: Tensor, dim: int = -1, descending: bool = False) -> tuple[Tensor, T
 
 
 def _top(x: Tensor, k: int, dim: int = -1, largest: bool = True, _: bool = True) -> Any:
-    return tuple(each.narrow(dim, 0, k) if x.dim() else each for each in _sort(x, dim, largest))
+    return tuple(
+        each.narrow(dim, 0, k).contiguous() if x.dim() else each for each in _sort(x, dim, largest)
+    )
 
 
 def _median_along(x: Tensor, dim: int, keepdim: bool = False) -> Any:

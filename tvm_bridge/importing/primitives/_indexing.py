@@ -11,6 +11,7 @@ from tvm import relax, tirx
 from torch_kernels.rewrite.padding._own_counts import prefix
 from tvm_bridge.importing._emitter import Emitter, broadcast, dtype_of, index, is_empty, shape_of
 from tvm_bridge.loops.codegen._scalars import convert
+from tvm_bridge.runtime._checks import PREFIX_SHAPE
 
 aten = torch.ops.aten
 
@@ -90,11 +91,9 @@ def _assert(emit: Emitter, out: None, condition: Any, message: str = "an asserti
 
 
 def _prefix(emit: Emitter, out: Tensor, x: Any, count: Any) -> Any:
-    """The host waits for the count, which gives the size of the result its value."""
-    # Not the operator of that name, whose own variable for the size would get lost.
-    shape = relax.ShapeType(ndim=1)
-    sizes = emit(relax.call_pure_packed("vm.builtin.tensor_to_shape", count, ty_args=shape))
     vector = relax.TensorType(ndim=1, dtype=dtype_of(x))
+    sizes = emit(relax.call_pure_packed(PREFIX_SHAPE, x, count, ty_args=relax.ShapeType(ndim=1)))
+    # TVM's plan of memory knows that this function gives a view, and would not of any other.
     view = relax.call_pure_packed("vm.builtin.reshape", x, sizes, ty_args=vector)
     return emit.builder.match_cast(view, emit.type_of(out))
 

@@ -50,7 +50,7 @@ def _permute(emit: Emitter, out: Tensor, x: Any, dims: Sequence[int]) -> Any:
 def _cat(emit: Emitter, out: Tensor, tensors: Sequence[Any], dim: int) -> Any:
     dtype = dtype_name(out.dtype) if "float8" not in str(out.dtype) else "float32"
     parts = [emit.cast(x, dtype) for x in tensors if not is_empty(shape_of(x))]
-    return emit(relax.op.concat(parts, dim))
+    return parts[0] if len(parts) == 1 else emit(relax.op.concat(parts, dim))
 
 
 def _arange(emit: Emitter, out: Tensor, start: Any, end: Any, step: Any, *_: Any) -> Any:

@@ -15,7 +15,13 @@ import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from torch_kernels._files import check_writable, commit, copy_access, errors_naming, write_file
+from torch_kernels_common.files import (
+    check_writable,
+    commit,
+    copy_access,
+    errors_naming,
+    write_file,
+)
 
 # Writes a graph to the path, and any external data to `<path>.data`.
 Save = Callable[[Path], None]

@@ -1,4 +1,4 @@
-"""Writes files for all three packages. Imports only the standard library.
+"""Writes files. Imports only the standard library.
 
 A path is treated as `open` would treat it, but a write that fails leaves the old file. So does a
 kill, wherever a rename can replace the file.
@@ -10,29 +10,50 @@ import os
 import re
 import shutil
 import stat
+import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 StrPath = str | os.PathLike[str]
 
 
-def write_file(path: StrPath, content: str | bytes) -> None:
-    data = content.encode() if isinstance(content, str) else content
+def write_file(path: StrPath, content: str | bytes | Iterable[bytes | memoryview]) -> None:
+    if isinstance(content, str | bytes):
+        content = [content.encode() if isinstance(content, str) else content]
     with errors_naming(path), _draft_of(path) as draft:
+        if draft is None and Path(path).is_file():
+            _overwrite(Path(path), b"".join(content))
+            return
+        with (draft or Path(path)).open("wb") as file:
+            file.writelines(content)
         if draft:
-            draft.write_bytes(data)
             commit(draft, Path(os.path.realpath(path)))
-        elif Path(path).is_file():
-            _overwrite(Path(path), data)
-        else:
-            Path(path).write_bytes(data)
 
 
 def check_writable(path: StrPath) -> None:
     """Raises now the OSError that writing would raise after a long run."""
     with errors_naming(path), _draft_of(path):
         pass
+
+
+@contextlib.contextmanager
+def drafting(folder: StrPath) -> Iterator[Path]:
+    """An empty folder, whose files move into `folder` unless the block raises."""
+    target, is_new = Path(folder), not Path(folder).exists()
+    with errors_naming(folder):
+        target.mkdir(parents=True, exist_ok=True)
+        drafts = Path(tempfile.mkdtemp(prefix=".", suffix=".partial", dir=target))
+    try:
+        yield drafts
+        with errors_naming(folder):
+            for draft in sorted(drafts.rglob("*")):
+                final = target / draft.relative_to(drafts)
+                final.mkdir(exist_ok=True) if draft.is_dir() else commit(draft, final)
+    finally:
+        shutil.rmtree(drafts)
+        if is_new and not any(target.iterdir()):
+            target.rmdir()
 
 
 def without_folders(message: str) -> str:

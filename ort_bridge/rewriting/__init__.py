@@ -1,0 +1,1 @@
+"""From a standard ONNX file to one on our nodes, without torch."""

@@ -1,0 +1,1 @@
+"""What torch_kernels and its bridges share. It is private, and imports no torch."""

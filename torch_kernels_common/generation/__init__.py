@@ -1,0 +1,1 @@
+"""Generation from an exported decoder, in any runtime."""
