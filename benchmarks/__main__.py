@@ -13,7 +13,6 @@ from benchmarks.harness import recorded
 from benchmarks.harness.workers import race_in_workers
 from benchmarks.ops.suites import DTYPES, HOST, SUITES
 from torch_kernels import _native
-from torch_kernels._files import check_writable
 from torch_kernels.benchmark import (
     BenchmarkEntry,
     BenchmarkReport,
@@ -21,6 +20,7 @@ from torch_kernels.benchmark import (
     measure_host_time,
 )
 from torch_kernels.ops.backends import why_unavailable
+from torch_kernels_common.files import check_writable
 
 
 def _why_cannot_run(group: str) -> str | None:

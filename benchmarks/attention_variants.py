@@ -1,4 +1,4 @@
-"""Races attention's other head sizes, short sequences and dropout against SDPA's backends."""
+"""Races attention's other head sizes, short sequences, dropout and ordered sums against SDPA."""
 
 import argparse
 import functools
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import torch_kernels
-from benchmarks.harness.case import DTYPE, forward_and_backward
+from benchmarks.harness.case import DTYPE, deterministically, forward_and_backward
 from benchmarks.ops.attention import SDPA_BACKENDS, sdpa_on
 from torch_kernels.benchmark import Replay, race
 from torch_kernels.ops.attention._meaning import Call
@@ -24,10 +24,12 @@ class Work(NamedTuple):
     shape: tuple[int, int, int, int]
     is_causal: bool = False
     dropout_p: float = 0.0
+    is_deterministic: bool = False  # Only ours is.
 
     def __str__(self) -> str:
         dropout = f", dropout {self.dropout_p}" * bool(self.dropout_p)
-        return " x ".join(map(str, self.shape)) + ", causal" * self.is_causal + dropout
+        flags = ", causal" * self.is_causal + ", deterministic" * self.is_deterministic
+        return " x ".join(map(str, self.shape)) + flags + dropout
 
 
 WORKS = [
@@ -38,6 +40,11 @@ WORKS = [
     Work((128, 12, 197, 64)),
     Work((512, 8, 49, 32)),
     Work((32, 12, 512, 64), dropout_p=0.1),
+    *(
+        Work(shape, is_causal, is_deterministic=True)
+        for shape in ((32, 12, 512, 64), (4, 32, 4096, 64), (4, 16, 4096, 128))
+        for is_causal in (False, True)
+    ),
 ]
 
 
@@ -69,6 +76,8 @@ def measure(work: Work, backward: bool) -> str:
     functions = {name: functools.partial(sdpa_on, name, **options) for name in SDPA_BACKENDS}
     functions[_OURS] = functools.partial(torch_kernels.attention, **options)
     steps = {name: functools.partial(_step, each, backward) for name, each in functions.items()}
+    if work.is_deterministic:
+        steps[_OURS] = functools.partial(deterministically, steps[_OURS])
     times = race(
         {name: Replay(step, input_sets, min_calls=3) for name, step in steps.items()},
         rivals=SDPA_BACKENDS,
@@ -86,7 +95,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("PyTorch finds no GPU")
     print("| Work | fwd | fwd+bwd |\n| --- | --- | --- |")
     for work in WORKS:
-        print(f"| {work} | {measure(work, False)} | {measure(work, True)} |", flush=True)
+        forward = "" if work.is_deterministic else measure(work, False)
+        print(f"| {work} | {forward} | {measure(work, True)} |", flush=True)
     print(torch.cuda.get_device_name())
     return 0
 

@@ -69,7 +69,7 @@ class _Streamer:
         del self.last
 
 
-def make_model(name: str, **changes: Any) -> Any:
+def make_model(name: str, dtype: torch.dtype = torch.bfloat16, **changes: Any) -> Any:
     import transformers
 
     family, sizes = MODELS[name]
@@ -77,7 +77,7 @@ def make_model(name: str, **changes: Any) -> Any:
     config = transformers.AutoConfig.for_model(family, **settings)
     torch.manual_seed(0)
     with torch.device("cuda"):
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
 
 def seconds_of(model: Any, work: Work, new_tokens: int = NEW_TOKENS, **options: Any) -> float:

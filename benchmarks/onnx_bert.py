@@ -17,11 +17,13 @@ from torch import Tensor
 
 import ort_bridge
 from benchmarks.runtimes import stock_bert
-from benchmarks.runtimes.onnx_bert_peer import export_optimised, export_plainly
+from benchmarks.runtimes.onnx_bert_peer import export_as_on_a_hub, export_optimised, export_plainly
 from benchmarks.runtimes.stock_bert import INPUT_NAMES, OUTPUT_NAMES, Config, Job, Shape
+from ort_bridge._session import open_session
 from torch_kernels.benchmark import Loop, format_environment_info, race
 
 OURS, PLAIN, OPTIMISED = "our export", "plain export", "transformer optimiser"
+EXISTING = "our rewrite of a plain file"
 
 SHAPES = {"cuda": ((32, 512), (1, 128)), "cpu": ((2, 512), (1, 128))}
 _DTYPES = {"cuda": torch.float16, "cpu": torch.float32}
@@ -53,13 +55,17 @@ def variants_for(shape: Shape, device: str) -> Iterator[Variant]:
     for exporter in OURS, PLAIN:
         yield from (Variant(exporter, shape), Variant(exporter))
     if device == "cuda":
-        yield from (Variant(OPTIMISED), Variant(OPTIMISED, takes_lengths=True))
+        yield from (Variant(EXISTING), Variant(OPTIMISED), Variant(OPTIMISED, takes_lengths=True))
 
 
 def export(variant: Variant, config: Config, device: str, folder: Path) -> None:
     path = variant.path(folder, device)
     if variant.exporter == OPTIMISED:
         export_optimised(config, path, takes_lengths=variant.takes_lengths)
+        return
+    if variant.exporter == EXISTING:
+        export_as_on_a_hub(config, plain := path.with_suffix(".plain"))
+        ort_bridge.optimize(plain, path, "float16")
         return
     exporter: Any = ort_bridge.export if variant.exporter == OURS else export_plainly
     with warnings.catch_warnings():
@@ -103,7 +109,7 @@ class Server:
         if is_stock:
             self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
         else:
-            self._session = ort_bridge.create_session(path, device, sess_options=options, **graph)
+            self._session = open_session(path, device, {"sess_options": options, **graph})
         self._binding, self._shape, self._device = self._session.io_binding(), shape, device
 
         states, pooled = self._session.get_outputs()
@@ -173,7 +179,7 @@ def _report(shape: Shape, folder: Path, options: argparse.Namespace) -> None:
         if variant.exporter != OPTIMISED or not options.plain_only
     )
     times, errors = measure(servers, shape, folder, options.rounds)
-    ours = [name for name in servers if name.startswith(OURS)]
+    ours = [name for name in servers if name.startswith((OURS, EXISTING))]
     peer = min(times.keys() - ours, key=times.__getitem__)
     for name, time in times.items():
         cells = f"{time / 1000:.3f} | {times[peer] / time:.2f}x | {errors[name]:.1e}"

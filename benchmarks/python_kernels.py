@@ -16,7 +16,6 @@ import tvm
 from torch import Tensor
 
 from examples import python_kernels as examples
-from torch_kernels._files import check_writable
 from torch_kernels.benchmark import (
     BenchmarkEntry,
     BenchmarkReport,
@@ -25,6 +24,7 @@ from torch_kernels.benchmark import (
     WrongResultError,
     race,
 )
+from torch_kernels_common.files import check_writable
 from tvm_bridge import Kernel, optimize_hint
 
 AUTOMATIC = "automatic"

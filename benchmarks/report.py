@@ -11,9 +11,9 @@ from benchmarks.harness import recorded
 from benchmarks.harness.case import DETERMINISTIC
 from benchmarks.harness.recorded import groups_of, ours, select
 from benchmarks.ops.suites import DTYPES, FAMILIES, MEMORY, SUITES
-from torch_kernels._files import write_file
 from torch_kernels.benchmark import BenchmarkEntry, BenchmarkReport, plot_speedups
 from torch_kernels.benchmark._tables import markdown_table
+from torch_kernels_common.files import write_file
 
 ROOT = Path(__file__).parents[1]
 PAGE, CHART = "docs/performance.md", "docs/images/speedups.svg"

@@ -80,7 +80,7 @@ class Case:
     def our_steps(self) -> dict[str, Function]:
         steps = {OURS: self.step(self.ours)}
         if self.also_deterministic:
-            steps[DETERMINISTIC] = partial(_deterministically, steps[OURS])
+            steps[DETERMINISTIC] = partial(deterministically, steps[OURS])
         return steps
 
 
@@ -99,7 +99,7 @@ def forward_and_backward(
     return *(out.detach() for out in outputs), *gradients
 
 
-def _deterministically(step: Function, *inputs: Tensor) -> object:
+def deterministically(step: Function, *inputs: Tensor) -> object:
     settings = torch.utils.deterministic
     was_on = torch.are_deterministic_algorithms_enabled()
     filled = settings.fill_uninitialized_memory

@@ -79,7 +79,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     import torch
 
-    from torch_kernels._files import check_writable, write_file
+    from torch_kernels_common.files import check_writable, write_file
 
     needs_gpu = not arguments.tiny and not all(ROWS[row].on_cpu for row in arguments.rows)
     if needs_gpu and not torch.cuda.is_available():

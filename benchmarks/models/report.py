@@ -8,8 +8,8 @@ from pathlib import Path
 
 from benchmarks.models.results import Measurement, Results
 from benchmarks.models.rows import EAGER, INDUCTOR, OURS, OURS_SM80, ROWS, TUNED, VARIANTS
-from torch_kernels._files import write_file
 from torch_kernels.benchmark._tables import escape, format_ratio, markdown_table
+from torch_kernels_common.files import write_file
 
 ROOT = Path(__file__).parents[2]
 RECORDED = "benchmarks/results/h100_models.json"

@@ -6,7 +6,7 @@ import statistics
 from pathlib import Path
 
 from benchmarks.models.rows import ROWS, VARIANTS
-from torch_kernels._files import write_file
+from torch_kernels_common.files import write_file
 
 _FORMAT = 1
 

@@ -72,18 +72,12 @@ class _SpelledOut(torch.nn.Module):
         return out.view(*out.size()[:-2], width)
 
 
-def export_optimised(
-    config: Config, path: Path, *, takes_lengths: bool, packs: bool = False
-) -> None:
-    """`takes_lengths` reduces the mask to lengths, which suits only padding on the right."""
-    from onnxruntime.transformers.fusion_options import FusionOptions
-    from onnxruntime.transformers.optimizer import optimize_model
-
-    bert: Any = make_model(config, torch.float32)
+def export_as_on_a_hub(config: Config, path: Path) -> None:
+    """In float32, by PyTorch's older exporter, from a forward in the style of transformers 4."""
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # The patterns are the old exporter's.
+        warnings.simplefilter("ignore", DeprecationWarning)
         torch.onnx.export(
-            _SpelledOut(bert),
+            _SpelledOut(make_model(config, torch.float32)),
             tuple(tensor.int() for tensor in make_inputs((2, 8))),
             path,
             dynamo=False,
@@ -92,6 +86,17 @@ def export_optimised(
             output_names=OUTPUT_NAMES,
             dynamic_axes={name: {0: "batch", 1: "length"} for name in INPUT_NAMES},
         )
+
+
+def export_optimised(
+    config: Config, path: Path, *, takes_lengths: bool, packs: bool = False
+) -> None:
+    """`takes_lengths` reduces the mask to lengths, which suits only padding on the right."""
+    from onnxruntime.transformers.fusion_options import FusionOptions
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    export_as_on_a_hub(config, path)
+    bert: Any = make_model(config, torch.float32)
     fusions = FusionOptions("bert")
     fusions.use_raw_attention_mask(not takes_lengths)
     sizes = bert.config.num_attention_heads, bert.config.hidden_size

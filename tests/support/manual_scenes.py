@@ -220,7 +220,7 @@ SCENES = {
     "docs/serving_decoders.md": [
         Scene(
             "import os, ort_bridge; from tests.support.decoders import make_decoder\n"
-            "os.mkdir('smol'); model = make_decoder('llama', dtype=torch.half, num_hidden_layers=1)\n"
+            "os.mkdir('smol'); model = make_decoder('llama', dtype=torch.half)\n"
             "ort_bridge.export(model, path='smol/model.onnx')",
             "text.shape == (2, 11)",
             _SLOW,
