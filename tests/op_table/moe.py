@@ -13,7 +13,9 @@ def _hidden(layer, activation=SILU, pairing=HALVES, limit=None, offset=0.0):
         return ACTIVATIONS[activation](layer)
     gate, up = layer.chunk(2, -1) if pairing == HALVES else (layer[..., ::2], layer[..., 1::2])
     if limit is not None:
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        # At the limit itself, the gradient of `clamp` depends on the version of torch.
+        gate = gate.masked_fill(gate > limit, limit)
+        up = up.masked_fill(up > limit, limit).masked_fill(up < -limit, -limit)
     return ACTIVATIONS[activation](gate) * (up + offset)
 
 

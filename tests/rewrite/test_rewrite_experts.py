@@ -32,6 +32,13 @@ def experts_of(name, gate=None, **settings):
     return module
 
 
+def clamped_gate(gate, up):
+    """At the limit itself, the gradient of `clamp` depends on the version of torch."""
+    if torch.compiler.is_compiling():
+        return F.gelu(gate.clamp(max=1)) * up.clamp(-1, 1)
+    return F.gelu(gate.masked_fill(gate > 1, 1)) * up.where(up.abs() <= 1, up.detach().sign())
+
+
 def check(module, dtype, device, expected, *, has_sentinels=False):
     """Against the module in float32, where the CPU has a grouped product."""
     x, grad, weights = (torch.randn(TOKENS, size).to(dtype) for size in (WIDTH, WIDTH, 2))
@@ -57,12 +64,7 @@ def check(module, dtype, device, expected, *, has_sentinels=False):
     [
         (lambda: experts_of("Mixtral"), "moe: silu"),
         (lambda: experts_of("GptOss"), "moe: bias + quick_gelu + limit"),
-        (
-            lambda: experts_of(
-                "Mixtral", lambda gate, up: F.gelu(gate.clamp(max=1)) * up.clamp(-1, 1)
-            ),
-            "moe: gelu + limit",
-        ),
+        (lambda: experts_of("Mixtral", clamped_gate), "moe: gelu + limit"),
         (
             lambda: experts_of("NemotronH", n_routed_experts=COUNT, moe_intermediate_size=24),
             "moe: squared_relu",
