@@ -28,8 +28,22 @@ _POINTWISE = {
 
 
 def keep_channels_last(model: ir.Model, narrow: ir.DataType | None = None) -> None:
-    if any(kind(node) == "conv2d" for node in model.graph):
-        Editor(model, narrow).apply(_move)
+    """A convolution on its own stays as it is: its kernel's copies are faster than transposes."""
+    chained, sources = set[ir.Node](), dict[ir.Node, set[ir.Node]]()
+    for node in model.graph:
+        earlier = {conv for each in node.predecessors() for conv in sources.get(each, ())}
+        if kind(node) == "conv2d":
+            chained |= {node, *earlier} if earlier else set()
+            sources[node] = {node}
+        elif kind(node) in (*_POINTWISE, "AveragePool", "Concat", "MaxPool"):
+            sources[node] = earlier
+
+    def move(editor: Editor, node: ir.Node) -> None:
+        require(kind(node) != "conv2d" or node in chained)
+        _move(editor, node)
+
+    if chained:
+        Editor(model, narrow).apply(move)
         CommonSubexpressionEliminationPass()(model)
         RemoveUnusedNodesPass()(model)
 

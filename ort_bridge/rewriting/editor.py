@@ -144,6 +144,9 @@ class Editor:
                         pattern(self, node)
                     self._prune([node, *self._added])
             self.graph.sort()
+        for value in filter(ir.Value.is_initializer, self._constants.values()):
+            if not is_used(value):
+                del self.graph.initializers[str(value.name)]
 
     def op(
         self, op_type: str, *inputs: Any, shape: Any = None, dtype: Any = None, **attributes: Any
@@ -206,6 +209,8 @@ class Editor:
                 return argument
             shape, dtype = example_shape(argument), argument.dtype
             require(dtype != ir.DataType.DOUBLE)
+            if name == "residual" and op_name == "conv2d_nhwc":
+                shape = (1,) * len(shape)  # `_ANY_SIZE` would not be the output's, after a stride.
             if dtype == ir.DataType.FLOAT and name != "attn_mask":
                 dtype = self._narrow or dtype
             return c_api.View(dtype.numpy().name, shape)  # type: ignore[union-attr]

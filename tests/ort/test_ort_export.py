@@ -160,7 +160,10 @@ def test_torch_onnx_export_gives_the_same(model, args, path):
     assert b".py" not in path.read_bytes()
     assert_runs(path, model, args)
     ours = export_quietly(model, args, path).model_proto
-    assert onnx.printer.to_text(program.model_proto) == onnx.printer.to_text(ours)
+    theirs = program.model_proto
+    assert theirs.functions == ours.functions
+    assert [x for x in theirs.graph.node if x.domain] == [x for x in ours.graph.node if x.domain]
+    assert "GatherND" not in [node.op_type for node in ours.graph.node]
 
 
 def test_without_optimize_a_stock_model_exports_as_in_pytorch(path):

@@ -117,7 +117,7 @@ def test_nodes_follow_the_schemas(path):
         ),
     ]
     for attribute in (each for node in model.graph.node for each in node.attribute):
-        is_float = attribute.name in ("alpha", "beta", "scale", "dropout_p")
+        is_float = attribute.name in ("alpha", "beta", "scale", "dropout_p", "softcap")
         assert attribute.type == (AttributeProto.FLOAT if is_float else AttributeProto.INT)
 
 

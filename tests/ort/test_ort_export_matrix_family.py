@@ -37,6 +37,10 @@ def export(model, path, **options):
     export_quietly(model, model.inputs(), path, dynamic_shapes=model.dynamic_shapes(), **options)
 
 
+def node_types_of(rows):
+    return [node_type_of(row.replace("conv2d", "conv2d_nhwc")) for row in rows]
+
+
 def assert_runs(model, session):
     for sizes in model.sizes:
         inputs = model.inputs(*sizes)
@@ -47,7 +51,7 @@ def assert_runs(model, session):
 def test_bfloat16_bodies_hold_at_other_sizes(model_type, path):
     model = model_type(torch.bfloat16)
     export(model, path)
-    assert our_node_types(path) == list(map(node_type_of, model.rows))
+    assert our_node_types(path) == node_types_of(model.rows)
     for with_library in False, True:
         assert_runs(model, cpu_session(path, with_library=with_library))
 
@@ -60,7 +64,7 @@ def test_our_kernels_and_the_bodies_run_on_a_gpu(model_type, device, on_hopper, 
     export(model, path)
     session, kept = kept_by_cuda_session(path)
     served = [row for row in model.rows if on_hopper or row in ("quantize", "batch_norm")]
-    assert sorted(kept) == sorted(map(node_type_of, served))
+    assert sorted(kept) == sorted(node_types_of(served))
     assert_runs(model, session)
     assert_runs(model, stock_cuda_session(path))
 

@@ -28,7 +28,7 @@ pytestmark = pytest.mark.slow
 _LAYERS = {"MultiLinear3": 2, "MultiHeadAttention": 2}
 NODES = {
     "bert": _LAYERS | {"LayerNorm": 5, "Linear": 2, "Mlp": 2},
-    "vit": _LAYERS | {"LayerNorm": 5, "Linear": 2, "Mlp": 2, "Conv2dNhwc": 1},
+    "vit": _LAYERS | {"LayerNorm": 5, "Linear": 2, "Mlp": 2, "Conv2d": 1},
     "gpt2": _LAYERS | {"LayerNorm": 5, "Linear": 3, "Mlp": 2},
     "llama": _LAYERS | {"RmsNorm": 5, "Linear": 3, "GatedMlp": 2, "Rope": 2},
     "resnet": {"Conv2dNhwc": 12, "Linear": 1},

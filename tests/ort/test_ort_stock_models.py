@@ -10,7 +10,7 @@ import ort_bridge
 from benchmarks import onnx_bert
 from benchmarks.runtimes import stock_bert
 from ort_bridge._format import DOMAIN
-from ort_bridge.exporting import _export
+from ort_bridge.exporting import _graphs
 from tests.support.exported_models import LAYERS, MODELS
 from tests.support.masked_attention import assert_our_kernels_ran
 from tests.support.onnx_models import (
@@ -139,7 +139,7 @@ def test_an_exported_program_is_rewritten_in_a_copy(path):
 
 def test_verify_compares_with_the_model_before_the_rewrite(path, monkeypatch):
     x = torch.rand(8) + 1
-    monkeypatch.setattr(_export, "rewritten", lambda *_: torch.export.export(Function(abs), (x,)))
+    monkeypatch.setattr(_graphs, "rewritten", lambda *_: torch.export.export(Function(abs), (x,)))
     with pytest.warns(UserWarning, match="differs from PyTorch's"):
         ort_bridge.export(Function(torch.neg), x, path, verify=True)
 

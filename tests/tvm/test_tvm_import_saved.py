@@ -92,7 +92,7 @@ def test_a_failed_save_keeps_the_old_file(doubling, tmp_path, monkeypatch):
         (lambda content: content[: len(content) // 2], "or its end was cut off"),
         (lambda content: b"\0" + content[1:], "is damaged"),
         (lambda content: content[:-20] + struct.pack("<Q", 9) + content[-12:], "is damaged"),
-        (lambda content: content[:-12] + struct.pack("<I", 3) + content[-8:], "version 3.*Upgrade"),
+        (lambda content: content[:-12] + struct.pack("<I", 4) + content[-8:], "version 4.*Upgrade"),
     ],
     ids=["empty", "truncated", "changed", "wrong_length", "newer"],
 )

@@ -9,6 +9,7 @@ import tvm
 import tvm_ffi
 from torch import Tensor
 
+from torch_kernels import _torch_compat
 from tvm_bridge.runtime._capture import Capture
 
 # TVM's kernels are compiled for it, and do not check.
@@ -78,7 +79,7 @@ def capture_on(device: torch.device) -> Capture:
 
     def require_zeros(words: Any) -> None:
         message = "a TVM model got an index that is out of bounds, or another bad input"
-        torch._assert_async(~to_torch(words).any(), message)
+        _torch_compat.assert_async(~to_torch(words).any(), message)
 
     return Capture(
         lambda size: to_tvm(torch.empty(size, dtype=torch.uint8, device=device)), require_zeros
