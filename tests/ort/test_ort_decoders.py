@@ -84,6 +84,15 @@ def test_a_family_generates_its_tokens_and_exports_in_silence(family, dtype, tmp
     assert_greedy(generate, model)
 
 
+def test_a_verified_export_of_the_last_logits_alone(tmp_path):
+    model, path = make_decoder("llama", num_hidden_layers=1), tmp_path / "model.onnx"
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        ort_bridge.export(model, {"logits_to_keep": 1}, path, dtype=HALF, verify=True)
+    assert ort_bridge.create_session(path, "cpu").get_outputs()[0].shape[1:] == [1, VOCABULARY]
+    assert_greedy(served(path), model.half())
+
+
 def test_quantised_weights_stay_small(tmp_path):
     model = make_decoder("llama", dtype=HALF, hidden_size=256, intermediate_size=512)
     size, path = sum(each.nbytes for each in model.parameters()), tmp_path / "model.onnx"
