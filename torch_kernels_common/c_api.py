@@ -104,9 +104,18 @@ def library_path(name: str) -> Path:
     return path
 
 
+def rows_of(library: Path) -> dict[str, Any]:
+    """Each `TkOp` of a core library, with all its parameters, by its name."""
+    core = ctypes.CDLL(str(library))
+    core.tk_op_at.restype = core.tk_op_with_parameters.restype = ctypes.POINTER(_Op)
+    rows = (core.tk_op_at(index) for index in range(core.tk_op_count()))
+    ops = (core.tk_op_with_parameters(row, _ALL_PARAMETERS).contents for row in rows)
+    return {op.name.decode(): op for op in ops}
+
+
 @functools.cache
-def op_names() -> list[str]:
-    return [_core().tk_op_at(row).contents.name.decode() for row in range(_core().tk_op_count())]
+def rows() -> dict[str, Any]:
+    return rows_of(library_path("libtorch_kernels"))
 
 
 def input_names(op_name: str) -> list[str]:
@@ -127,18 +136,14 @@ def dtype_support(op_name: str, dtype: str, arch: int) -> tuple[int, str | None]
 def bind(op_name: str, arguments: Mapping[str, Any], *outputs: View) -> functools.partial[None]:
     """A function that queues the call on the default stream, with no scratch memory."""
     results = (_DLTensor * len(outputs))(*(_tensor(op_name, each) for each in outputs))
-    context = ctypes.pointer(_Context())
-    return functools.partial(
-        _call, "tk_run", _op(op_name), _values(op_name, arguments), results, context
-    )
+    op, context = ctypes.pointer(rows()[op_name]), ctypes.pointer(_Context())
+    return functools.partial(_call, "tk_run", op, _values(op_name, arguments), results, context)
 
 
 @functools.cache
 def _core() -> ctypes.CDLL:
     core = ctypes.CDLL(str(library_path("libtorch_kernels")))
     core.tk_last_error.restype = ctypes.c_char_p
-    core.tk_find_op.restype = core.tk_op_with_parameters.restype = ctypes.POINTER(_Op)
-    core.tk_op_at.restype = ctypes.POINTER(_Op)
     return core
 
 
@@ -153,12 +158,8 @@ def _ask(function: str, op_name: str, subject: Any, arch: int) -> tuple[int, str
     return found.backend, found.reason and found.reason.decode()
 
 
-def _op(name: str) -> Any:
-    return _core().tk_op_with_parameters(_core().tk_find_op(name.encode()), _ALL_PARAMETERS)
-
-
 def _parameters(op_name: str) -> list[Any]:
-    op = _op(op_name).contents
+    op = rows()[op_name]
     return list(op.parameters[: op.parameter_count])
 
 

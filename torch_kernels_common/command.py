@@ -1,4 +1,4 @@
-"""What the bridges' commands share."""
+"""What the commands share."""
 
 import argparse
 import contextlib
@@ -32,21 +32,29 @@ def run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
     """Calls the `action` of the command that `argv` chooses. The status is 1 if that fails."""
     options = parser.parse_args(argv)
     try:
-        print(_printable(options.action(options)))
+        print(_as_lines(options.action(options)))
     except (Refused, ImportError, NotImplementedError, OSError, ValueError) as error:
-        print(f"{parser.prog}: error: {_printable(error)}", file=sys.stderr)
+        print_error(parser.prog, error)
         return 1
     return 0
 
 
 @contextlib.contextmanager
 def step(title: str) -> Iterator[None]:
-    print(f"{_printable(title)} ...", file=sys.stderr, flush=True)
+    print(f"{as_text(title)} ...", file=sys.stderr, flush=True)
     start = time.perf_counter()
     yield
     print(f"  took {time.perf_counter() - start:.0f} s", file=sys.stderr, flush=True)
 
 
-def _printable(text: object) -> str:
-    """Names come from files, and must not steer the terminal."""
-    return "".join(x if x.isprintable() or x == "\n" else ascii(x)[1:-1] for x in str(text))
+def print_error(program: str, error: object) -> None:
+    print(f"{program}: error: {_as_lines(error)}", file=sys.stderr)
+
+
+def as_text(text: str) -> str:
+    """`text` on one line, with nothing that a terminal would obey."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def _as_lines(text: object) -> str:
+    return "\n".join(map(as_text, str(text).split("\n")))

@@ -5,6 +5,7 @@ equal, and each has examples.
 """
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -37,12 +38,17 @@ def node_type(op_name: str) -> str:
     return "".join(word.capitalize() for word in op_name.split("_"))
 
 
+@functools.cache
+def _op_names() -> dict[str, str]:
+    return {node_type(name): name for name in c_api.rows()}
+
+
 def kind(node: ir.Node | None) -> str:
     """The operator. Ours are in snake case, and those of other domains have their domain."""
     if node is None:
         return ""
     if node.domain == DOMAIN:
-        return next(x for x in c_api.op_names() if node_type(x) == node.op_type)
+        return _op_names()[node.op_type]
     return f"{node.domain}.{node.op_type}".removeprefix(".")
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torch_kernels_common import driver
-from torch_kernels_common.generation._arrays import bytes_of, copy, filled, read, write
+from torch_kernels_common.generation._arrays import bytes_of, copy, filled
 from torch_kernels_common.generation.interface import (
     MASK,
     TOKENS,
@@ -53,14 +53,15 @@ class Batch:
             copy(self._runtime, self.sources[name].address, each.address, bytes_of(each))
 
     def take_over(self, smaller: "Batch") -> None:
-        runtime, padding = (
-            self._runtime,
-            ((0, 0), (0, 0), (0, self.capacity - smaller.capacity), (0, 0)),
-        )
         for name, cache in self._caches.items():
-            write(runtime, cache, np.pad(read(runtime, smaller._caches[name]), padding))
-        write(runtime, self.tokens, read(runtime, smaller.tokens))
+            old, heads = smaller._caches[name], self.size * cache.shape[1]
+            stride, size = bytes_of(cache) // heads, bytes_of(old) // heads
+            for head in range(heads):
+                copy(self._runtime, cache.address + head * stride, old.address + head * size, size)
+        copy(self._runtime, self.tokens.address, smaller.tokens.address, bytes_of(self.tokens))
         self.extend(smaller._columns[:, : smaller.length])
+        if self._runtime.gpu is not None:
+            driver.wait()  # `smaller` may be freed next.
 
     def extend(self, mask: NDArray[Any]) -> None:
         """Announces the tokens of the next run."""

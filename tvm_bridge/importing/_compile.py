@@ -60,8 +60,6 @@ def compile(
     target = resolve_target(target)
     args = (args,) if isinstance(args, Tensor) else args or ()
     named = args if isinstance(args, Mapping) else {}
-    if keeps_cache(model, named):
-        return _compile_decoder(graphs_for(model, named, None, grows=False), target, optimize)
     if isinstance(model, tvm.IRModule):
         if dynamic_shapes is not None:
             raise ValueError("a Relax module has its shapes; give convert_to_relax dynamic_shapes")
@@ -72,6 +70,8 @@ def compile(
     else:
         if params is not None:
             raise ValueError("params is for a Relax module; a PyTorch model has its own weights")
+        if keeps_cache(model, named):
+            return _compile_decoder(graphs_for(model, named, None, grows=False), target, optimize)
         program = trace(model, args, dynamic_shapes, optimize=optimize, skip_padding=skip_padding)
         return _compile_program(program, None, target, _rebuilder(program))
     mod = lower(model, params, target)

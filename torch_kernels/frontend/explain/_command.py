@@ -1,15 +1,12 @@
 """`python -m torch_kernels optimize`: `explain` for a Hugging Face model, on made-up inputs."""
 
-import sys
-
 import torch
 
 from torch_kernels.frontend.explain._explain import explain
-from torch_kernels.frontend.explain._report import as_text
 from torch_kernels.frontend.transformers._hub import load, make_inputs
-from torch_kernels_common.command import Refused
+from torch_kernels_common.command import Refused, as_text, print_error
 
-_GPU_BATCH = 8
+_PROGRAM, _GPU_BATCH = "python -m torch_kernels optimize", 8
 
 
 def main(
@@ -21,7 +18,7 @@ def main(
         model = load(model_id, getattr(torch, dtype))
         inputs = make_inputs(model, batch or (_GPU_BATCH if device == "cuda" else 1), length)
     except Refused as refusal:
-        _print_error(str(refusal))
+        print_error(_PROGRAM, refusal)
         return 2
 
     shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in inputs.items())
@@ -33,11 +30,6 @@ def main(
             inputs = {name: tensor.to(device) for name, tensor in inputs.items()}
             print(explain(model.to(device), **inputs, **options))
     except (RuntimeError, ValueError, TypeError, IndexError) as error:
-        _print_error(f"the model's call failed. {type(error).__name__}: {error}")
+        print_error(_PROGRAM, f"the model's call failed. {type(error).__name__}: {error}")
         return 1
     return 0
-
-
-def _print_error(message: str) -> None:
-    lines = "\n".join(map(as_text, message.split("\n")))
-    print(f"python -m torch_kernels optimize: error: {lines}", file=sys.stderr)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch_kernels.rewrite._finding import Finding
+from torch_kernels_common.command import as_text
 
 
 class Difference(NamedTuple):
@@ -195,11 +196,6 @@ class Report(_Findings):
             yield f"Peak memory beside the weights and inputs: {before:.1f} MiB -> {after:.1f} MiB"
         if self.gpu is None:
             yield "This is what a Hopper GPU would get. No speed-up is expected here."
-
-
-def as_text(text: str) -> str:
-    """`text` on one line, with nothing that a terminal would obey."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def _table(title: str, remark: str, rows: Sequence[tuple[str, int, str]]) -> list[str]:
