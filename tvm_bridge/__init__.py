@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from tvm_bridge.importing import (
         compile,
         convert_to_relax,
+        export,
         load_pytorch_model,
         run_auto_scheduler,
     )
@@ -39,6 +40,7 @@ __all__ = [
     "compile",
     "convert_to_relax",
     "create_matmul_module",
+    "export",
     "generate",
     "kernel",
     "library_path",
@@ -59,7 +61,13 @@ _NAMES_BY_MODULE = {
     "runtime._decoder": ("generate",),
     "runtime._tensors": ("to_torch", "to_tvm"),
     "runtime._torch_op": ("as_torch_op",),
-    "importing": ("compile", "convert_to_relax", "load_pytorch_model", "run_auto_scheduler"),
+    "importing": (
+        "compile",
+        "convert_to_relax",
+        "export",
+        "load_pytorch_model",
+        "run_auto_scheduler",
+    ),
     "runtime._errors": ("KernelError",),
     "loops.frontend._hints": ("optimize_hint", "precision"),
     "loops._kernel": ("Kernel", "kernel"),

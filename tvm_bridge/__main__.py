@@ -14,7 +14,7 @@ _MODEL = "model.so"
 
 
 def _export(options: argparse.Namespace) -> str:
-    compile_model = tvm_bridge.compile  # It says what to install.
+    export = tvm_bridge.export  # It says what to install.
     from torch.export import Dim
 
     from torch_kernels.frontend.transformers._shipping import dynamic_axes, ship
@@ -22,7 +22,7 @@ def _export(options: argparse.Namespace) -> str:
 
     def write(model: Any, inputs: Mapping[str, Any], processor: Any, folder: Path) -> None:
         shapes = dynamic_axes(inputs, Dim.DYNAMIC, Dim.DYNAMIC) or None
-        compile_model(model, inputs, options.target, shapes).save(folder / _MODEL)
+        export(model, inputs, path=folder / _MODEL, target=options.target, dynamic_shapes=shapes)
 
     def open_written(folder: Path) -> list[Runtime]:
         model = tvm_bridge.load(folder / _MODEL)

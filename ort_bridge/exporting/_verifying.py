@@ -10,7 +10,7 @@ from torch.onnx.verification import verify_onnx_program
 
 from ort_bridge._generate import SessionRuntime
 from ort_bridge._session import open_session
-from torch_kernels.frontend.transformers._checking import compare_decoder
+from torch_kernels.frontend.transformers._checking import decoder_check
 
 # What torch.onnx.export's own verification accepts.
 _VERIFIED_ABSOLUTE_ERROR = 1e-4
@@ -38,6 +38,6 @@ def verify_decoder(
         for index, program in enumerate(filter(None, (decoder, encoder))):
             program.save(path := Path(folder, f"{index}.onnx"))
             sessions.append(open_session(path, "cpu", {}))
-        comparison = compare_decoder(model, *map(SessionRuntime, sessions))
+        (comparison,) = decoder_check(model)(*map(SessionRuntime, sessions))
     if not comparison.is_close:
         warnings.warn(f"ONNX Runtime's {comparison}", stacklevel=3)

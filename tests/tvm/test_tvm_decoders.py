@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import sys
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 import torch
 import transformers
 import tvm
+import tvm_ffi
 from torch.export import Dim
 
 import torch_kernels
@@ -45,7 +47,7 @@ print(tvm_bridge.generate(tvm_bridge.load(sys.argv[1]), [[3, 7, 5]], max_new_tok
 
 
 def saved(model, target, path):
-    tvm_bridge.compile(model, target=target).save(path)
+    tvm_bridge.export(model, path=path, target=target)
     return tvm_bridge.load(path)
 
 
@@ -56,6 +58,31 @@ def test_one_saved_library_serves_a_prompt_and_its_steps(tmp_path):
     assert_serves_any_call(functools.partial(tvm_bridge.generate, served), model)
     text = json.loads(subprocess.check_output([sys.executable, "-c", _GENERATE, path], cwd=ROOT))
     assert text == model.generate(torch.tensor([[3, 7, 5]]), max_new_tokens=6).tolist()
+
+
+def test_a_compiled_decoder_has_a_copy_of_the_weights(tmp_path):
+    model = make_decoder("llama", num_hidden_layers=1)
+    compiled = tvm_bridge.compile(model, target="llvm")
+    expected = model.generate(torch.tensor([[3, 7, 5]]), max_new_tokens=6).tolist()
+    for weight in model.parameters():
+        weight.data.zero_()
+    compiled.save(tmp_path / "model.so")
+    for each in compiled, tvm_bridge.load(tmp_path / "model.so"):
+        assert tvm_bridge.generate(each, [[3, 7, 5]], max_new_tokens=6).tolist() == expected
+
+
+def test_an_export_holds_few_weights_at_a_time(tmp_path, monkeypatch):
+    def loaded(load, copies):
+        array = np.array(load().numpy(), order="C")
+        alive[id(array)] = array
+        counts.append(len(alive))
+        return tvm_ffi.from_dlpack(array)
+
+    alive, counts = weakref.WeakValueDictionary(), []
+    monkeypatch.setattr("tvm_bridge.importing._compile._loaded", loaded)
+    tvm_bridge.export(make_decoder("llama"), path=tmp_path / "model.so", target="llvm")
+    assert len(counts) > 14
+    assert max(counts) <= 2
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "t5"])

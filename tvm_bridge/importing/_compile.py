@@ -1,6 +1,8 @@
 """From a model to a callable."""
 
 import dataclasses
+import functools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,13 +17,15 @@ from tvm.target import Target
 
 from torch_kernels._torch_compat import tree_leaves
 from torch_kernels.decode._export import Exportable
-from torch_kernels.frontend.transformers._export import Graphs, graphs_for, keeps_cache
-from tvm_bridge.importing._convert import Params, import_program, trace
+from torch_kernels.frontend.transformers._export import graphs_for, keeps_cache
+from torch_kernels_common.files import check_writable
+from tvm_bridge.importing._convert import Loaders, copies_of, import_program, trace
 from tvm_bridge.importing._interface import signature_of
 from tvm_bridge.importing._kernels import kernels_of
 from tvm_bridge.importing._lowering import lower
 from tvm_bridge.loops._build import PIPELINE
 from tvm_bridge.runtime._library import load_library
+from tvm_bridge.runtime._model import Weight
 from tvm_bridge.runtime._saved import CompiledDecoder, CompiledModel
 from tvm_bridge.runtime._signature import TENSOR, Signature
 from tvm_bridge.runtime._targets import TargetLike, exact_cuda_math, machine_for, resolve_target
@@ -71,9 +75,9 @@ def compile(
         if params is not None:
             raise ValueError("params is for a Relax module; a PyTorch model has its own weights")
         if keeps_cache(model, named):
-            return _compile_decoder(graphs_for(model, named, None, grows=False), target, optimize)
+            return _compile_decoder(model, named, target, optimize, copies=True)
         program = trace(model, args, dynamic_shapes, optimize=optimize, skip_padding=skip_padding)
-        return _compile_program(program, None, target, _rebuilder(program))
+        return _compile_program(program, target)
     mod = lower(model, params, target)
     signature = signature_of(mod["main"])
     if args:
@@ -81,40 +85,68 @@ def compile(
     return _compile_lowered(mod, signature, target)
 
 
-def _compile_program(
-    program: ExportedProgram, names: Sequence[str] | None, target: Target, rebuild: Any
-) -> CompiledModel:
-    builder, params = relax.BlockBuilder(), Params()
-    import_program(program, params, builder, "main", names, kernels_of(target))
-    mod = lower(builder.finalize(), params, target)
-    return _compile_lowered(mod, signature_of(mod["main"]), target, rebuild=rebuild)
+def export(
+    model: torch.nn.Module,
+    args: Tensor | Sequence[Tensor] | Mapping[str, Any] | None = None,
+    *,
+    path: str | os.PathLike[str],
+    target: TargetLike = "auto",
+    optimize: bool = True,
+    **options: Any,
+) -> None:
+    """`compile(...).save(path)`, but a language model's weights are read one at a time."""
+    check_writable(path)
+    named = args if isinstance(args, Mapping) else {}
+    if keeps_cache(model, named):
+        _compile_decoder(model, named, resolve_target(target), optimize, copies=False).save(path)
+    else:
+        compile(model, args, target, optimize=optimize, **options).save(path)
 
 
-def _compile_decoder(graphs: Graphs, target: Target, optimize: bool) -> CompiledDecoder:
-    """Its weights stay inputs: as constants, TVM would copy them several times over."""
-    decoder, encoder, count = graphs.decoder, graphs.encoder, len(graphs.decoder.inputs)
-    builder, program = relax.BlockBuilder(), _trace_graph(decoder, optimize=False)
-    params = {name: to_tvm(load(), copy=True) for name, load in decoder.weights.items()}
-    names, kernels = [*decoder.inputs], kernels_of(target)
-    import_program(program, params, builder, "main", names, kernels, stores_transposes=True)
-    mod = builder.finalize()
-    weights = [params[each.name] for each in list(mod["main"].params)[count:]]
-    mod["main"] = mod["main"].without_attr("num_input")
-    mod = lower(mod, None, target)
-    signature = signature_of(mod["main"])
-    signature = dataclasses.replace(signature, inputs=signature.inputs[:count])
-    step = _compile_lowered(mod, signature, target, weights=weights)
-    if encoder is None:
-        return CompiledDecoder(step, graphs.settings.to_json(), None)
-    encode = _compile_program(_trace_graph(encoder, optimize), [*encoder.inputs], target, None)
-    outputs = {"dict": [[name, TENSOR] for name in encoder.outputs]}
-    encode.signature = dataclasses.replace(encode.signature, outputs=outputs)
+def _compile_program(program: ExportedProgram, target: Target) -> CompiledModel:
+    builder, loaders = relax.BlockBuilder(), Loaders()
+    import_program(program, loaders, builder, "main", None, kernels_of(target))
+    mod = lower(builder.finalize(), copies_of(loaders), target)
+    return _compile_lowered(mod, signature_of(mod["main"]), target, rebuild=_rebuilder(program))
+
+
+def _compile_decoder(
+    model: torch.nn.Module, named: Mapping[str, Any], target: Target, optimize: bool, copies: bool
+) -> CompiledDecoder:
+    graphs, encode = graphs_for(model, named, None, grows=False), None
+    step = _compile_graph(graphs.decoder, target, False, copies)
+    if graphs.encoder is not None:
+        encode = _compile_graph(graphs.encoder, target, optimize, copies)
+        outputs = {"dict": [[name, TENSOR] for name in graphs.encoder.outputs]}
+        encode.signature = dataclasses.replace(encode.signature, outputs=outputs)
     return CompiledDecoder(step, graphs.settings.to_json(), encode)
 
 
-def _trace_graph(graph: Exportable, optimize: bool) -> ExportedProgram:
+def _compile_graph(
+    graph: Exportable, target: Target, optimize: bool, copies: bool
+) -> CompiledModel:
+    """Its weights stay inputs: as constants, TVM would copy them several times over."""
     shapes = tuple(dict.fromkeys(axes, Dim.DYNAMIC) for axes in graph.dynamic_axes())
-    return trace(graph.module, graph.examples(), shapes, optimize=optimize, skip_padding=False)
+    program = trace(graph.module, graph.examples(), shapes, optimize=optimize, skip_padding=False)
+    builder, loaders, names = relax.BlockBuilder(), Loaders(graph.weights), [*graph.inputs]
+    kernels = kernels_of(target)
+    import_program(program, loaders, builder, "main", names, kernels, stores_transposes=True)
+    mod = builder.finalize()
+    loaded = [loaders[each.name] for each in list(mod["main"].params)[len(names) :]]
+    mod["main"] = mod["main"].without_attr("num_input")
+    mod = lower(mod, None, target)
+    signature = signature_of(mod["main"])
+    weights = [
+        Weight(each.shape, each.dtype, functools.partial(_loaded, load, copies))
+        for each, load in zip(signature.inputs[len(names) :], loaded, strict=True)
+    ]
+    signature = dataclasses.replace(signature, inputs=signature.inputs[: len(names)])
+    weights = [each.loaded() for each in weights] if copies else weights
+    return _compile_lowered(mod, signature, target, weights=weights)
+
+
+def _loaded(load: Callable[[], Tensor], copies: bool) -> Any:
+    return to_tvm(load(), copy=copies or None)
 
 
 def _compile_lowered(

@@ -1,6 +1,7 @@
 """From a PyTorch model to a Relax module and its weights."""
 
-from collections.abc import Hashable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -28,11 +29,13 @@ from tvm_bridge.importing._our_ops import (
 from tvm_bridge.importing._translation import translate
 from tvm_bridge.importing._writes import calls_in_place, written_inputs
 from tvm_bridge.importing.decompositions import decompose, expand_our_composites
-from tvm_bridge.runtime._tensors import to_torch, to_tvm
+from tvm_bridge.runtime._tensors import to_tvm
 
 aten = torch.ops.aten
 
 Params = dict[str, tvm.runtime.Tensor]
+# Each gives a weight on the CPU, which may be the model's own memory.
+Loaders = dict[str, Callable[[], Tensor]]
 
 # The last of these functions that a module has, and that the target can run, becomes its `main`.
 MAINS = {
@@ -75,11 +78,15 @@ def convert_to_relax(
     args = _examples(model, input_shape)
     names = _input_names(input_name, len(args))
     program = trace(model, args, dynamic_shapes, optimize=optimize, skip_padding=skip_padding)
-    builder, params = relax.BlockBuilder(), Params()
+    builder, loaders = relax.BlockBuilder(), Loaders()
     served = filter(is_served, our_calls(program.graph_module))
     for kernels in sorted({Kernels.NONE, *map(kernels_needed_by, served)}, reverse=True):
-        import_program(program, params, builder, MAINS[kernels], names, kernels)
-    return builder.finalize(), params
+        import_program(program, loaders, builder, MAINS[kernels], names, kernels)
+    return builder.finalize(), copies_of(loaders)
+
+
+def copies_of(loaders: Loaders) -> Params:
+    return {name: to_tvm(load(), copy=True) for name, load in loaders.items()}
 
 
 def trace(
@@ -116,7 +123,7 @@ def _dense_copy(tensor: Tensor) -> Tensor:
 
 def import_program(
     program: ExportedProgram,
-    params: Params,
+    loaders: Loaders,
     builder: relax.BlockBuilder,
     function: str,
     names: Sequence[str] | None,
@@ -124,7 +131,7 @@ def import_program(
     *,
     stores_transposes: bool = False,
 ) -> None:
-    """Translates `program` into `builder`, under the name `function`. Adds its weights to `params`.
+    """Translates `program` into `builder`, as `function`. Adds its weights to `loaders`.
 
     The ops that become references stay so in `program`: import it with the most kernels first.
     `stores_transposes` is for weights that will not be bound, which would fold those.
@@ -143,9 +150,9 @@ def import_program(
     user_inputs = [placeholders[each.name] for each in given if isinstance(each, TensorArgument)]
     names = names or [node.name for node in user_inputs]
     inputs = {name: [node] for name, node in zip(names, user_inputs, strict=True)}
-    weights = _collect_weights(program, placeholders, params)
+    weights = _collect_weights(program, placeholders, loaders)
     if stores_transposes:
-        _store_transposes(weights, params)
+        _store_transposes(weights, loaders)
     if clashes := inputs.keys() & weights.keys():
         raise ValueError(f"an input and a weight are both named {clashes.pop()!r}")
     positions = list(map(user_inputs.index, written))
@@ -154,7 +161,7 @@ def import_program(
 
 
 def _collect_weights(
-    program: ExportedProgram, placeholders: dict[str, fx.Node], params: Params
+    program: ExportedProgram, placeholders: dict[str, fx.Node], loaders: Loaders
 ) -> dict[str, list[fx.Node]]:
     """The placeholders of each weight in use. Tied weights are stored once."""
     tensors: dict[str, Any] = {**program.state_dict, **program.constants}
@@ -169,20 +176,19 @@ def _collect_weights(
         identity = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
         name = first_names.setdefault(identity, spec.target)
         weights.setdefault(name, []).append(node)
-        if name not in params:
-            params[name] = to_tvm(tensor.to("cpu", copy=True))
+        loaders.setdefault(name, tensor.cpu)
     return weights
 
 
-def _store_transposes(weights: dict[str, list[fx.Node]], params: Params) -> None:
+def _store_transposes(weights: dict[str, list[fx.Node]], loaders: Loaders) -> None:
     for name, nodes in list(weights.items()):
         users = [user for node in nodes for user in node.users]
         transposes = [x for x in users if x.target is aten.permute.default and x.args[1] == [1, 0]]
         if transposes:
             weights[f"{name}.T"] = transposes
-            params[f"{name}.T"] = to_tvm(to_torch(params[name]).T, copy=True)
+            loaders[f"{name}.T"] = functools.partial(lambda load: load().T, loaders[name])
         if len(transposes) == len(users):
-            del weights[name], params[name]
+            del weights[name], loaders[name]
 
 
 def _examples(model: torch.nn.Module, given: Any) -> Sequence[Tensor]:

@@ -4,7 +4,7 @@ import contextlib
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tvm
@@ -25,6 +25,18 @@ _lock = threading.RLock()
 _last_streams: dict[int, Any] = {}
 
 
+class Weight(NamedTuple):
+    """`load` gives it as a TVM tensor on the CPU."""
+
+    shape: Sequence[Any]
+    dtype: str
+    load: Callable[[], Any]
+
+    def loaded(self) -> "Weight":
+        tensor = self.load()
+        return self._replace(load=lambda: tensor)
+
+
 class Model:
     """Takes torch tensors, NumPy arrays or TVM tensors, and returns new ones of the same kind.
 
@@ -38,11 +50,11 @@ class Model:
         signature: Signature,
         machine: Machine,
         rebuild: Callable[[Any], Any] | None = None,
-        weights: Sequence[Any] = (),
+        weights: Sequence[Weight] = (),
     ) -> None:
         """`rebuild` turns the outputs' plain containers into the model's own classes.
 
-        `weights` are those that `module` takes after its inputs, on the CPU.
+        `weights` are those that `module` takes after its inputs.
         """
         self.signature = signature
         self._module = module
@@ -165,12 +177,12 @@ class Model:
         register_checks()
         if self._machine.gpu is None:
             guard_later_forks()
-            return VirtualMachine(self._module, device)["main"], self._weights
+            return VirtualMachine(self._module, device)["main"], [x.load() for x in self._weights]
         self._machine.check_gpu(device.index)
         # The caller's stream may be in a capture, and a later call may come on another.
         with tvm_ffi.use_raw_stream(device, 0):
             function = capturable_machine(self._module, device)["main"]
-            weights = [each.copyto(device) for each in self._weights]
+            weights = [each.load().copyto(device) for each in self._weights]
             device.sync()
         return function, weights
 

@@ -2,12 +2,13 @@
 
 A file is a shared library from TVM, followed by bytes that the dynamic loader ignores: attachments,
 metadata as JSON, and `_FOOTER`. Those are read first, because loading a damaged library can crash
-the process. The library holds the code and the weights, but a decoder's weights are attachments,
-and so is the whole file of its encoder.
+the process. The library holds the code and the weights, but a language model's weights are
+attachments, and so is the whole file of its encoder.
 """
 
 import ctypes
 import dataclasses
+import functools
 import hashlib
 import itertools
 import json
@@ -16,17 +17,17 @@ import mmap
 import os
 import struct
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import tvm
 
-from torch_kernels_common.files import errors_naming, write_file
+from torch_kernels_common.files import write_file
 from tvm_bridge.runtime._decoder import Decoder
 from tvm_bridge.runtime._library import load_library
 from tvm_bridge.runtime._machine import Machine
-from tvm_bridge.runtime._model import Model
+from tvm_bridge.runtime._model import Model, Weight
 from tvm_bridge.runtime._signature import Signature
 from tvm_bridge.runtime._targets import exact_cuda_math
 
@@ -43,6 +44,9 @@ _OBJECT_HEADERS = 2**14
 _FOOTER = struct.Struct("<32sQI8s")
 
 
+Pieces = Iterable[bytes | memoryview]
+
+
 class Saved(NamedTuple):
     """What `write_library` was given."""
 
@@ -57,7 +61,7 @@ class CompiledModel(Model):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one library for `load`. `path` keeps its old content if that fails."""
-        write_library(self._module, self._machine, _metadata_of(self), Path(path))
+        write_file(path, _pieces_of(self, {}))
 
 
 class CompiledDecoder(Decoder):
@@ -65,23 +69,17 @@ class CompiledDecoder(Decoder):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one library for `load`. `path` keeps its old content if that fails."""
-        step, encoder = self._step, self.encoder
-        weights = [[list(each.shape), str(each.dtype)] for each in step._weights]
-        metadata = _metadata_of(step) | {"generation": self._settings, "weights": weights}
-        attachments = list(map(_memory_of, step._weights))
-        if encoder is not None:
-            with errors_naming(path):
-                pieces = _pieces(encoder._module, encoder._machine, _metadata_of(encoder), ())
-                attachments.append(memoryview(b"".join(pieces)))
-        write_library(step._module, step._machine, metadata, Path(path), attachments)
+        encoders = [] if self.encoder is None else [_pieces_of(self.encoder, {})]
+        write_file(path, _pieces_of(self._step, {"generation": self._settings}, *encoders))
 
 
 def as_model(saved: Saved, path: Path) -> Any:
     """The `Model` or the `Decoder`."""
     module, machine, metadata, attachments = saved
-    weights = [tvm.runtime.empty(*each) for each in metadata.get("weights", ())]
-    for weight, stored in zip(weights, attachments, strict=False):
-        _memory_of(weight)[:] = stored
+    weights = [
+        Weight(shape, dtype, functools.partial(_tensor_of, shape, dtype, stored)).loaded()
+        for (shape, dtype), stored in zip(metadata.get("weights", ()), attachments, strict=False)
+    ]
     model = Model(module, Signature.from_json(metadata["signature"]), machine, weights=weights)
     if "generation" not in metadata:
         return model
@@ -89,17 +87,9 @@ def as_model(saved: Saved, path: Path) -> Any:
     return Decoder(model, metadata["generation"], next(encoders, None))
 
 
-def write_library(
-    module: Any,
-    machine: Machine,
-    metadata: dict[str, Any],
-    path: Path,
-    attachments: Sequence[memoryview] = (),
-) -> None:
+def write_library(module: Any, machine: Machine, metadata: dict[str, Any], path: Path) -> None:
     """`metadata` starts with the key "signature". `path` keeps its old content if this fails."""
-    with errors_naming(path):
-        pieces = list(_pieces(module, machine, metadata, attachments))
-    write_file(path, pieces)
+    write_file(path, _pieces(module, machine, metadata, ()))
 
 
 def open_library(path: Path) -> Saved:
@@ -110,29 +100,41 @@ def open_library(path: Path) -> Saved:
     return _open(memoryview(content), path)
 
 
-def _metadata_of(model: Model) -> dict[str, Any]:
-    return {"signature": dataclasses.asdict(model.signature)}
-
-
 def _memory_of(tensor: Any) -> memoryview:
     size = math.prod(tensor.shape) * tensor.dtype.itemsize
-    return memoryview((ctypes.c_char * size).from_address(tensor.data_ptr())).cast("B")
+    memory: Any = (ctypes.c_char * size).from_address(tensor.data_ptr())
+    memory.owner = tensor
+    return memoryview(memory).cast("B")
+
+
+def _tensor_of(shape: list[int], dtype: str, stored: memoryview) -> Any:
+    tensor = tvm.runtime.empty(shape, dtype)
+    _memory_of(tensor)[:] = stored
+    return tensor
+
+
+def _pieces_of(model: Model, facts: dict[str, Any], *more: Pieces) -> Pieces:
+    """The weights are read one at a time."""
+    weights = [[list(each.shape), each.dtype] for each in model._weights]
+    metadata = {"signature": dataclasses.asdict(model.signature), **facts, "weights": weights}
+    stored = ([_memory_of(each.load())] for each in model._weights)
+    return _pieces(model._module, model._machine, metadata, itertools.chain(stored, more))
 
 
 def _pieces(
-    module: Any, machine: Machine, metadata: dict[str, Any], attachments: Sequence[memoryview]
+    module: Any, machine: Machine, metadata: dict[str, Any], attachments: Iterable[Pieces]
 ) -> Iterator[bytes | memoryview]:
-    metadata = metadata | {
-        "machine": dataclasses.asdict(machine),
-        "tvm_version": tvm.__version__,
-        "attachments": list(map(len, attachments)),
-    }
-    text, checksum = json.dumps(metadata).encode(), hashlib.sha256()
-    pieces: list[bytes | memoryview] = [_link(module), *attachments, text]
-    for piece in pieces:
-        checksum.update(piece)
-        yield piece
-    yield _FOOTER.pack(checksum.digest(), len(text), FORMAT_VERSION, _MAGIC)
+    checksum, sizes = hashlib.sha256(), []
+    for part in itertools.chain([[_link(module)]], attachments):
+        sizes.append(0)
+        for piece in part:
+            sizes[-1] += len(piece)
+            checksum.update(piece)
+            yield piece
+    built = {"machine": dataclasses.asdict(machine), "tvm_version": tvm.__version__}
+    text = json.dumps(metadata | built | {"attachments": sizes[1:]}).encode()
+    checksum.update(text)
+    yield text + _FOOTER.pack(checksum.digest(), len(text), FORMAT_VERSION, _MAGIC)
 
 
 def _open(content: memoryview, path: Path) -> Saved:

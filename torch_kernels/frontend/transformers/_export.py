@@ -123,11 +123,11 @@ def _trace(model: Any, dtype: torch.dtype | None, *, keeps_all_logits: bool, gro
     return Graphs(
         _export.decoder(program, weights, grows=grows),
         None if encoder is None else encoder.followed_by(_export.projections(program, weights)),
-        _settings(model, logits.shape[-1], keeps_all_logits=keeps_all_logits),
+        settings_of(model, logits.shape[-1], keeps_all_logits=keeps_all_logits),
     )
 
 
-def _settings(model: Any, logits_size: int, *, keeps_all_logits: bool) -> Settings:
+def settings_of(model: Any, logits_size: int, *, keeps_all_logits: bool) -> Settings:
     config, generation = model.config.get_text_config(decoder=True), model.generation_config
     ends = generation.eos_token_id
     ends = [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
@@ -153,7 +153,7 @@ class _Encoder(nn.Module):
         super().__init__()
         dtypes = {} if dtype is None else new_dtypes(model, dtype)
         self.encoder: Any = converted(model.get_encoder(), dtypes, "cpu")
-        self._ports = _encoder_inputs(model, dtype or model.dtype)
+        self._ports = encoder_inputs(model, dtype or model.dtype)
 
     def forward(self, inputs: Tensor, attention_mask: Tensor | None = None) -> Any:
         return self.projections(self._encode(inputs, attention_mask))
@@ -175,7 +175,7 @@ class _Encoder(nn.Module):
         return Exportable(self.eval(), {}, self._ports, projections.outputs)
 
 
-def _encoder_inputs(model: Any, dtype: torch.dtype) -> dict[str, Port]:
+def encoder_inputs(model: Any, dtype: torch.dtype) -> dict[str, Port]:
     config, name = model.config, model.main_input_name
     if name == TOKENS:
         return dict.fromkeys((TOKENS, MASK), Port(torch.int64, (BATCH, SOURCE_LENGTH)))

@@ -1,6 +1,7 @@
 """The command `export`, for either bridge."""
 
 import argparse
+import gc
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torch_kernels.frontend.transformers._checking import compare_decoder, compare_outputs
+from torch_kernels.frontend.transformers._checking import decoder_check, outputs_check
 from torch_kernels.frontend.transformers._export import keeps_cache
 from torch_kernels.frontend.transformers._hub import load, make_inputs
 from torch_kernels.frontend.weights._quantize import quantize_weights
@@ -37,12 +38,14 @@ def ship(options: argparse.Namespace, write: Write, open_written: Open) -> str:
             for each in processor, model.config:
                 each.save_pretrained(folder)
         with step("Checking its outputs against PyTorch's"):
-            runtimes = open_written(folder)
-            comparisons = (
-                [compare_decoder(model, *runtimes)]
+            check = (
+                decoder_check(model)
                 if is_decoder
-                else compare_outputs(model, runtimes[0], make_inputs(model, 3, 11))
+                else outputs_check(model, make_inputs(model, 3, 11))
             )
+            del model  # The runtime is about to hold the weights.
+            gc.collect()
+            comparisons = check(*open_written(folder))
         if wrong := [each for each in comparisons if not each.is_close]:
             advice = " Try another --dtype." * (not np.isfinite(wrong[0].error))
             raise Refused(f"the export is not the model. Its {wrong[0]}.{advice}")
