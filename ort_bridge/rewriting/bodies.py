@@ -1,6 +1,7 @@
 """The bodies of the nodes that `optimize` makes. Without PyTorch, no reference can be traced."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -135,29 +136,38 @@ def _add_norm(op: _Writer, x: str, residual: str, **options: Any) -> list[str]:
     return [_norm(op, total, **options), total]
 
 
-def _rope(op: _Writer, q: str, k: str, cos: str, sin: str, interleaved: int) -> list[str]:
-    def rotated(x: str) -> str:
-        part = op.Slice(x, [0], [count], [3])
-        turned = op.Mul(op.Gather(part, partners, axis=3), signs)
-        out = op.Add(op.Mul(part, cos), op.Mul(turned, sin))
-        return op.Concat(out, op.Slice(x, [count], [size], [3]), axis=3) if count < size else out
-
-    count, size = (shape_of(op.given[name])[3] for name in ("cos", "q"))
-    features = np.arange(count)
+def _rotated(op: _Writer, x: str, cos: str, sin: str, size: int, interleaved: int) -> str:
+    count = shape_of(op.given["cos"])[-1]
+    features, part = np.arange(count), op.Slice(x, [0], [count], [3])
     partners = features ^ 1 if interleaved else (features + count // 2) % count
     signs = np.sign(features - partners).astype(np.float32)
-    return [rotated(q), rotated(k)]
+    turned = op.Mul(op.Gather(part, partners, axis=3), signs)
+    out = op.Add(op.Mul(part, cos), op.Mul(turned, sin))
+    return op.Concat(out, op.Slice(x, [count], [size], [3]), axis=3) if count < size else out
+
+
+def _rope(op: _Writer, q: str, k: str, cos: str, sin: str, interleaved: int) -> list[str]:
+    return [_rotated(op, x, cos, sin, shape_of(op.given["q"])[3], interleaved) for x in (q, k)]
+
+
+def _length(op: _Writer, x: str, axis: int = 2) -> str:
+    return op.Squeeze(op.Shape(x, start=axis, end=axis + 1))
 
 
 def _attention(op: _Writer, q: str, k: str, v: str, heads: int, key_heads: int, **rest: Any) -> str:
     if heads != key_heads:
         k, v = (op.Gather(x, np.arange(heads) // (heads // key_heads), axis=1) for x in (k, v))
     scores = op.MatMul(op.Mul(q, rest["scale"]), op.Transpose(k, perm=[0, 1, 3, 2]))
-    rows, columns = (op.Range(0, op.Squeeze(op.Shape(x, start=2, end=3)), 1) for x in (q, k))
+    if softcap := rest.get("softcap"):
+        scores = op.Mul(op.Tanh(op.Div(scores, softcap)), softcap)
+    rows, columns = (op.Range(0, _length(op, x), 1) for x in (q, k))
+    if rest.get("lower_right"):
+        rows = op.Add(rows, op.Sub(_length(op, k), _length(op, q)))
     bounds = [op.LessOrEqual(columns, op.Unsqueeze(rows, [1]))] if rest.get("is_causal") else []
     if lengths := rest.get("key_lengths"):
         ends = op.Unsqueeze(op.Cast(lengths, to=ir.DataType.INT64), [1, 2, 3])
         bounds.append(op.Less(columns, ends))
+    bounds += rest.get("bounds", ())
     if (mask := rest.get("attn_mask")) and op.given["attn_mask"].dtype == ir.DataType.BOOL:
         bounds.append(mask)
     else:
@@ -182,6 +192,36 @@ def _multi_head_attention(op: _Writer, **given: Any) -> str:
     )
 
 
+def _cached_attention(op: _Writer, qkv: str, spans: str, mask: str, **rest: Any) -> list[str]:
+    """For spans of as many rows as there are tokens."""
+    _, key_heads, _, size = shape_of(op.given["key_cache"])
+    heads = shape_of(op.given["qkv"])[2] // size - 2 * key_heads
+    every = op.Transpose(op.Reshape(qkv, [0, 0, -1, size]), perm=_SWAP)
+    starts = np.cumsum([0, heads, key_heads, key_heads]).tolist()
+    q, k, v = (op.Slice(every, [x], [y], [1]) for x, y in itertools.pairwise(starts))
+    if "cos" in rest:
+        cos, sin = (op.Unsqueeze(rest[name], [1]) for name in ("cos", "sin"))
+        q, k = (_rotated(op, x, cos, sin, size, 0) for x in (q, k))
+    first, end = (op.Reshape(op.Gather(spans, i, axis=1), [-1, 1, 1, 1]) for i in (0, 1))
+    rows = op.Add(first, op.Unsqueeze(op.Range(0, _length(op, q), 1), [1]))
+    past = _length(op, rest["key_cache"])
+    capacity = op.Max(past, _length(op, mask, 1))
+    growth = op.Mul(op.Sub(capacity, past), [0, 1])
+    places = op.Expand(rows, op.Shape(k))
+    keys, values = (
+        op.ScatterElements(op.Pad(rest[name], growth, 0.0, [2]), places, new, axis=2)
+        for name, new in (("key_cache", k), ("value_cache", v))
+    )
+    columns = op.Range(0, capacity, 1)
+    bounds = [op.LessOrEqual(columns, rows)]
+    if window := rest["window"]:
+        bounds.append(op.Greater(columns, op.Sub(rows, window)))
+    filled = op.Where(op.Less(op.Unsqueeze(columns, [1]), end), values, 0.0)
+    options = {"scale": rest.get("scale", size**-0.5), "softcap": rest.get("softcap")}
+    out = _attention(op, q, keys, filled, heads, key_heads, bounds=bounds, **options)
+    return [keys, values, op.Reshape(op.Transpose(out, perm=_SWAP), [0, 0, heads * size])]
+
+
 def _conv2d(op: _Writer, x: str, weight: str, groups: int, **rest: Any) -> str:
     strides, pads, dilations = (
         [rest.get(f"{name}_{side}", 1) for side in "hw"]
@@ -203,6 +243,7 @@ _BODIES: dict[str, Callable[..., Any]] = {
     "add_layer_norm": functools.partial(_add_norm, centres=True),
     "add_rms_norm": functools.partial(_add_norm, centres=False),
     "attention": _attention_by_heads,
+    "cached_attention": _cached_attention,
     "conv2d": _conv2d,
     "conv2d_nhwc": _conv2d_nhwc,
     "gated_mlp": _gated_mlp,

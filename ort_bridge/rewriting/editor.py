@@ -118,6 +118,16 @@ def example_shape(value: ir.Value, index: int = 0) -> tuple[int, ...]:
     return tuple(map(example, shape_of(value)))
 
 
+def total(*sizes: Any) -> Any:
+    """Their sum, in each sample."""
+    sums = sum(np.array(str(size).split(","), int) for size in sizes)
+    return size_named(np.ravel(sums).tolist())
+
+
+def size_named(examples: Sequence[int]) -> int | str:
+    return examples[0] if len(set(examples)) == 1 else ",".join(map(str, examples))
+
+
 def broadcast(*shapes: Sequence[Any]) -> tuple[Any, ...]:
     columns = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
     return tuple(next((size for size in sizes if size != 1), 1) for sizes in columns)[::-1]

@@ -25,7 +25,15 @@ from ort_bridge.rewriting.channels_last import keep_channels_last
 from ort_bridge.rewriting.editor import Editor
 from ort_bridge.rewriting.functions import attach, refuse_runtimes_without_overloads
 from ort_bridge.rewriting.narrow_floats import widen_bfloat16
-from ort_bridge.rewriting.patterns import activations, attention, contrib, norms, products, rope
+from ort_bridge.rewriting.patterns import (
+    activations,
+    attention,
+    caches,
+    contrib,
+    norms,
+    products,
+    rope,
+)
 from ort_bridge.rewriting.patterns.views import gather_of_rows, needless_view, softmax_of_a_matrix
 from ort_bridge.rewriting.precision import narrow_floats
 from ort_bridge.rewriting.probing import Sample, probe, stock_session
@@ -43,6 +51,7 @@ _STAGES = (
     (contrib.four_bit_product, products.linear, products.convolution, products.rows_as_they_were),
     (needless_view, norms.norm_operator, norms.spelled_out_norm, norms.affine),
     (softmax_of_a_matrix, rope.spelled_out_rope, rope.rope_operator, contrib.fused_attention),
+    (caches.group_query_attention,),
     (attention.attention_operator, attention.spelled_out_attention, needless_view),
     (rope.queries_with_keys, products.bias, products.columns, products.activation, products.mlp),
     (products.residual, products.activation, products.side_by_side),

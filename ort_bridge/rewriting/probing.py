@@ -12,7 +12,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from ort_bridge._optional import require
-from ort_bridge.rewriting.editor import is_used, kind, scalar
+from ort_bridge.rewriting.editor import is_used, kind, scalar, size_named
 
 Sample = Mapping[str, NDArray[Any]]
 
@@ -83,4 +83,4 @@ def _named(shapes: Sequence[NDArray[Any]]) -> ir.Shape | None:
     if len({len(each) for each in shapes}) > 1:
         return None
     axes: Iterator[Any] = zip(*(each.tolist() for each in shapes), strict=True)
-    return ir.Shape([x[0] if len(set(x)) == 1 else ",".join(map(str, x)) for x in axes])
+    return ir.Shape(map(size_named, axes))

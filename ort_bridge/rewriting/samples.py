@@ -20,6 +20,7 @@ class _Sizes(NamedTuple):
     side: int
     length: int
     past: int = 0
+    is_padded: bool = False
 
 
 def made_up(graph: ir.Graph) -> Iterator[list[Sample]]:
@@ -27,10 +28,11 @@ def made_up(graph: ir.Graph) -> Iterator[list[Sample]]:
     inputs = [each for each in graph.inputs if not each.is_initializer()]
     step = _Sizes(1, 224, 1, 6) if any(map(_is_cache, inputs)) else _Sizes(1, 224, 19)
     random = np.random.default_rng(0)
+    # What it gives at the padding is unspecified, and differs between the providers.
+    pads = all(node.op_type != "GroupQueryAttention" for node in graph)
     for batches, sides in itertools.product(_BATCHES, _SIDES):
-        yield [
-            _sample(inputs, x, random) for x in (*map(_Sizes, batches, sides, (11, 13, 17)), step)
-        ]
+        prompts = [_Sizes(*x, 0, pads) for x in zip(batches, sides, (11, 13, 17), strict=True)]
+        yield [_sample(inputs, x, random) for x in (*prompts, step)]
 
 
 def _sample(inputs: Sequence[ir.Value], sizes: _Sizes, random: np.random.Generator) -> Sample:
@@ -43,7 +45,7 @@ def _sample(inputs: Sequence[ir.Value], sizes: _Sizes, random: np.random.Generat
             size if isinstance(size, int) else named.setdefault(size.value or object(), usual)
             for size, usual in zip(value.shape, _usual_shape(value, sizes), strict=True)
         ]
-        values = _values(str(value.name), value.type.dtype, shape, sizes.past, random)
+        values = _values(str(value.name), value.type.dtype, shape, sizes, random)
         sample[str(value.name)] = np.array(values, value.type.dtype.numpy())
     return sample
 
@@ -58,17 +60,17 @@ def _usual_shape(value: Any, sizes: _Sizes) -> list[int]:
 
 
 def _values(
-    name: str, dtype: ir.DataType, shape: list[int], past: int, random: np.random.Generator
+    name: str, dtype: ir.DataType, shape: list[int], sizes: _Sizes, random: np.random.Generator
 ) -> NDArray[Any]:
     if "mask" in name:
         mask = np.ones(shape)
-        if len(shape) == 2 and shape[0] > 1 and not past:
+        if len(shape) == 2 and shape[0] > 1 and sizes.is_padded:
             mask[-1, shape[1] // 2 + 1 :] = 0
         return mask
     if dtype.is_floating_point():
         return random.standard_normal(shape)
     if "position" in name and shape:
-        return np.broadcast_to(past + np.arange(shape[-1]), shape)
+        return np.broadcast_to(sizes.past + np.arange(shape[-1]), shape)
     is_flag = "type" in name or dtype == ir.DataType.BOOL
     return random.integers(1 if is_flag else _SMALLEST_VOCABULARY, size=shape)
 

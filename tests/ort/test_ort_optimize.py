@@ -191,19 +191,79 @@ def test_onnx_runtimes_own_operators(name, source, target):
     assert max(each.error for each in report.comparisons) < 3e-3
 
 
-def test_a_decoder_of_onnxruntime_genais_kind_keeps_only_its_attention(source, target):
+def test_a_decoder_of_onnxruntime_genais_kind(source, target):
     model = make_decoder("llama", dtype=torch.half, hidden_size=128, intermediate_size=128)
     export_on_contrib_operators(
         torch_kernels.quantize_weights(model, "int4", progress=False), source
     )
     report = ort_bridge.optimize(source, target)
-    assert (report.added["QuantizedLinear"], report.kept["GroupQueryAttention"]) == (10, 2)
+    assert (report.added["QuantizedLinear"], report.added["CachedAttention"]) == (10, 2)
     source.with_suffix(".onnx.data").unlink()
     assert_greedy(
         functools.partial(ort_bridge.generate, ort_bridge.create_session(target, "cpu")),
         model,
         (5,),
     )
+
+
+_HALVES = ", ".join(f"float[batch, 4, {{1}}, 16] {{0}}_{half}" for half in ("key", "value"))
+_GROUPED = (
+    "sums = ReduceSum(mask, one) less = Sub(sums, one) last = Cast<to=6>(less)"
+    " size = Shape<start=1>(mask) number = Squeeze(size) total = Cast<to=6>(number)"
+    " q = Concat<axis=2>(x, z) packed = Concat<axis=2>(q, z, x)"
+    " wide, present_key, present_value = com.microsoft.GroupQueryAttention"
+    "<num_heads=8, kv_num_heads=4, {}>({}, past_key, past_value, last, total{})"
+    " y = MatMul(wide, w)"
+)
+_CACHED = {
+    "grouped, with rope": _GROUPED.format("do_rotary=1", 'packed, "", ""', ", cos, sin"),
+    "grouped, in a window": _GROUPED.format(
+        "local_window_size=4, softcap=2.0, scale=0.5", "q, z, x", ""
+    ),
+    "multi-head": (
+        "y, present_key, present_value = com.microsoft.MultiHeadAttention"
+        '<num_heads=4, unidirectional=1>(x, z, x, "", "", "", past_key, past_value)'
+    ),
+    "standard": (
+        "y, present_key, present_value = Attention<q_num_heads=4, kv_num_heads=4, is_causal=1>"
+        '(x, z, x, "", past_key, past_value)'
+    ),
+    "stacked": (
+        "k = Unsqueeze(past_key, zero) v = Unsqueeze(past_value, zero) past = Concat<axis=0>(k, v)"
+        ' y, both = com.microsoft.Attention<num_heads=4, unidirectional=1>(x, wqkv, b, "", past)'
+        " a, c = Split<num_outputs=2>(both)"
+        " present_key = Squeeze(a, zero) present_value = Squeeze(c, zero)"
+    ),
+}
+
+
+@pytest.mark.parametrize("provider", ["cpu", pytest.param("cuda", marks=pytest.mark.ort_cuda)])
+@pytest.mark.parametrize("name", _CACHED)
+def test_attention_with_a_cache(name, provider, source, target):
+    text = (
+        f"(float[batch, length, 64] x, int64[batch, total] mask, {_HALVES.format('past', 'past')})"
+        f" => (float[batch, length, 64] y, {_HALVES.format('present', 'total')})"
+        f" {{ z = Sin(x) {_CACHED[name]} }}"
+    )
+    angles = np.float32(np.arange(99)[:, None] * 0.5 ** np.arange(8))
+    weights = {"w": (128, 64), "wqkv": (64, 192), "b": (192,), "one": [1], "zero": [0]}
+    write_graph(source, text, 23, cos=np.cos(angles), sin=np.sin(angles), **weights)
+    report = ort_bridge.optimize(source, target, "float16")
+    assert report.added.keys() & {"Attention", "CachedAttention"}
+    assert not [each for each in report.kept if "Attention" in each]
+    session, random = ort_bridge.create_session(target, provider), np.random.default_rng(0)
+    for batch, past, length in (2, 0, 9), (2, 40, 1), (1, 7, 5):
+        shapes = {"x": (batch, length, 64), "past_key": (batch, 4, past, 16)}
+        shapes["past_value"] = shapes["past_key"]
+        feeds = {name: random.standard_normal(x, np.float32) for name, x in shapes.items()}
+        feeds["mask"] = np.ones((batch, past + length), np.int64)
+        is_ragged = "grouped" in name and batch > 1
+        feeds["mask"][0, past + length - 3 * is_ragged :] = 0
+        rows = feeds["mask"][:, None, :, None] > 0
+        new = rows[:, 0, past:] | (length == 1)
+        results = zip(session.run(None, feeds), run(source, feeds), strict=True)
+        for pair, is_real in zip(results, (new, rows, rows), strict=True):
+            np.testing.assert_allclose(*(np.where(is_real, x, 0) for x in pair), atol=0.01)
 
 
 def test_what_short_samples_do_not_show_still_holds(source, target):

@@ -22,6 +22,7 @@ from ort_bridge.rewriting.editor import (
     require,
     scalar,
     shape_of,
+    total,
 )
 from ort_bridge.rewriting.patterns.heads import scaled, side_by_side, sources_of
 from ort_bridge.rewriting.patterns.masks import smallest_form
@@ -55,16 +56,39 @@ def spelled_out_attention(editor: Editor, node: ir.Node) -> None:
 
 
 def attention_operator(editor: Editor, node: ir.Node) -> None:
-    require(kind(node) == "Attention" and not any(map(is_used, node.outputs[1:])))
-    (q, k, v, mask, *cache), options = inputs_of(node, 4), attributes_of(node)
-    require(not any(cache))
+    require(kind(node) == "Attention" and not any(map(is_used, node.outputs[3:])))
+    inputs, options = inputs_of(node, 6), attributes_of(node)
+    (q, k, v, mask), past = inputs[:4], inputs[4:6]
+    require(not any(inputs[6:]))
     counts = [options.pop("q_num_heads", None), *[options.pop("kv_num_heads", None)] * 2]
     operands = [by_heads(editor, x, heads) for x, heads in zip((q, k, v), counts, strict=True)]
+    require(not any(past) or shape_of(operands[0])[2] == shape_of(operands[1])[2])
+    operands[1:] = after(editor, past, operands[1:])
     require(mask is None or shape_of(mask)[-1] == shape_of(operands[1])[2])
     scale, is_causal = options.pop("scale", None), options.pop("is_causal", 0)
     defaults = {"softcap": 0, "qk_matmul_output_mode": 0, "softmax_precision": ir.DataType.FLOAT}
     require(options.items() <= defaults.items())
-    attend(editor, node.outputs[0], operands, [mask] if mask else [], scale, is_causal=is_causal)
+    seen = {"is_causal": is_causal, "lower_right": (is_causal and any(past)) or None}
+    attend(editor, node.outputs[0], operands, [mask] if mask else [], scale, **seen)
+    replace_used(editor, node.outputs[1:], operands[1:])
+
+
+def after(editor: Editor, caches: Sequence[Any], halves: Sequence[ir.Value]) -> list[ir.Value]:
+    """The keys and the values, each after its cache if it has one."""
+
+    def joined(cache: ir.Value, new: ir.Value) -> ir.Value:
+        (batch, heads, past, size), count = shape_of(cache), shape_of(new)[2]
+        return editor.op(
+            "Concat", cache, new, axis=2, shape=(batch, heads, total(past, count), size)
+        )
+
+    return [joined(x, y) if x else y for x, y in zip(caches, halves, strict=True)]
+
+
+def replace_used(editor: Editor, outputs: Sequence[ir.Value], new: Sequence[ir.Value]) -> None:
+    for pair in zip(outputs, new, strict=False):
+        if is_used(pair[0]):
+            editor.replace(*pair)
 
 
 def by_heads(editor: Editor, x: ir.Value, heads: int) -> ir.Value:
@@ -161,12 +185,12 @@ def _is_product(value: ir.Value) -> bool:
 def _joined(editor: Editor, masks: Sequence[ir.Value]) -> ir.Value | None:
     if not masks:
         return None
-    total, *others = (smallest_form(editor, each) for each in masks)
+    both, *others = (smallest_form(editor, each) for each in masks)
     for mask in others:
         terms = [
             additive(editor, x, -math.inf) if x.dtype == ir.DataType.BOOL else x
-            for x in (total, mask)
+            for x in (both, mask)
         ]
         terms = [editor.cast(each, ir.DataType.FLOAT) for each in terms]
-        total = editor.op("Add", *terms, shape=broadcast(*map(shape_of, terms)))
-    return total
+        both = editor.op("Add", *terms, shape=broadcast(*map(shape_of, terms)))
+    return both

@@ -14,7 +14,7 @@ from ort_bridge.rewriting.editor import (
     require,
     shape_of,
 )
-from ort_bridge.rewriting.patterns.attention import additive, attend, by_heads
+from ort_bridge.rewriting.patterns.attention import additive, after, attend, by_heads, replace_used
 from ort_bridge.rewriting.patterns.norms import replace_with_norm
 from ort_bridge.rewriting.patterns.products import part_of
 
@@ -61,12 +61,15 @@ def skip_norm(editor: Editor, node: ir.Node) -> None:
 
 def fused_attention(editor: Editor, node: ir.Node) -> None:
     require(_name(node) in ("Attention", "MultiHeadAttention"))
-    require(not any(map(is_used, node.outputs[1:])))
-    options, inputs = attributes_of(node), inputs_of(node, 6)
-    require(not options.get("do_rotary") and not any(inputs[6:]))
+    options, inputs = attributes_of(node), inputs_of(node, 8)
+    require(not options.get("do_rotary") and not any(inputs[8:]))
+    require(not any(map(is_used, node.outputs[3:])))
+    past, presents = inputs[6:8], node.outputs[1:]
     if node.op_type == "Attention":
-        x, matrix, bias, padding, past, scores = inputs[:6]
-        require(past is None)
+        x, matrix, bias, padding, stacked, scores = inputs[:6]
+        require(not any(past) and not options.get("past_present_share_buffer"))
+        if stacked:
+            past = [editor.op("Gather", stacked, x, shape=shape_of(stacked)[1:]) for x in (0, 1)]
         sizes = options.get("qkv_hidden_sizes", [shape_of(matrix)[1] // 3] * 3)
         weight = editor.transposed(matrix, (1, 0))
         operands = [
@@ -80,9 +83,12 @@ def fused_attention(editor: Editor, node: ir.Node) -> None:
         biases = _parts(editor, bias, [shape_of(each)[2] for each in operands])
         pairs = zip(operands, biases, strict=True)
         operands = [editor.op("Add", x, y, shape=shape_of(x)) for x, y in pairs]
-    (batch, queries, _), keys = shape_of(operands[0]), shape_of(operands[1])[1]
+    heads = [by_heads(editor, each, options["num_heads"]) for each in operands]
     masks, seen = [scores] if scores else [], {"is_causal": options.get("unidirectional", 0)}
-    require(queries == keys or not seen["is_causal"])
+    require(shape_of(heads[0])[2] == shape_of(heads[1])[2] or not seen["is_causal"])
+    seen["lower_right"] = (seen["is_causal"] and any(past)) or None
+    heads[1:] = cache = after(editor, past, heads[1:])
+    batch, _, keys, _ = shape_of(heads[1])
     if padding and shape_of(padding) == (batch,):
         seen["key_lengths"] = padding
     elif padding:
@@ -91,8 +97,10 @@ def fused_attention(editor: Editor, node: ir.Node) -> None:
         like = {"shape": (batch, 1, 1, keys), "dtype": ir.DataType.BOOL}
         is_seen = editor.op("Greater", rows, np.int32(0), **like)
         masks.append(additive(editor, is_seen, options.get("mask_filter_value", -10000)))
-    heads = [by_heads(editor, each, options["num_heads"]) for each in operands]
     attend(editor, node.outputs[0], heads, masks, options.get("scale"), **seen)
+    if node.op_type == "Attention":
+        cache = [editor.op("Concat", *(editor.op("Unsqueeze", x, [0]) for x in cache), axis=0)]
+    replace_used(editor, presents, cache)
 
 
 def four_bit_product(editor: Editor, node: ir.Node) -> None:
