@@ -71,6 +71,7 @@ if TYPE_CHECKING or importlib.util.find_spec("torch") is not None:
     from torch_kernels.ops.cache.attend import decode_attention_
     from torch_kernels.ops.cache.cached import cached_attention, place_tokens
     from torch_kernels.ops.cache.write import write_cache, write_cache_
+    from torch_kernels.ops.fp8 import _experts  # noqa: F401 (it registers the ops on blocks)
     from torch_kernels.ops.fp8.quantize import quantize
     from torch_kernels.ops.fp8.scaled_gemm import scaled_gemm
     from torch_kernels.ops.gemm.gated_mlp import gated_mlp

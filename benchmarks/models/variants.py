@@ -22,12 +22,16 @@ def _unmasked_attention(
         )
 
 
-def _tune(model: Any, row: Row) -> None:
+def use_unmasked_attention(model: Any) -> None:
     # transformers builds no mask for an attention function that has no mask function of its name.
     AttentionInterface.register("unmasked", _unmasked_attention)
     model.set_attn_implementation("unmasked")
     if model.config._attn_implementation != "unmasked":
         raise RuntimeError(f"{type(model).__name__} kept its own attention")
+
+
+def _tune(model: Any, row: Row) -> None:
+    use_unmasked_attention(model)
     if row.is_causal:
         # GPT-2 otherwise logs a warning between its head and its loss, which breaks the graph.
         model.loss_type = "ForCausalLM"

@@ -68,4 +68,4 @@ class Op(NamedTuple):
     @property
     def needs_hopper(self):
         """Whether other GPUs run the reference."""
-        return self.kernel in ("gemm_sm90", "attention_sm90", "cross_entropy", "moe")
+        return self.kernel in ("gemm_sm90", "attention_sm90", "cross_entropy", "moe", "fp8_blocks")

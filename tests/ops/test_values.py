@@ -83,6 +83,8 @@ def test_kernels_fill_their_outputs_and_write_nowhere_else(case, dtype, offset):
     args = case.args("cuda", dtype)
     if c_api.plan(case.op.name, *args).route != c_api.Route.KERNEL:
         pytest.skip("none of our kernels serves this call on this GPU")
+    if offset and case.op.name.startswith("_fp8") and case.op.name != "_fp8_gemm":
+        pytest.skip("blocks of FP8 are always aligned")
     outputs = c_api.run(case.op.name, *args, output_offset=offset)
     assert_accurate(outputs, case.pytorch(*args), case.pytorch(*map(to_float64, args)))
 

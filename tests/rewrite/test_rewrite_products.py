@@ -218,12 +218,12 @@ def test_fp8_leaves_a_head_but_not_a_hidden_layer_as_wide():
     assert_findings(backend.graphs[0], Case(model, (), replaced, "head"))
 
 
-def test_fp8_leaves_training_alone_and_says_so():
+def test_fp8_leaves_a_small_layers_training_alone_and_says_so():
     stock, x = nn.Sequential(nn.Linear(32, 16)).double(), torch.randn(4, 32).double()
     expected = stock(x)
     model, backend = in_fp8(stock, Target.ANY_DTYPE)
     torch.testing.assert_close(model(x), expected)
-    assert_findings(backend.graphs[0], Case(model, (), ["linear: bias"], "torch.no_grad()"))
+    assert_findings(backend.graphs[0], Case(model, (), ["linear: bias"], "too small"))
 
 
 @torch.no_grad()

@@ -45,7 +45,7 @@ class Program:
         if precision is not None and _has_fp8(device):
             self._for_long_prompts = copy.deepcopy(trace.module)
             found = rewrite(self._for_long_prompts, Target.DECODE, precision)
-            self._of_precision = [each for each in found if each.pattern == "scaled_gemm"]
+            self._of_precision = [each for each in found if each.pattern in ("scaled_gemm", "fp8")]
         self._left = [each for each in rewrite(trace.module, Target.DECODE) if each.reason]
         _require_served(trace.module.graph, sites, device)
         attentions = trace.module.graph.find_nodes(op="call_function", target=attend)

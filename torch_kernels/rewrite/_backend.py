@@ -31,6 +31,7 @@ from torch_kernels.rewrite.graph._to_aten import to_aten
 from torch_kernels.rewrite.padding._counts import Counts, PaddingSeen
 from torch_kernels.rewrite.padding._skipping import PADDING, TOO_SMALL, Options, skip_padding
 from torch_kernels.rewrite.padding._stream import run_closed, take_stream
+from torch_kernels.rewrite.patterns import fp8_blocks
 
 # In a node's `meta`: the caller gets this output, but does not read its padded positions.
 UNSEEN = "has_unseen_padding"
@@ -89,6 +90,7 @@ class Backend:
             findings.append(
                 Finding("graph", "", "", "it uses streams, which Inductor would not keep")
             )
+            fp8_blocks.lower(module)
             compiled: Callable[..., Any] = functools.partial(run_on_streams, module)
         elif reason or is_part or self.skips_padding is False:
             compiled = self._compile(module, inputs, settings, findings)
@@ -128,6 +130,8 @@ class Backend:
         settings: dict[str, Any],
         findings: list[Finding],
     ) -> Callable[..., Any]:
+        if self.precision is not None:
+            fp8_blocks.lower(module)
         compiler = lookup_backend(self.compiler)
         if self.compiler == "inductor":
             on_failure = functools.partial(self._report_failure, findings)

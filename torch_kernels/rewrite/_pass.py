@@ -14,7 +14,7 @@ from torch_kernels.rewrite._finding import Declined, Finding
 from torch_kernels.rewrite._selective import extend_policy
 from torch_kernels.rewrite._target import Target
 from torch_kernels.rewrite.graph._effects import Mode, bodies_of
-from torch_kernels.rewrite.graph._graph import Graph
+from torch_kernels.rewrite.graph._graph import IN_FP8, Graph
 from torch_kernels.rewrite.graph._nodes import arguments
 from torch_kernels.rewrite.graph._regions import CHECKPOINTS
 from torch_kernels.rewrite.graph._tidy import tidy
@@ -26,6 +26,7 @@ from torch_kernels.rewrite.patterns import (
     convolution,
     experts,
     fp8,
+    fp8_blocks,
     grouped,
     layers,
     linear,
@@ -39,6 +40,7 @@ from torch_kernels.rewrite.patterns import (
 )
 from torch_kernels.rewrite.patterns._scores import bias_by_window
 
+_FP8 = "fp8"
 # In order. What a pattern declines is reported under its name; one without only fuses further.
 _PATTERNS: list[tuple[str | None, Callable[[Graph, Node], None]]] = [
     (None, attention.smaller_mask),
@@ -64,8 +66,8 @@ _PATTERNS: list[tuple[str | None, Callable[[Graph, Node], None]]] = [
     (None, grouped.bias),
     (None, grouped.activation),
     ("scaled_gemm", fp8.scaled_product),
-    ("scaled_gemm", fp8.quantised_layer),
-    ("scaled_gemm", fp8.stored_layer),
+    (_FP8, fp8_blocks.large_layer),
+    (_FP8, fp8.stored_layer),
     ("linear", linear.product),
     (None, linear.outer_product),
     (None, linear.bias),
@@ -83,6 +85,7 @@ _PATTERNS: list[tuple[str | None, Callable[[Graph, Node], None]]] = [
     (None, linear.residual),
     (None, norm.add_norm),
     (None, layers.multi_linear),
+    (_FP8, fp8_blocks.mark),
     (None, linear.dequantized),
     ("gelu", activation.gelu),
     (None, activation.unfused),
@@ -138,6 +141,7 @@ def _rewrite(graph: Graph, done: set[fx.GraphModule]) -> Iterator[Finding]:
                 body.recompile()
 
     left: dict[Node, Finding] = {}
+    unrounded: dict[Node, Finding] = {}
     last = [(None, references.reference)] if graph.target is Target.DEVICE else []
     for name, pattern in (*_PATTERNS, *last):
         for node in list(nodes):
@@ -147,13 +151,14 @@ def _rewrite(graph: Graph, done: set[fx.GraphModule]) -> Iterator[Finding]:
                 graph.attempt(pattern, node)
             except Declined as refusal:
                 if name is not None:
-                    left[node] = Finding(name, _module_path(node), "", refusal.reason)
+                    finding = Finding(name, _module_path(node), "", refusal.reason)
+                    (unrounded if name == _FP8 else left)[node] = finding
     # A layer that was not quantised may have become another op since.
-    yield from (each for n, each in left.items() if n._erased and each.pattern == "scaled_gemm")
+    yield from dict.fromkeys(unrounded.values())
     for node in nodes:
         if node in left:
             yield left[node]
-        elif node in graph.added:
+        elif node in graph.added or node.meta.get(IN_FP8):
             yield from findings_of([node])
 
 
@@ -200,6 +205,7 @@ def _replaced(node: Node) -> Finding:
         "softcap": given.get("softcap"),
         "sinks": given.get("sinks") is not None,
         "grouped": given.get("enable_gqa"),
+        "fp8": node.meta.get(IN_FP8),
     }
     detail = " + ".join(text for text, applies in details.items() if applies)
     name = "batch_norm" if is_training else name

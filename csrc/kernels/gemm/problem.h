@@ -5,6 +5,7 @@
 #include "kernels/activation/gate.h"
 #include "kernels/common/dtype.h"
 #include "kernels/common/integer.h"
+#include "kernels/fp8/blocks.h"
 #include "kernels/vision/conv/window.h"
 
 namespace tk {
@@ -142,6 +143,8 @@ enum class Fusion : uint8_t {
   // aligned rows. Unless the pairing is by halves, both parts and the preactivation are the whole
   // layer.
   kExpertGate,
+  // Only in blocks of FP8: kGate without the second part.
+  kHidden,
 };
 
 constexpr int kMaxParts = 4;
@@ -157,6 +160,10 @@ struct FusedGemm {
   bool adds_first = false;  // whether a convolution's addend comes before its activation
   Gate gate = {};
   const int* sources = nullptr;  // on the device
+  // Whether the operands are the values of blocks of FP8. They may have no fusion, or be grouped.
+  // kGate and kHidden give blocks again, with one float32 bias for all of `b_blocks`.
+  bool is_in_blocks = false;
+  fp8::Blocks a_blocks = {}, b_blocks = {}, hidden_blocks = {}, saved_blocks = {};
 };
 
 // The half type that an FP8 product's epilogue reads and writes, beside float32.

@@ -295,25 +295,32 @@ const char* launch(const Call& call) {
 
 namespace sum {
 
-enum { kRows, kPlaces };
+enum { kRows, kPlaces, kWeights };
 constexpr Parameter kParameters[] = {required("rows", TK_TENSOR),
-                                     required("places", TK_TENSOR).holding(Holds::kIndices)};
+                                     required("places", TK_TENSOR).holding(Holds::kIndices),
+                                     optional("weights", TK_OPTIONAL_TENSOR)};
 
 void infer(const Arguments& in, TkOutput* outputs) {
   const Tensor &rows = in.tensor(kRows), &places = in.tensor(kPlaces);
   require_rank(rows, 2, "(rows, features)");
   require_places(places);
+  if (const Tensor* weights = in.optional_tensor(kWeights);
+      weights && !(weights->shape == places.shape)) {
+    reject("weights has shape ", weights->shape, ", but needs ", places.shape);
+  }
   outputs[0] = contiguous_output({2, {places.shape[0], rows.shape[1]}}, rows.dtype);
 }
 
 Support supports(const Arguments& in, const TkOutput*, const Device& device) {
-  return row_support(in.tensor(kRows), in.tensor(kPlaces), nullptr, device);
+  return row_support(in.tensor(kRows), in.tensor(kPlaces), in.optional_tensor(kWeights), device);
 }
 
 const char* launch(const Call& call) {
   const Tensor& rows = call.arguments.tensor(kRows);
   Sequence::run(call, [&](Sequence& sequence) {
-    add_up(sequence, choices_of(call.arguments.tensor(kPlaces), nullptr, rows.shape[0]),
+    add_up(sequence,
+           choices_of(call.arguments.tensor(kPlaces), call.arguments.optional_tensor(kWeights),
+                      rows.shape[0]),
            dense_like(rows).input(sequence, rows), call.outputs[0]);
   });
   return "moe weighted_sum";

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torch_kernels._torch_compat import DispatchKey, functorch, setting_key_excluded
@@ -58,3 +59,16 @@ def broadcastable(tensor: Tensor, dim: int | None, rank: int) -> Tensor:
     if dim is None:
         return tensor
     return tensor.movedim(dim, 0)[(slice(None), *[None] * missing)]
+
+
+def map_samples(row: Row, info: Any, dims: Sequence[int | None], *args: Any) -> tuple[Any, int]:
+    """The rule of an op whose reference cannot be mapped: a call for each sample."""
+
+    def sample(index: int) -> list[Any]:
+        pairs = zip(args, dims, strict=False)
+        return [arg if dim is None else arg.select(dim, index) for arg, dim in pairs]
+
+    results = [row.op(*sample(index)) for index in range(info.batch_size)]
+    if isinstance(results[0], Tensor):
+        return torch.stack(results), 0
+    return tuple(map(torch.stack, zip(*results, strict=True))), 0

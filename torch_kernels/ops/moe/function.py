@@ -95,26 +95,33 @@ def _backward(ctx: Any, needs: Sequence[bool], grad: Tensor) -> Gradients:
     # Each tensor with a row for every choice is freed as soon as it has been read.
     release_saved_tensors(ctx)
     grads = gather_rows(grad, sources)
-    of_layer, hidden, of_weights = _gate_backward.op(
+    of_layer, hidden, of_weights = gate_backward.op(
         grouped_row.op(grads, w_out, ends), layer, weights, places, needs_out, *ctx.gate
     )
     del layer
     of_w_out = of_matrices(grads, hidden, w_out) if needs_out else None
     of_b_out = group_sums(grads, ends, _mixture.by_row(weights, places)) if needs_b_out else None
     del grads, hidden
-    if needs_weights and b_out is not None:
-        by_expert = gemm_row.op(grad, b_out.mT, None, 1.0, 1.0, of_weights.dtype)
-        exists = (experts >= 0) & (experts < w_out.shape[0])
-        of_weights = of_weights + by_expert.gather(1, experts.long() * exists).where(exists, 0)
     return (
-        _sum.op(grouped_row.op(of_layer, w_in, ends), places) if needs_x else None,
+        sum_row.op(grouped_row.op(of_layer, w_in, ends), places) if needs_x else None,
         None,
-        of_weights if needs_weights else None,
+        with_bias_term(of_weights, grad, experts, b_out) if needs_weights else None,
         of_matrices(of_layer, gather_rows(x, sources), w_in) if needs_in else None,
         of_w_out,
         group_sums(of_layer, ends) if needs_b_in else None,
         of_b_out,
     )
+
+
+def with_bias_term(
+    of_weights: Tensor, grad: Tensor, experts: Tensor, b_out: Tensor | None
+) -> Tensor:
+    """The gradient of the choices' weights, from its part that the hidden layer gives."""
+    if b_out is None:
+        return of_weights
+    by_expert: Tensor = gemm_row.op(grad, b_out.mT, None, 1.0, 1.0, of_weights.dtype)
+    exists = (experts >= 0) & (experts < b_out.shape[0])
+    return of_weights + by_expert.gather(1, experts.long() * exists).where(exists, 0)
 
 
 def _autocast(
@@ -152,11 +159,11 @@ register(
     fake=_fake,
 )
 
-_gate_backward = NativeRow("_moe_gate_backward", _mixture.gate_backward)
-register_backward(_gate_backward)
+gate_backward = NativeRow("_moe_gate_backward", _mixture.gate_backward)
+register_backward(gate_backward)
 
-_sum = NativeRow("_moe_sum", _mixture.sum_of_choices)
-register_backward(_sum)
+sum_row = NativeRow("_moe_sum", _mixture.sum_of_choices)
+register_backward(sum_row)
 
 
 @sharding_rule("moe")

@@ -38,8 +38,10 @@ from torch_kernels.rewrite.graph._nodes import (
     value,
 )
 
+# In the `meta` of a layer that is going to run in blocks of FP8.
+IN_FP8 = "is_in_fp8"
 # What says where a node came from, for error messages, profiles and exporters.
-_PROVENANCE = ("nn_module_stack", "source_fn_stack", "stack_trace", "torch_fn", "custom")
+_PROVENANCE = ("nn_module_stack", "source_fn_stack", "stack_trace", "torch_fn", "custom", IN_FP8)
 _REARRANGEMENTS = (aten.transpose, aten.permute, aten.contiguous, *RESHAPES)
 
 

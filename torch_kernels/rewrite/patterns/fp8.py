@@ -1,10 +1,11 @@
-"""Products in FP8: those that a model has, and its linear layers if the user asks for it."""
+"""Products in FP8: those that a model has, and its layers by rows if the user asks for it."""
 
 import math
 
 import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_or_true, statically_known_true
+from torch.nn import Parameter
 
 from torch_kernels.ops.activation import NONE, activate
 from torch_kernels.ops.gemv.quantized import MOST_UNPACKED_ROWS
@@ -23,11 +24,16 @@ from torch_kernels.rewrite.graph._nodes import (
     shape,
     value,
 )
-from torch_kernels.rewrite.patterns.linear import Layer, check_unquantised, layer_of, stock_layer
+from torch_kernels.rewrite.patterns.linear import Layer, check_unquantised
 
 _OUTPUT_DTYPES = (*HALVES, torch.float32)
 _SMALLEST_VOCABULARY = 20_000
 _MOST_ROWS_BOUND_BY_MEMORY = 64
+_LAYERS = (
+    *(aten.linear, aten.matmul, aten.mm, aten.addmm, ours.linear, ours.quantized_linear),
+    *(ours.mlp, ours.gated_mlp, ours.moe, ours.linear_cross_entropy, ours.scaled_gemm),
+    *(ours.multi_linear_2, ours.multi_linear_3, ours.multi_linear_4),
+)
 _PLAIN_RECIPES = ([0], [1])  # ScalingType.TensorWise and RowWise
 
 
@@ -44,7 +50,7 @@ def scaled_product(graph: Graph, node: Node) -> None:
         ):
             raise Declined("the kernel needs scales per tensor, or per row and column")
         (scale_a,), (scale_b,) = scale_a, scale_b
-    _require_kernel(graph, node)
+    require_kernel(graph, node)
     if {dtype(a), dtype(b)} != {torch.float8_e4m3fn} or given.get("scale_result") is not None:
         raise Declined("the kernel needs float8_e4m3fn operands, and does not scale its result")
     if not (_is_scale(scale_a, (shape(a)[0], 1)) and _is_scale(scale_b, (1, shape(b)[1]))):
@@ -57,24 +63,22 @@ def scaled_product(graph: Graph, node: Node) -> None:
     graph.replace({node: graph.call(ours.scaled_gemm.default, *args)})
 
 
-def quantised_layer(graph: Graph, node: Node) -> None:
-    """The one rewrite that changes a model's meaning. The weight is quantised in every call."""
-    if graph.precision != "fp8":
-        return
-    own = layer_of(node)
-    found = (node, own) if own else stock_layer(graph, node)
-    if found is None:
-        return
-    result, layer = found
-    if graph.mode.has_grad:
-        raise Declined("FP8 is for inference: call the model under torch.no_grad()")
-    _require_kernel(graph, node, is_asked=True)
+def may_train(graph: Graph) -> bool:
+    """Also in a reentrant checkpoint's first pass, which has to round as its second does."""
+    inputs = map(value, graph.module.graph.find_nodes(op="placeholder"))
+    given = (x for x in inputs if isinstance(x, torch.Tensor) and not isinstance(x, Parameter))
+    return graph.mode.has_grad or (graph.target.may_train and any(x.requires_grad for x in given))
+
+
+def quantised_layer(graph: Graph, node: Node, result: Node, layer: Layer) -> None:
+    """For inference. The weight is quantised in every call."""
+    require_kernel(graph, node, is_asked=True)
     check_unquantised(layer.weight)
     if hasattr(value(layer.weight), "placements"):
         raise Declined("its weight is sharded")
     if layer.bias is not None and not equal(shape(layer.bias), shape(layer.weight)[:1]):
         raise Declined("its bias is not a vector")
-    _require_not_head(node)
+    require_not_head(node)
     columns, scales = _quantised_columns(graph, layer.weight)
     graph.replace({result: _quantised_product(graph, layer, columns, scales, dtype(node))})
 
@@ -85,12 +89,12 @@ def stored_layer(graph: Graph, node: Node) -> None:
         return
     given = arguments(node)
     layer, scale = Layer(*(given[name] for name in Layer._fields)), given["scale"]
-    if graph.mode.has_grad:
-        raise Declined("FP8 is for inference: call the model under torch.no_grad()")
-    _require_kernel(graph, node, is_asked=True)
+    if may_train(graph):
+        raise Declined("a stored weight runs in FP8 only under torch.no_grad()")
+    require_kernel(graph, node, is_asked=True)
     if given["offsets"] is not None:
         raise Declined("it has experts")
-    _require_not_head(node)
+    require_not_head(node)
     is_ready = dtype(layer.weight) == torch.float8_e4m3fn and any(
         equal(shape(scale), (1, across)) for across in (1, shape(layer.weight)[0])
     )
@@ -115,26 +119,24 @@ def stored_layer(graph: Graph, node: Node) -> None:
     graph.replace({node: _quantised_product(graph, layer, columns, scales, dtype(node))})
 
 
-def _require_not_head(node: Node) -> None:
+def require_not_head(node: Node) -> None:
     # Logits are small differences of large sums. In FP8 they double GPT-2's perplexity.
     if _is_head(node):
         raise Declined("a language model's head is too sensitive for FP8")
 
 
 def _is_head(node: Node) -> bool:
-    """Whether a layer is as wide as a vocabulary, and no later layer reads its result."""
-    if not statically_known_true(shape(node)[-1] >= _SMALLEST_VOCABULARY):
-        return False
+    """Whether no later layer reads its result, which is as wide as a vocabulary or meets a loss."""
+    is_wide = statically_known_true(shape(node)[-1] >= _SMALLEST_VOCABULARY)
     later, stack = set(node.users), list(node.users)
     while stack:
         user = stack.pop()
-        if calls(
-            user, aten.linear, aten.matmul, aten.mm, aten.addmm, ours.linear, ours.quantized_linear
-        ):
+        if calls(user, *_LAYERS):
             return False
         stack += (each for each in user.users if each not in later)
         later.update(user.users)
-    return True
+    is_scored = any(calls(x, aten.cross_entropy_loss, aten.log_softmax) for x in later)
+    return (is_wide or is_scored) and not calls(node, ours.mlp, ours.gated_mlp)
 
 
 def _quantised_product(
@@ -165,7 +167,7 @@ def _is_scale(scale: Node, per_line: tuple[object, ...]) -> bool:
     return fits and dtype(scale) == torch.float32
 
 
-def _require_kernel(graph: Graph, node: Node, *, is_asked: bool = False) -> None:
+def require_kernel(graph: Graph, node: Node, *, is_asked: bool = False) -> None:
     """What is asked for also runs on the CPU, so that its accuracy can be judged there."""
     device = value(node).device
     if dtype(node) not in _OUTPUT_DTYPES:

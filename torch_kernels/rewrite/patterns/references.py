@@ -10,7 +10,7 @@ from torch.fx import Node
 from torch_kernels._torch_compat import tree_leaves
 from torch_kernels.ops._core._registration import ROWS
 from torch_kernels.ops._core._row import NativeRow
-from torch_kernels.rewrite.graph._graph import Graph
+from torch_kernels.rewrite.graph._graph import IN_FP8, Graph
 from torch_kernels.rewrite.graph._layout import same_kind, same_strides
 from torch_kernels.rewrite.graph._nodes import operands, ours, value
 
@@ -21,6 +21,8 @@ def reference(graph: Graph, node: Node) -> None:
     is_list = node.target is ours.multi_linear.default
     row = ROWS.get(ours.multi_linear_2.default if is_list else node.target)
     if not isinstance(row, NativeRow) or row.is_opaque or node in graph.added:
+        return
+    if node.meta.get(IN_FP8):
         return
     args, results = operands(node), tree_leaves(value(node))
     if hasattr(results[0], "placements"):

@@ -18,6 +18,7 @@ struct Workload {
   // Only the tiles that match it are considered.
   TkBlockSize block = {};
   Fusion fusion = Fusion::kNone;
+  FormBit form = kPlain;
   bool sums_rows = false, has_condition = false;
   // With a shared input, each part starts a tile of its own, so `extents.n` depends on the tile.
   int64_t part_columns[kMaxParts] = {};

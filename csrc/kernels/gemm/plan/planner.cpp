@@ -22,16 +22,19 @@ constexpr int kBandRows = 1024;
 // A group is split into equal bands, which are a quarter lower than their limit on average.
 constexpr int kTallestGroupBand = 2048;
 
-FormBit form_of(Fusion fusion) {
+FormBit form_of(const FusedGemm& gemm) {
+  if (gemm.is_in_blocks) {
+    return gemm.hidden_blocks ? kFusedBlocks : gemm.groups.count > 0 ? kGroupedBlocks : kBlocks;
+  }
   constexpr FormBit kForms[] = {
       kPlain,       kJoined,       kJoined, kGate,        kActivationGradient, kGateGradient,
       kGroupedRows, kGroupedDepth, kScaled, kConvolution, kExpertGate};
-  return kForms[static_cast<int>(fusion)];
+  return kForms[static_cast<int>(gemm.fusion)];
 }
 
 bool is_built_for(const Workload& workload, const Tile& tile) {
   const bool needs_persistent = workload.sums_rows || workload.fusion == Fusion::kSharedOutput;
-  const FormBit form = form_of(workload.fusion);
+  const FormBit form = workload.form;
   return (tile.forms & form) && !(needs_persistent && tile.kind == Kind::kSkinny) &&
          (!workload.has_condition || takes_condition(form, tile.m, tile.n));
 }
@@ -85,7 +88,7 @@ void for_each_persistent(const Workload& workload, const Device& device, Config 
   // With a small tile, a prefetch delays the first loads by more than it gains.
   config.prefetch = config.tile().n >= 192 ? 2 : 0;
   function(config);
-  if (!workload.may_use_scratch || !can_split_k(form_of(workload.fusion), config.tile().n)) return;
+  if (!workload.may_use_scratch || !can_split_k(workload.form, config.tile().n)) return;
 
   for (int splits = 1; splits <= kMaxSplits; splits += 1 + splits / 8) {
     config.splits = splits;
@@ -153,7 +156,7 @@ Config choose(const Workload& workload, const Device& device) {
 constexpr int64_t kLongTile = 1 << 24;
 
 Plan complete(Config config, const Workload& workload, const Device& device) {
-  if (!can_split_k(form_of(workload.fusion), config.tile().n)) {
+  if (!can_split_k(workload.form, config.tile().n)) {
     config.splits = 1;
     config.remainders = 0;
   }
@@ -174,7 +177,7 @@ Plan complete(Config config, const Workload& workload, const Device& device) {
 // Searching costs more than a launch, so each thread remembers its recent choices.
 struct Planner {
   static constexpr size_t kCapacity = 4096;
-  using Key = std::array<int64_t, 21>;
+  using Key = std::array<int64_t, 22>;
   std::map<Key, Plan> plans;
   std::optional<Config> forced;
 };
@@ -203,6 +206,7 @@ int extra_passes(Fusion fusion, const Epilogue& epilogue) {
   // The optional outputs do not count: saving them must not change the bits of the others.
   switch (fusion) {
     case Fusion::kGate:
+    case Fusion::kHidden:
     case Fusion::kExpertGate:
       return is_transcendental;
     case Fusion::kActivationGradient:
@@ -227,9 +231,11 @@ Workload workload_of(const FusedGemm& gemm, const GemmOptions& options) {
   workload.a_k_major = is_k_major(first.a);
   workload.block = options.block;
   workload.fusion = gemm.fusion;
+  workload.form = form_of(gemm);
   workload.sums_rows = first.row_sums.data != nullptr;
   workload.has_condition = first.condition.value != nullptr;
   Extents& extents = workload.extents;
+  if (first.a.dtype == DType::kFloat8) extents.k = ceil_div(first.k, kOperandBytes);
   switch (gemm.fusion) {
     case Fusion::kGate:
       extents.n = 2 * round_up(first.n, kChunkColumns);
@@ -245,10 +251,7 @@ Workload workload_of(const FusedGemm& gemm, const GemmOptions& options) {
       workload.row_groups = std::min<int64_t>(std::exchange(extents.batch, 1), first.m);
       break;
     case Fusion::kGroupedDepth:
-      extents.k = ceil_div(first.k, extents.batch);
-      break;
-    case Fusion::kScaled:
-      extents.k = ceil_div(first.k, kOperandBytes);
+      extents.k = ceil_div(extents.k, extents.batch);
       break;
     case Fusion::kConvolution:
       workload.taps = gemm.window.taps();
@@ -290,6 +293,7 @@ const Plan& plan_for(const Workload& workload, const Device& device) {
                             workload.block.m,
                             workload.block.n,
                             static_cast<int>(workload.fusion),
+                            workload.form,
                             workload.sums_rows,
                             workload.has_condition,
                             workload.part_columns[0],

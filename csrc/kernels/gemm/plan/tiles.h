@@ -33,8 +33,13 @@ enum FormBit : unsigned {
   kScaled = 128,  // a stage holds twice as much of K
   kConvolution = 256,
   kExpertGate = 512,
+  // In blocks of FP8, whose stages are as those of kScaled.
+  kBlocks = 1024,
+  kFusedBlocks = 2048,
+  kGroupedBlocks = 4096,
 };
 constexpr unsigned kGrouped = kGroupedRows | kGroupedDepth;
+constexpr unsigned kAllBlocks = kBlocks | kFusedBlocks | kGroupedBlocks;
 constexpr unsigned kGradients = kActivationGradient | kGateGradient;
 
 // One pipeline stage is a row of the swizzle deep.
@@ -65,7 +70,8 @@ struct Tile {
 // The host does not know how many tiles groups make, or how deep. And with the registers that the
 // gate's gradient takes, adding up a wide tile's pieces would spill.
 TK_HOST_DEVICE constexpr bool can_split_k(FormBit form, int tile_columns) {
-  return !(form & (kGrouped | kExpertGate)) && (form != kGateGradient || tile_columns <= 128);
+  return !(form & (kGrouped | kExpertGate | kGroupedBlocks)) &&
+         (form != kGateGradient || tile_columns <= 128);
 }
 
 // The test would show in the few microseconds of a product on smaller tiles.
@@ -76,11 +82,11 @@ TK_HOST_DEVICE constexpr bool takes_condition(FormBit form, int tile_rows, int t
 // clang-format off
 inline constexpr Tile kTiles[] = {
     // kind              m    n    consumers  stages  staging buffers  forms
-    {Kind::kCooperative, 128, 256, 2,         4,      2,               kPlain | kJoined | kConvolution | kExpertGate},
+    {Kind::kCooperative, 128, 256, 2,         4,      2,               kPlain | kJoined | kConvolution | kExpertGate | kAllBlocks},
     {Kind::kCooperative, 256, 128, 2,         4,      2,               kScaled},
     {Kind::kCooperative, 192, 192, 3,         4,      1,               kPlain},
     {Kind::kCooperative, 128, 192, 2,         5,      1,               kPlain | kScaled},
-    {Kind::kCooperative, 128, 128, 2,         6,      2,               kPlain | kScaled},
+    {Kind::kCooperative, 128, 128, 2,         6,      2,               kPlain | kScaled | kBlocks},
     {Kind::kCooperative, 128, 64,  2,         8,      1,               kPlain | kScaled},
     {Kind::kPingPong,    128, 192, 2,         5,      1,               kPlain | kJoined | kGrouped},
     {Kind::kPingPong,    128, 192, 2,         4,      4,               kPlain | kGradients},

@@ -1,4 +1,5 @@
 // Finds a product's form, has its parts describe it, and launches the planned tile's kernel.
+#include "kernels/gemm/sm90/forms/blocks.cuh"
 #include "kernels/gemm/sm90/forms/convolution.cuh"
 #include "kernels/gemm/sm90/forms/expert_gate.cuh"
 #include "kernels/gemm/sm90/forms/gate.cuh"
@@ -24,26 +25,28 @@ void with_form(const Device& device, const FusedGemm& gemm, const GemmOptions& o
   };
   switch (gemm.fusion) {
     case Fusion::kNone:
-      return with(PlainForm{});
+      return gemm.is_in_blocks ? with(BlockForm{}) : with(PlainForm{});
     case Fusion::kSharedInput:
     case Fusion::kSharedOutput:
       return with(JoinedForm{});
     case Fusion::kGate:
-      return with(GateForm{});
+      return gemm.is_in_blocks ? with(BlockGateForm{}) : with(GateForm{});
     case Fusion::kActivationGradient:
       return with(ActivationGradientForm{});
     case Fusion::kGateGradient:
       return with(GateGradientForm{});
     case Fusion::kGroupedRows:
-      return with(GroupedRowsForm{});
+      return gemm.is_in_blocks ? with(BlockRowsForm{}) : with(GroupedRowsForm{});
     case Fusion::kGroupedDepth:
-      return with(GroupedDepthForm{});
+      return gemm.is_in_blocks ? with(BlockDepthForm{}) : with(GroupedDepthForm{});
     case Fusion::kScaled:
       return with(ScaledForm{});
     case Fusion::kConvolution:
       return with(ConvolutionForm{});
     case Fusion::kExpertGate:
       return with(ExpertGateForm{});
+    case Fusion::kHidden:
+      return with(BlockHiddenForm{});
   }
 }
 

@@ -138,7 +138,7 @@ struct DenseScheduler {
                                             int n, int part = 0) {
     return {block.params.batch_index(batch),
             pull_inside(row, Block::Tile::kM, block.params.m, kChunkRows),
-            pull_inside(column, Block::kOutputColumns, n, kChunkColumns),
+            pull_inside(column, Block::kOutputColumns, n, Block::Operands::kColumnStep),
             row,
             column,
             part};
@@ -152,10 +152,11 @@ struct DenseOperands {
   using ForSkinny = SkinnyParams;
   static constexpr Major kA = kMajorOfA, kB = kMajorOfB;
   static constexpr bool kMayBeCopied = true;
-  static constexpr bool kGathers = false;   // whether a `Gatherer` loads the left tile
-  static constexpr int kDepth = kBlockK;    // elements of K in a stage
-  static constexpr int kRightMatrices = 1;  // that share a tile's columns
-  static constexpr int kExtraBlocks = 0;    // of accumulators, beside the tile's
+  static constexpr bool kGathers = false;            // whether a `Gatherer` loads the left tile
+  static constexpr int kDepth = kBlockK;             // elements of K in a stage
+  static constexpr int kRightMatrices = 1;           // that share a tile's columns
+  static constexpr int kColumnStep = kChunkColumns;  // on which a tile may start
+  static constexpr int kExtraBlocks = 0;             // of accumulators, beside the tile's
 
   // The epilogue's.
   static DType half_type(const GemmProblem& problem) { return problem.a.dtype; }
@@ -182,8 +183,9 @@ struct DenseOperands {
 
   // As `consume`.
   template <class Block, int kIdleBlocks, class Callback>
-  static TK_DEVICE void multiply(Pipeline& pipeline, const ConsumerView& view,
-                                 typename Block::Sums& sums, int count, Callback&& when_issued) {
+  static TK_DEVICE void multiply(const Block&, const WarpOrigin&, Pipeline& pipeline,
+                                 const ConsumerView& view, typename Block::Sums& sums,
+                                 int /*first*/, int count, Callback&& when_issued) {
     consume<typename Block::Element, Block::Tile::kM, kIdleBlocks>(pipeline, view, sums, count,
                                                                    when_issued);
   }

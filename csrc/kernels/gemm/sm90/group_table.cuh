@@ -41,7 +41,7 @@ struct GroupTable {
   // Along K, a group's blocks end on its last row. The first may then start before the group, which
   // is outside the tensor map's plane of that group: TMA reads zeros there, not the neighbour's
   // rows.
-  TK_DEVICE int blocks(int group) const { return ceil_div(size(group), kBlockK); }
+  TK_DEVICE int blocks(int group, int depth) const { return ceil_div(size(group), depth); }
 
   // The last group that starts at or before the tile; earlier ones that do are empty.
   TK_DEVICE int group_of(int row_tile, int count) const {

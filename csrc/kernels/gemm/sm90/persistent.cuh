@@ -219,17 +219,18 @@ class PersistentKernel {
 
   template <class Callback>
   TK_DEVICE void multiply(const ConsumerView& view, const WarpOrigin& origin, Sums& sums,
-                          int blocks, Callback&& when_issued) {
+                          const Work& work, Callback&& when_issued) {
     if constexpr (Scheduler::kIsRagged && Tile::kM == 2 * kWgmmaRows) {
       // Half of the ragged ends lie in the top half of a tile.
       const bool has_lower_half = kPingPong || view.first_row > 0;
       if (has_lower_half &&
           Scheduler::row_end(block_, origin) - origin.first_own_row <= kWgmmaRows) {
-        return Operands::template multiply<Block, /*kIdleBlocks=*/1>(pipeline_, view, sums, blocks,
-                                                                     when_issued);
+        return Operands::template multiply<Block, /*kIdleBlocks=*/1>(
+            block_, origin, pipeline_, view, sums, work.first_block, work.block_count, when_issued);
       }
     }
-    Operands::template multiply<Block, 0>(pipeline_, view, sums, blocks, when_issued);
+    Operands::template multiply<Block, 0>(block_, origin, pipeline_, view, sums, work.first_block,
+                                          work.block_count, when_issued);
   }
 
   TK_DEVICE void run_consumer(int warp) {
@@ -262,7 +263,7 @@ class PersistentKernel {
       }
 
       Sums sums;
-      multiply(view, origin, sums, next.block_count, [&] {
+      multiply(view, origin, sums, next, [&] {
         // Also after the last tile, which the dealer may not yet have shown to be the last.
         if (kPingPong) give_turn(1 - warpgroup);
       });

@@ -48,8 +48,8 @@ struct StackedOperands : DenseOperands<> {
   template <class Block, class Function>
   static TK_DEVICE void for_each_run(const Block& block, const WarpOrigin& origin, int first,
                                      int count, Function&& function) {
-    const StackedLoader<TileLoader<Block::kOutputColumns>> both{
-        block.b_loader(block.params.b_map, origin), block.b_loader(block.params.up_map, origin)};
+    const auto top = block.b_loader(block.params.b_map, origin);
+    const StackedLoader<decltype(top)> both{top, block.b_loader(block.params.up_map, origin)};
     function(block.a_loader(block.params.a_map, origin), both, first, count);
   }
 };

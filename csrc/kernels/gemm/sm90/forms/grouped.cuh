@@ -46,7 +46,8 @@ struct RowGroupScheduler : GroupScheduler {
   static TK_DEVICE WarpOrigin origin(const Block& block, int tile) {
     const TilePosition at = position(block, max(tile, 0));
     const int row = block.table.starts[at.batch] + block.row_at(at), column = block.column_at(at);
-    const int inside = pull_inside(column, Block::kOutputColumns, block.params.n, kChunkColumns);
+    const int inside =
+        pull_inside(column, Block::kOutputColumns, block.params.n, Block::Operands::kColumnStep);
     return {{at.batch, 0}, row, inside, row, column};
   }
 
@@ -85,7 +86,7 @@ struct DepthGroupScheduler : GroupScheduler {
   static TK_DEVICE Work work(const Block& block, int tile) {
     const TileOrder& order = block.params.schedule.order;
     if (tile < 0 || tile >= order.count()) return {-1};
-    return {tile, 0, block.table.blocks(order.position(tile).batch)};
+    return {tile, 0, block.table.blocks(order.position(tile).batch, Block::Operands::kDepth)};
   }
 };
 
@@ -109,7 +110,7 @@ struct DepthGroupOperands : DenseOperands<Major::kMN, Major::kMN> {
                                      int count, Function&& function) {
     const int group = origin.batch.inner;
     const WarpOrigin in_group = origin.in_plane(block.table.starts[group]);
-    const int first_depth = block.table.size(group) - block.table.blocks(group) * kBlockK;
+    const int first_depth = block.table.size(group) - block.table.blocks(group, kDepth) * kDepth;
     function(block.a_loader(block.params.a_map, in_group, first_depth),
              block.b_loader(block.params.b_map, in_group, first_depth), first, count);
   }

@@ -53,8 +53,9 @@ struct Fp8Operands : DenseOperands<Major::kK, Major::kK> {
   }
 
   template <class Block, int, class Callback>
-  static TK_DEVICE void multiply(Pipeline& pipeline, const ConsumerView& view,
-                                 typename Block::Sums& sums, int count, Callback&&) {
+  static TK_DEVICE void multiply(const Block&, const WarpOrigin&, Pipeline& pipeline,
+                                 const ConsumerView& view, typename Block::Sums& sums, int,
+                                 int count, Callback&&) {
     static_assert(Block::Tile::kKind == Kind::kCooperative,
                   "another warpgroup must multiply while one adds");
     consume_fp8<Block::Tile::kM>(pipeline, view, sums, count);

@@ -1,0 +1,86 @@
+"""Every configuration of the products on blocks of FP8, and their producers at real sizes."""
+
+import pytest
+import torch
+
+from tests.op_table import RELU, SILU, GpuMaker, dtypes
+from tests.op_table import fp8_blocks as table
+from tests.support import c_api
+from tests.support.accuracy import assert_accurate
+from tests.support.gemm_configs import configs
+from torch_kernels import _tuning
+from torch_kernels.ops.fp8 import _blocks
+
+pytestmark = pytest.mark.hopper
+
+WIDE = "cooperative_128x256_4"
+# Edge tiles; one block; several rounds; more scales than a cache line holds.
+SHAPES = [(296, 456, 1160), (3, 128, 8), (4200, 1544, 136), (130, 136, 16520)]
+t = GpuMaker("cuda", torch.bfloat16)
+
+
+def run(config, name, *args):
+    with _tuning.forced("gemm", config):
+        outputs = c_api.run(f"_fp8_{name}", *args)
+    assert config.split()[0] in c_api.last_kernel()
+    return outputs
+
+
+def check_product(config, dtype, *args):
+    exact = table.exact_product(*args)
+    assert_accurate(run(config, "gemm", *args, dtype), exact.to(dtype), exact)
+
+
+def assert_nearly_equal(ours, expected):
+    """An approximate function may round a rare value the other way."""
+    for found, wanted in zip(ours, expected, strict=True):
+        assert found.shape == wanted.shape
+        found, wanted = table.from_blocks(found), table.from_blocks(wanted)
+        assert (found - wanted).norm() <= 4e-3 * wanted.norm()
+
+
+@dtypes(torch.bfloat16, torch.float16)
+@configs(WIDE, "cooperative_128x128_6")
+def test_product(config, dtype):
+    for m, n, k in SHAPES:
+        addends = t(n, dtype=dtype), t(m, n, dtype=dtype)
+        check_product(config, dtype, *table.operands(t, m, n, k), *addends, None)
+
+
+@configs(WIDE)
+@pytest.mark.parametrize("is_gated", [False, True])
+def test_hidden_layer(config, is_gated):
+    for m, n, k in SHAPES:
+        n = -(-n // 128) * 128 * (1 + is_gated)
+        args = *table.operands(t, m, n, k), t(n, dtype=torch.float32).round(), RELU, is_gated, True
+        assert_nearly_equal(run(config, "hidden", *args), table.pytorch_hidden(*args))
+
+
+@configs(WIDE)
+def test_groups(config):
+    ends = torch.tensor([0, 640, 768, 768, 1664], device="cuda")
+    check_product(config, torch.half, *table.operands(t, 296, 456, 1800), None, None, ends)
+    operands = table.operands(t, 1800, 456, 648, 5)
+    check_product(config, torch.bfloat16, *operands, t(5, 456), None, ends + 3)
+
+
+@dtypes(torch.bfloat16, torch.float32)
+def test_producers(dtype):
+    x = t(2100, 4104, dtype=dtype) * t(2100, 1, dtype=dtype).exp()
+    args = x, x[:, :8], None, None, False, True, True
+    assert_accurate(c_api.run("_fp8_quantize", *args), *[table.pytorch_quantize(*args)] * 2)
+    args = x, x.flip(0), x[0], x[1], 1e-5, 1.0, True
+    (rows, total), expected = c_api.run("_fp8_normalize", *args), table.pytorch_normalize(*args)
+    assert_nearly_equal([rows], expected[:1])
+    assert total.equal(expected[1])
+    assert c_api.run("_fp8_transpose", rows, None).equal(table.pytorch_transpose(rows))
+    args = t(2100, 1160), table.to_blocks(x[:, :2560]), SILU, True, True, True, True
+    ours = c_api.run("_fp8_hidden_backward", *args)
+    assert_nearly_equal(ours, table.pytorch_hidden_backward(*args))
+
+
+def test_long_sums_keep_their_digits():
+    a, b = (_blocks.quantize_blocks([t(256, 32768).abs()], is_weight=x)[0] for x in (False, True))
+    exact = table.exact_product(a, b)
+    found = _blocks.gemm(a, b, None, None, None, torch.float32)
+    assert ((found - exact) / exact).abs().max() < 2e-3
