@@ -88,10 +88,13 @@ def candidates(
 ) -> list[Candidate]:
     """What the planner considers, fastest first. The default device needs no GPU.
 
-    `pitches` are the operands' leading dimensions in elements, by default `k`.
+    `pitches` are the operands' leading dimensions in elements, by default `k`. Only if those are
+    `k` do tiles that are trimmed or transposed count.
     """
     alignments = map(_alignment, pitches or (k, k))
-    lines = _ask("tk_private_rank_gemm", (m, n, k, batch), *alignments, extra_passes, gpu)
+    are_k_major = pitches in (None, (k, k)) and batch == 1
+    options = *alignments, extra_passes, are_k_major, gpu
+    lines = _ask("tk_private_rank_gemm", (m, n, k, batch), *options)
     return [Candidate(config, float(time)) for time, config in (s.split(" ", 1) for s in lines)]
 
 

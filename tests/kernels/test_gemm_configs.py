@@ -10,6 +10,7 @@ from tests.support import c_api
 from tests.support.accuracy import assert_accurate
 from tests.support.gemm_configs import (
     CONFIGS,
+    FITTED_CONFIGS,
     check,
     operand,
     random,
@@ -62,6 +63,25 @@ def test_accumulating_in_place(config, dtype):
     with _tuning.forced("gemm", config):
         c_api.run_into(c, "gemm", a, b, c, 1.0, 1.0, dtype)
     assert_accurate(c, expected, exact)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("config", FITTED_CONFIGS)
+def test_trimmed_and_transposed_tiles(config, dtype):
+    for m, n, k in (203, 328, 392), (5, 24, 8), (2300, 1544, 136):
+        x, weight = operand(m, k, False, dtype), operand(n, k, False, dtype)
+        bias, c = random(n, dtype=dtype), random(m * n + 1, dtype=dtype)
+        aligned, unaligned = c[:-1].view(m, n), c[1:].view(m, n)
+        check(config, "_linear_forward", pytorch_linear_forward, x, weight, bias, aligned, 1)
+        assert config.split()[-1] in c_api.last_kernel()
+        check(config, "gemm", pytorch_gemm, x, weight.T, unaligned, -2.0, 0.25)
+        expected = [pytorch_gemm(x.to(y), weight.T.to(y), aligned.to(y)) for y in (dtype, float)]
+        with _tuning.forced("gemm", config):
+            c_api.run_into(aligned, "gemm", x, weight.T, aligned, 1.0, 1.0, dtype)
+        assert_accurate(aligned, *expected)
+    if "transposed" not in config:
+        check(config, "gemm", pytorch_gemm, x, weight.T, aligned.float())
+        check(config, "gemm", pytorch_gemm, x, weight[1:].T)
 
 
 @pytest.mark.parametrize("rows", [16, 128, 768])

@@ -14,8 +14,13 @@ def _whole(x, dims=2):
     return F.pad(x, [0, -x.shape[-1] % SIDE, 0, -x.shape[-2] % SIDE][: 2 * dims])
 
 
+def _scales(powers):
+    """On a GPU, `ldexp` is not exact."""
+    return (powers.long().repeat_interleave(SIDE, -1) + 1023 << 52).view(torch.float64)
+
+
 def _packed(x, powers):
-    values = torch.ldexp(x.double(), -powers.repeat_interleave(SIDE, -1).double()).float().to(FP8)
+    values = (x.double() / _scales(powers)).float().to(FP8)
     scales = _whole((powers + 127).to(torch.uint8), 1)
     return torch.cat([values.view(torch.uint8), scales], -1)
 
@@ -32,8 +37,8 @@ def to_blocks(x):
 
 
 def from_blocks(matrix):
-    powers = _powers(matrix).double().repeat_interleave(SIDE, -1)
-    return torch.ldexp(matrix[..., : powers.shape[-1]].view(FP8).double(), powers)
+    scales = _scales(_powers(matrix))
+    return matrix[..., : scales.shape[-1]].view(FP8).double() * scales
 
 
 def squared(matrix, transposed=False):
@@ -118,8 +123,8 @@ def integers(t, *shape, height=1):
     """The tensor cores round no sum of these. Their blocks differ in scale."""
     *batch, rows, columns = shape
     powers = t(*batch, -(-rows // height), -(-columns // SIDE), dtype=torch.float32).round()
-    powers = powers.repeat_interleave(height, -2).repeat_interleave(SIDE, -1)
-    x = t(*shape, dtype=torch.float32, scale=2).round() * 2 ** powers[..., :rows, :columns]
+    powers = powers.repeat_interleave(height, -2)
+    x = t(*shape, dtype=torch.float32, scale=2).round() * _scales(powers)[..., :rows, :columns]
     return to_blocks(x / 8) if height == 1 else squared(to_blocks(x / 8))[..., :rows, :]
 
 

@@ -9,7 +9,8 @@ from tests.support import c_api
 from tests.support.accuracy import assert_accurate, to_float64
 from torch_kernels import _tuning
 
-TILES = sorted({candidate.config.split()[0] for candidate in _tuning.candidates(128, 4096, 4096)})
+_CANDIDATES = [each.config for each in _tuning.candidates(128, 4096, 4096)]
+TILES = sorted({each.split()[0] for each in _CANDIDATES if "transposed" not in each})
 
 
 PERSISTENT_SETTINGS = [
@@ -27,6 +28,15 @@ CONFIGS = [
     f"{tile} {settings}".strip()
     for tile in TILES
     for settings in (SKINNY_SETTINGS if tile.startswith("skinny") else PERSISTENT_SETTINGS)
+]
+
+
+# Only a plain product of K-major operands has these.
+FITTED_CONFIGS = [
+    f"{tile} {settings} {trim=}" + " transposed=1" * is_transposed
+    for tile, is_transposed in sorted({(x.split()[0], "transposed" in x) for x in _CANDIDATES})
+    for settings, trim in zip(PERSISTENT_SETTINGS, (16, 48, 0, 32), strict=True)
+    if not tile.startswith("skinny") and (trim or is_transposed)
 ]
 
 

@@ -41,6 +41,7 @@ struct Wgmma {
   static constexpr int kSteps = 4;  // per stage
   static constexpr int kDepth = kRowBytes / kSteps / sizeof(Element);
 
+  using Sums = float[kColumns / 2];
   using Major = cute::SM90::GMMA::Major;
   using Value = std::conditional_t<
       sizeof(Element) == 1, cute::float_e4m3_t,
@@ -51,15 +52,14 @@ struct Wgmma {
                                                          (kRightKMajor ? Major::K : Major::MN)>());
 
   // Addresses are shared-memory addresses in units of 16 bytes, as descriptors hold them.
-  static TK_DEVICE void issue(float (&sums)[kColumns / 2], uint32_t left, uint32_t right, int step,
+  static TK_DEVICE void issue(Sums& sums, uint32_t left, uint32_t right, int step,
                               bool adds = true) {
     fma<Atom>(sums, adds, std::make_index_sequence<kColumns / 2>{},
               descriptor<kLeftKMajor>(left, step), descriptor<kRightKMajor>(right, step));
   }
 
   // `left` has the layout of 64 x 16 accumulators, in pairs.
-  static TK_DEVICE void issue(float (&sums)[kColumns / 2], uint4 left, uint32_t right, int step,
-                              bool adds) {
+  static TK_DEVICE void issue(Sums& sums, uint4 left, uint32_t right, int step, bool adds) {
     using Registers =
         decltype(cute::SM90::GMMA::rs_op_selector<Value, Value, float, Shape, Major::K,
                                                   (kRightKMajor ? Major::K : Major::MN)>());
@@ -80,8 +80,8 @@ struct Wgmma {
   }
 
   template <class Instruction, size_t... kIndices, class... Operands>
-  static TK_DEVICE void fma(float (&sums)[kColumns / 2], bool adds,
-                            std::index_sequence<kIndices...>, Operands... operands) {
+  static TK_DEVICE void fma(Sums& sums, bool adds, std::index_sequence<kIndices...>,
+                            Operands... operands) {
     using cute::SM90::GMMA::ScaleOut;
     Instruction::fma(operands..., sums[kIndices]..., adds ? ScaleOut::One : ScaleOut::Zero);
   }

@@ -77,11 +77,12 @@ TK_API TkStatus tk_private_force(const char* name, const char* text) {
 // One line per candidate, fastest first: predicted microseconds, then the configuration.
 // `extents` holds m, n, k and the batch size.
 TK_API TkStatus tk_private_rank_gemm(const int64_t* extents, int32_t a_alignment,
-                                     int32_t b_alignment, int32_t extra_passes, int32_t ordinal,
-                                     const char** result) {
+                                     int32_t b_alignment, int32_t extra_passes, bool are_k_major,
+                                     int32_t ordinal, const char** result) {
   return answer(result, [&](std::ostream& lines) {
-    const tk::gemm::Workload workload{
+    tk::gemm::Workload workload{
         {extents[0], extents[1], extents[2], extents[3]}, a_alignment, b_alignment, extra_passes};
+    workload.may_trim = workload.may_transpose = are_k_major;
     for (const auto& candidate : tk::gemm::rank_candidates(workload, device_at(ordinal))) {
       lines << candidate.microseconds << ' ' << to_string(candidate.config) << '\n';
     }
@@ -109,7 +110,8 @@ TK_API TkStatus tk_private_predict_gemm(const char* cases, const tk::gemm::Costs
            std::getline(lines, text)) {
       const tk::gemm::Config config = tk::gemm::parse_config(text);
       for (int i = 0; i < count; ++i) {
-        *microseconds++ = predict_microseconds(workload, config, kReferenceDevice, costs[i]);
+        *microseconds++ = predict_microseconds(config.transposed ? workload.transposed() : workload,
+                                               config, kReferenceDevice, costs[i]);
       }
     }
   });

@@ -17,7 +17,8 @@ struct Field {
 constexpr Field kFields[] = {
     {"swizzle", &Config::swizzle, 1, 1024},     {"splits", &Config::splits, 1, 64},
     {"remainders", &Config::remainders, 0, 64}, {"prefetch", &Config::prefetch, 0, 256},
-    {"realign_a", &Config::realign_a, 0, 1},    {"realign_b", &Config::realign_b, 0, 1}};
+    {"realign_a", &Config::realign_a, 0, 1},    {"realign_b", &Config::realign_b, 0, 1},
+    {"trim", &Config::trim, 0, kMostTrim},      {"transposed", &Config::transposed, 0, 1}};
 
 std::string tile_name(const Tile& tile) {
   constexpr const char* kKindNames[] = {"cooperative", "pingpong", "skinny"};
@@ -81,6 +82,7 @@ Config parse_config(std::string_view text) {
     reject("a skinny tile needs cluster=1x1, remainders=0 and at most ", kMaxClusterSize,
            " splits");
   }
+  if (config.trim % kTrimStep != 0) reject("trim needs a multiple of ", kTrimStep);
   return config;
 }
 

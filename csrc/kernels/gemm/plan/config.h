@@ -22,6 +22,12 @@ struct Config {
   // Whether an operand is first copied to rows that start on cache lines, which TMA reads faster.
   int realign_a = 0, realign_b = 0;
 
+  // Columns that the tile leaves out, so that more tiles share the work. It needs K-major operands.
+  int trim = 0;
+  // Whether a and b change places. All other fields are then those of the transposed product.
+  int transposed = 0;
+
+  int columns() const { return tile().n - trim; }
   const Tile& tile() const { return kTiles[tile_index]; }
   int cluster_size() const { return cluster_m * cluster_n; }
 };

@@ -68,11 +68,11 @@ class Model {
            config.realign_a ? kCacheLineBytes : workload.a_alignment,
            tile_.kind == Kind::kSkinny ? tile_.m : kChunkRows},
         b_{extents_.n,
-           tile_.n,
+           config.columns(),
            config.cluster_n,
            config.cluster_m,
            config.realign_b ? kCacheLineBytes : workload.b_alignment,
-           kChunkColumns} {}
+           config.transposed ? kTrimStep : kChunkColumns} {}
 
   double cycles() const {
     return config_.realign_a * copy(extents_.m) + config_.realign_b * copy(extents_.n) +
@@ -95,8 +95,8 @@ class Model {
 
   // One pipeline stage takes as long as the slowest resource on its way.
   double stage(double running_blocks, double blocks_per_sm, double rounds) const {
-    const double products = 1.0 * tile_.m * tile_.n * kBlockK / kProductsPerCycle;
-    const double arrival = tile_.stage_bytes() / costs_.sm_bandwidth;
+    const double products = 1.0 * tile_.m * b_.tile_rows * kBlockK / kProductsPerCycle;
+    const double arrival = (tile_.m + b_.tile_rows) * kRowBytes / costs_.sm_bandwidth;
     const double issue = a_.issue_cycles(costs_, rounds) + b_.issue_cycles(costs_, rounds);
     const double l2 = running_blocks * (a_.rows_read() + b_.rows_read()) * kBlockK * kOperandBytes /
                       costs_.l2_bandwidth;
@@ -132,7 +132,7 @@ class Model {
 
     const double passes = 1 + (passes_ - 1) * (tile_.staging_buffers > 1 ? kBufferedPassCost : 1);
 
-    const double epilogue = passes * tile_.m * tile_.n * kOperandBytes / kStoreBandwidth;
+    const double epilogue = passes * tile_.m * b_.tile_rows * kOperandBytes / kStoreBandwidth;
     // Ping-pong hides an epilogue under the next main loop.
     const double between_tiles = tile_.kind == Kind::kPingPong
                                      ? std::max(epilogue - main_loop, 0.0) / 2 +
@@ -173,6 +173,14 @@ class Model {
 };
 
 }  // namespace
+
+Workload Workload::transposed() const {
+  Workload swapped = *this;
+  std::swap(swapped.extents.m, swapped.extents.n);
+  std::swap(swapped.a_alignment, swapped.b_alignment);
+  swapped.form = kTransposed;
+  return swapped;
+}
 
 double predict_microseconds(const Workload& workload, const Config& config, const Device& device,
                             const Costs& costs) {

@@ -26,6 +26,9 @@ struct Workload {
   int row_groups = 0;
   // How often a convolution reads each element of `a`.
   int taps = 1;
+  bool may_trim = false, may_transpose = false;
+
+  Workload transposed() const;
 };
 
 struct Costs;

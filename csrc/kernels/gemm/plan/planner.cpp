@@ -88,6 +88,14 @@ void for_each_persistent(const Workload& workload, const Device& device, Config 
   // With a small tile, a prefetch delays the first loads by more than it gains.
   config.prefetch = config.tile().n >= 192 ? 2 : 0;
   function(config);
+
+  // Pieces of K fill the SMs too, so they get only the trim that adds no tile.
+  const auto tiles = [&](int trim) { return ceil_div(workload.extents.n, config.tile().n - trim); };
+  for (Config trimmed = config; workload.may_trim && trimmed.trim < kMostTrim;) {
+    trimmed.trim += kTrimStep;
+    function(trimmed);
+    if (tiles(trimmed.trim) == tiles(0)) config.trim = trimmed.trim;
+  }
   if (!workload.may_use_scratch || !can_split_k(workload.form, config.tile().n)) return;
 
   for (int splits = 1; splits <= kMaxSplits; splits += 1 + splits / 8) {
@@ -106,7 +114,7 @@ void for_each_persistent(const Workload& workload, const Device& device, Config 
 }
 
 template <class Function>
-void for_each_candidate(const Workload& given, const Device& device, Function&& function) {
+void for_each_one_way(const Workload& given, const Device& device, Function&& function) {
   Workload workload = given;
   const auto rate = [&](const Config& config) {
     function(Candidate{config, predict_microseconds(workload, config, device, Costs{})});
@@ -137,11 +145,18 @@ void for_each_candidate(const Workload& given, const Device& device, Function&& 
     for (const auto& [rows, columns] : {std::pair{1, 1}, {2, 1}, {1, 2}, {2, 2}}) {
       // Gathered rows cannot be multicast.
       if (columns > 1 && given.fusion == Fusion::kExpertGate) continue;
-      const Config config{index, rows, columns};
+      Config config{index, rows, columns};
+      config.transposed = given.form == kTransposed;
       workload = in_whole_tiles(given, config);
       for_each_persistent(workload, device, config, rate_with_copies);
     }
   }
+}
+
+template <class Function>
+void for_each_candidate(const Workload& workload, const Device& device, Function&& function) {
+  for_each_one_way(workload, device, function);
+  if (workload.may_transpose) for_each_one_way(workload.transposed(), device, function);
 }
 
 Config choose(const Workload& workload, const Device& device) {
@@ -154,6 +169,17 @@ Config choose(const Workload& workload, const Device& device) {
 
 // In multiply-adds, about 5 us. A shorter tile cannot hide the draw of the next.
 constexpr int64_t kLongTile = 1 << 24;
+
+Workload oriented(const Workload& workload, const Config& config) {
+  return config.transposed ? workload.transposed() : workload;
+}
+
+// A forced configuration loses what the workload cannot have.
+Config allowed(Config config, const Workload& workload) {
+  if (!workload.may_trim || config.tile().kind == Kind::kSkinny) config.trim = 0;
+  if (!workload.may_transpose || !(config.tile().forms & kTransposed)) config.transposed = 0;
+  return config;
+}
 
 Plan complete(Config config, const Workload& workload, const Device& device) {
   if (!can_split_k(workload.form, config.tile().n)) {
@@ -177,7 +203,7 @@ Plan complete(Config config, const Workload& workload, const Device& device) {
 // Searching costs more than a launch, so each thread remembers its recent choices.
 struct Planner {
   static constexpr size_t kCapacity = 4096;
-  using Key = std::array<int64_t, 22>;
+  using Key = std::array<int64_t, 24>;
   std::map<Key, Plan> plans;
   std::optional<Config> forced;
 };
@@ -221,6 +247,16 @@ int extra_passes(Fusion fusion, const Epilogue& epilogue) {
   }
 }
 
+bool suits_transposing(const GemmProblem& problem) {
+  const Epilogue& epilogue = problem.epilogue;
+  const auto has_vectors = [&](const Matrix& matrix) {
+    const bool is_aligned = matrix.column_stride == 1 && (matrix.row_stride | problem.n) % 8 == 0;
+    return !matrix || (matrix.dtype == problem.a.dtype && is_aligned);
+  };
+  return problem.batch_count() == 1 && has_vectors(epilogue.out) && has_vectors(epilogue.addend) &&
+         (!epilogue.bias || epilogue.bias.dtype == problem.a.dtype);
+}
+
 }  // namespace
 
 Workload workload_of(const FusedGemm& gemm, const GemmOptions& options) {
@@ -234,6 +270,10 @@ Workload workload_of(const FusedGemm& gemm, const GemmOptions& options) {
   workload.form = form_of(gemm);
   workload.sums_rows = first.row_sums.data != nullptr;
   workload.has_condition = first.condition.value != nullptr;
+  workload.may_trim = workload.form == kPlain && workload.a_k_major && is_k_major(first.b) &&
+                      !workload.sums_rows && !workload.has_condition &&
+                      !first.epilogue.accumulates() && options.block.m == 0 && options.block.n == 0;
+  workload.may_transpose = workload.may_trim && suits_transposing(first);
   Extents& extents = workload.extents;
   if (first.a.dtype == DType::kFloat8) extents.k = ceil_div(first.k, kOperandBytes);
   switch (gemm.fusion) {
@@ -302,13 +342,18 @@ const Plan& plan_for(const Workload& workload, const Device& device) {
                             workload.part_columns[3],
                             workload.row_groups,
                             workload.taps,
+                            workload.may_trim,
+                            workload.may_transpose,
                             reinterpret_cast<intptr_t>(&device)};
   auto& [plans, forced] = planner;
   if (const auto found = plans.find(key); found != plans.end()) return found->second;
   if (plans.size() == Planner::kCapacity) plans.clear();
-  const Config config =
-      forced && is_built_for(workload, forced->tile()) ? *forced : choose(workload, device);
-  return plans.emplace(key, complete(config, workload, device)).first->second;
+  std::optional<Config> config;
+  if (forced) config = allowed(*forced, workload);
+  if (!config || !is_built_for(oriented(workload, *config), config->tile())) {
+    config = choose(workload, device);
+  }
+  return plans.emplace(key, complete(*config, oriented(workload, *config), device)).first->second;
 }
 
 void force_config(const std::optional<Config>& config) {

@@ -45,7 +45,7 @@ class TileOrder {
   TileOrder() = default;
   TileOrder(const Extents& extents, const Config& config)
       : rows_(ceil_div(extents.m, config.tile().m * config.cluster_m)),
-        columns_(ceil_div(extents.n, config.tile().n * config.cluster_n)),
+        columns_(ceil_div(extents.n, config.columns() * config.cluster_n)),
         count_(extents.batch * rows_ * columns_),
         band_(std::min(config.swizzle, rows_)),
         last_band_((rows_ - 1) % band_.value() + 1),

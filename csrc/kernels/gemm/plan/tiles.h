@@ -33,17 +33,22 @@ enum FormBit : unsigned {
   kScaled = 128,  // a stage holds twice as much of K
   kConvolution = 256,
   kExpertGate = 512,
+  kTransposed = 1024,
   // In blocks of FP8, whose stages are as those of kScaled.
-  kBlocks = 1024,
-  kFusedBlocks = 2048,
-  kGroupedBlocks = 4096,
+  kBlocks = 2048,
+  kFusedBlocks = 4096,
+  kGroupedBlocks = 8192,
 };
+constexpr unsigned kEitherWay = kPlain | kTransposed;
 constexpr unsigned kGrouped = kGroupedRows | kGroupedDepth;
 constexpr unsigned kAllBlocks = kBlocks | kFusedBlocks | kGroupedBlocks;
 constexpr unsigned kGradients = kActivationGradient | kGateGradient;
 
 // One pipeline stage is a row of the swizzle deep.
 constexpr int kBlockK = kRowBytes / kOperandBytes;
+
+// Those two forms may trim a tile's columns by up to three of these steps.
+constexpr int kTrimStep = 16, kMostTrim = 3 * kTrimStep;
 
 // TMA is slow to fill in rows that lie past the edge. So a tile that overhangs is pulled back, by
 // whole chunks of `step`, and stores only its own part. Returns where it then starts.
@@ -82,20 +87,20 @@ TK_HOST_DEVICE constexpr bool takes_condition(FormBit form, int tile_rows, int t
 // clang-format off
 inline constexpr Tile kTiles[] = {
     // kind              m    n    consumers  stages  staging buffers  forms
-    {Kind::kCooperative, 128, 256, 2,         4,      2,               kPlain | kJoined | kConvolution | kExpertGate | kAllBlocks},
-    {Kind::kCooperative, 256, 128, 2,         4,      2,               kScaled},
-    {Kind::kCooperative, 192, 192, 3,         4,      1,               kPlain},
-    {Kind::kCooperative, 128, 192, 2,         5,      1,               kPlain | kScaled},
-    {Kind::kCooperative, 128, 128, 2,         6,      2,               kPlain | kScaled | kBlocks},
-    {Kind::kCooperative, 128, 64,  2,         8,      1,               kPlain | kScaled},
-    {Kind::kPingPong,    128, 192, 2,         5,      1,               kPlain | kJoined | kGrouped},
+    {Kind::kCooperative, 128, 256, 2,         4,      2,               kEitherWay | kJoined | kConvolution | kExpertGate | kAllBlocks},
+    {Kind::kCooperative, 256, 128, 2,         4,      2,               kTransposed | kScaled},
+    {Kind::kCooperative, 192, 192, 3,         4,      1,               kEitherWay},
+    {Kind::kCooperative, 128, 192, 2,         5,      1,               kEitherWay | kScaled},
+    {Kind::kCooperative, 128, 128, 2,         6,      2,               kEitherWay | kScaled | kBlocks},
+    {Kind::kCooperative, 128, 64,  2,         8,      1,               kEitherWay | kScaled},
+    {Kind::kPingPong,    128, 192, 2,         5,      1,               kEitherWay | kJoined | kGrouped},
     {Kind::kPingPong,    128, 192, 2,         4,      4,               kPlain | kGradients},
     {Kind::kPingPong,    192, 128, 2,         5,      1,               kGate},
-    {Kind::kPingPong,    128, 128, 2,         6,      2,               kPlain | kJoined | kGate | kGrouped | kConvolution},
+    {Kind::kPingPong,    128, 128, 2,         6,      2,               kEitherWay | kJoined | kGate | kGrouped | kConvolution},
     {Kind::kPingPong,    128, 64,  2,         8,      2,               kConvolution},
-    {Kind::kPingPong,    64,  128, 2,         8,      2,               kPlain | kJoined | kGate | kGroupedRows | kConvolution | kExpertGate},
+    {Kind::kPingPong,    64,  128, 2,         8,      2,               kEitherWay | kJoined | kGate | kGroupedRows | kConvolution | kExpertGate},
     {Kind::kPingPong,    64,  128, 2,         6,      4,               kGradients},
-    {Kind::kPingPong,    64,  64,  2,         13,     1,               kPlain},
+    {Kind::kPingPong,    64,  64,  2,         13,     1,               kEitherWay},
     {Kind::kSkinny,      16,  64,  1,         10,     0,               kPlain | kJoined},
     {Kind::kSkinny,      32,  64,  1,         9,      0,               kPlain | kJoined},
     {Kind::kSkinny,      64,  64,  1,         7,      0,               kPlain | kJoined},

@@ -8,6 +8,7 @@
 #include "kernels/gemm/sm90/forms/joined.cuh"
 #include "kernels/gemm/sm90/forms/plain.cuh"
 #include "kernels/gemm/sm90/forms/scaled.cuh"
+#include "kernels/gemm/sm90/forms/transposed.cuh"
 #include "kernels/gemm/sm90/skinny.cuh"
 
 namespace tk::gemm {
@@ -25,6 +26,7 @@ void with_form(const Device& device, const FusedGemm& gemm, const GemmOptions& o
   };
   switch (gemm.fusion) {
     case Fusion::kNone:
+      if (launch.config().transposed) return with(TransposedForm{});
       return gemm.is_in_blocks ? with(BlockForm{}) : with(PlainForm{});
     case Fusion::kSharedInput:
     case Fusion::kSharedOutput:

@@ -47,12 +47,16 @@ struct Block {
   TK_DEVICE int rank_m() const { return cute::block_rank_in_cluster() & (params.cluster_m - 1); }
   TK_DEVICE int rank_n() const { return cute::block_rank_in_cluster() >> (params.cluster_m - 1); }
 
+  TK_DEVICE int columns() const {
+    return Operands::kMayBeTrimmed ? params.columns : kOutputColumns;
+  }
+
   // Of the block's tile within a cluster's.
   TK_DEVICE int row_at(const TilePosition& position) const {
     return (position.row * params.cluster_m + rank_m()) * Tile::kM;
   }
   TK_DEVICE int column_at(const TilePosition& position) const {
-    return (position.column * params.cluster_n + rank_n()) * kOutputColumns;
+    return (position.column * params.cluster_n + rank_n()) * columns();
   }
 
   // Forms that have only one layout get only its code.
@@ -78,7 +82,7 @@ struct Block {
   TK_DEVICE TileLoader<kOutputColumns, Operands::kDepth> b_loader(const CUtensorMap& map,
                                                                   const WarpOrigin& origin,
                                                                   int first_depth = 0) const {
-    return {map, b_layout(), b_sharing(), origin.column, origin.batch, first_depth};
+    return {map, b_layout(), b_sharing(), origin.column, origin.batch, first_depth, columns()};
   }
 
   // Whether TMA may store a warp's rows. It knows only where the whole matrix ends.
@@ -138,7 +142,7 @@ struct DenseScheduler {
                                             int n, int part = 0) {
     return {block.params.batch_index(batch),
             pull_inside(row, Block::Tile::kM, block.params.m, kChunkRows),
-            pull_inside(column, Block::kOutputColumns, n, Block::Operands::kColumnStep),
+            pull_inside(column, block.columns(), n, Block::Operands::kColumnStep),
             row,
             column,
             part};
@@ -152,6 +156,7 @@ struct DenseOperands {
   using ForSkinny = SkinnyParams;
   static constexpr Major kA = kMajorOfA, kB = kMajorOfB;
   static constexpr bool kMayBeCopied = true;
+  static constexpr bool kMayBeTrimmed = false;
   static constexpr bool kGathers = false;            // whether a `Gatherer` loads the left tile
   static constexpr int kDepth = kBlockK;             // elements of K in a stage
   static constexpr int kRightMatrices = 1;           // that share a tile's columns
@@ -188,6 +193,30 @@ struct DenseOperands {
                                  int /*first*/, int count, Callback&& when_issued) {
     consume<typename Block::Element, Block::Tile::kM, kIdleBlocks>(pipeline, view, sums, count,
                                                                    when_issued);
+  }
+};
+
+// The same, with a main loop for each trim.
+template <Major kMajor>
+struct TrimmedOperands : DenseOperands<kMajor, kMajor> {
+  static constexpr bool kMayBeTrimmed = true;
+
+  template <class Block, int kIdleBlocks, int kTrim = kMostTrim, class Callback>
+  static TK_DEVICE void multiply(const Block& block, const WarpOrigin& origin, Pipeline& pipeline,
+                                 const ConsumerView& view, typename Block::Sums& sums, int first,
+                                 int count, Callback&& when_issued) {
+    using Element = typename Block::Element;
+    using Tile = typename Block::Tile;
+    if constexpr (kTrim == 0) {
+      consume<Element, Tile::kM, kIdleBlocks>(pipeline, view, sums, count, when_issued);
+    } else if (block.columns() == Tile::kN - kTrim) {
+      sums.for_each([](float& value) { value = 0; });
+      consume_with<Wgmma<Element, Tile::kN - kTrim, true, true>, Tile::kM, Block::Sums::kBlocks>(
+          pipeline, view, sums, count, when_issued);
+    } else {
+      multiply<Block, kIdleBlocks, kTrim - kTrimStep>(block, origin, pipeline, view, sums, first,
+                                                      count, when_issued);
+    }
   }
 };
 

@@ -39,9 +39,18 @@ struct PartialsLayout {
 };
 
 class Launch {
+  std::optional<GemmProblem> transposed_;
+
  public:
   Launch(const Device& device, const FusedGemm& gemm, const GemmOptions& options)
-      : gemm(gemm), first(gemm.parts[0]), plan(plan_for(workload_of(gemm, options), device)) {}
+      : gemm(gemm),
+        plan(plan_for(workload_of(gemm, options), device)),
+        first(config().transposed ? transposed_.emplace(gemm.parts[0]) : gemm.parts[0]) {
+    if (!transposed_) return;
+    std::swap(transposed_->m, transposed_->n);
+    std::swap(transposed_->a, transposed_->b);
+  }
+  Launch(const Launch&) = delete;
 
   // Decides which operands are read through a copy.
   void find_sources(Major a_major, Major b_major) {
@@ -55,7 +64,7 @@ class Launch {
     if (first.row_sums.data != nullptr) (first.row_sums.of_b ? b_k_major : a_k_major) = false;
     const auto alignment = [](int realign) { return realign ? kCacheLineBytes : kVectorBytes; };
     for (int i = 0; i < gemm.part_count; ++i) {
-      const GemmProblem& part = gemm.parts[i];
+      const GemmProblem& part = i == 0 ? first : gemm.parts[i];
       if (i == 0 || gemm.fusion == Fusion::kSharedOutput) {
         a[i].emplace(part.a, part.m, part, alignment(config().realign_a),
                      reads_along_k(a_major, a_k_major));
@@ -100,7 +109,7 @@ class Launch {
 
   // A tile may hold rows of several `matrices`.
   OperandLayout describe_b(CUtensorMap& map, int part, int matrices = 1) {
-    return describe_operand(map, *b[part], tile().n / matrices, config().cluster_m);
+    return describe_operand(map, *b[part], config().columns() / matrices, config().cluster_m);
   }
 
   // Returns whether TMA can write the matrix, which it does in whole vectors.
@@ -127,6 +136,7 @@ class Launch {
       char* state = std::exchange(scratch_, scratch_ + kCounterBytes);
       params.counter = {reinterpret_cast<JobCounter::State*>(state), next_token()};
     }
+    params.columns = config().columns();
     params.cluster_m = config().cluster_m;
     params.cluster_n = config().cluster_n;
     params.schedule = plan.schedule;
@@ -140,8 +150,8 @@ class Launch {
   const Tile& tile() const { return plan.config.tile(); }
 
   const FusedGemm& gemm;
-  const GemmProblem& first;
   const Plan& plan;
+  const GemmProblem& first;                                 // its epilogue is never transposed
   std::optional<OperandSource> a[kMaxParts], b[kMaxParts];  // parts that share `a` have none
 
  private:

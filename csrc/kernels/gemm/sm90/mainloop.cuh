@@ -29,12 +29,13 @@ class TileLoader {
   static constexpr int kBytes = kRows * kRowBytes;
 
   TK_DEVICE TileLoader(const CUtensorMap& map, OperandLayout layout, Sharing sharing, int first_row,
-                       BatchIndex batch, int first_depth = 0)
+                       BatchIndex batch, int first_depth = 0, int rows = kRows)
       : map_(map),
         k_major_(layout.k_major),
         sharing_(sharing),
         first_row_(first_row),
         first_depth_(first_depth),
+        rows_(rows),
         batch_{batch.inner * layout.batch_steps[0], batch.outer * layout.batch_steps[1]} {}
 
   TK_DEVICE void load(int k_block, uint8_t* tile, uint64_t* barrier) const {
@@ -50,6 +51,8 @@ class TileLoader {
     });
   }
 
+  TK_DEVICE int bytes() const { return rows_ * kRowBytes; }
+
   // Safe while another kernel still writes the operand, because L2 is coherent.
   TK_DEVICE void prefetch(int k_block) const {
     for_each_box(k_block, [&](int, int inner, int outer) {
@@ -63,7 +66,7 @@ class TileLoader {
     const int start = first_depth_ + k_block * kDepth;
     // Sharers split the box's outer dimension; there are at most two.
     if (k_major_) {
-      const int row = sharing_.index * (kRows / 2);
+      const int row = sharing_.index * (rows_ / 2);
       function(row * kRowBytes, start, first_row_ + row);
     } else {
       const int depth = sharing_.index * (kBlockK / 2);
@@ -79,6 +82,7 @@ class TileLoader {
   bool k_major_;
   Sharing sharing_;
   int first_row_, first_depth_;
+  int rows_;  // fewer than kRows only if K-major
   BatchIndex batch_;
 };
 
@@ -91,14 +95,25 @@ struct NoLoader {
   TK_DEVICE void prefetch(int) const {}
 };
 
+template <class Loader>
+TK_DEVICE int bytes_of(const Loader&) {
+  return Loader::kBytes;
+}
+
+template <int kRows, int kDepth>
+TK_DEVICE int bytes_of(const TileLoader<kRows, kDepth>& loader) {
+  return loader.bytes();
+}
+
 template <class Left, class Right>
 TK_DEVICE void produce(Pipeline& pipeline, uint8_t* stages, const Left& left, const Right& right,
                        int first_block, int block_count) {
   constexpr int kStageBytes = Left::kBytes + Right::kBytes;
   constexpr bool kLoadsLeft = !std::is_same_v<Left, NoLoader<Left::kBytes / kRowBytes>>;
+  const int bytes = (kLoadsLeft ? Left::kBytes : 0) + bytes_of(right);
 #pragma unroll 1
   for (int block = first_block; block < first_block + block_count; ++block) {
-    uint64_t* barrier = pipeline.acquire(kLoadsLeft ? kStageBytes : Right::kBytes);
+    uint64_t* barrier = pipeline.acquire(bytes);
     uint8_t* stage = stages + pipeline.stage() * kStageBytes;
     left.load(block, stage, barrier);
     right.load(block, stage + Left::kBytes, barrier);
@@ -118,7 +133,7 @@ struct ConsumerView {
   }
 };
 
-// Multiplies the first kBlocks of the sums' blocks.
+// Multiplies the first kBlocks of the sums' blocks, as far as the instruction is wide.
 template <class Instruction, int kLeftRows, int kBlocks, class Sums, class Callback>
 TK_DEVICE void consume_with(Pipeline& pipeline, const ConsumerView& view, Sums& sums,
                             int block_count, Callback&& when_issued) {
@@ -137,7 +152,8 @@ TK_DEVICE void consume_with(Pipeline& pipeline, const ConsumerView& view, Sums& 
     for (int step = 0; step < Instruction::kSteps; ++step) {
 #pragma unroll
       for (int i = 0; i < kBlocks; ++i) {
-        Instruction::issue(sums.values[i], left + i * (kBlockBytes >> 4), right, step);
+        auto& values = reinterpret_cast<typename Instruction::Sums&>(sums.values[i]);
+        Instruction::issue(values, left + i * (kBlockBytes >> 4), right, step);
       }
     }
     cute::warpgroup_commit_batch();

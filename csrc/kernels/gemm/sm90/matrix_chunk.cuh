@@ -115,6 +115,20 @@ struct MatrixChunk : Chunk<T> {
     }
   }
 
+  // To a matrix with aligned rows, of which `n` columns are whole vectors.
+  TK_DEVICE void store_vectors(const Matrix& matrix, const WarpOrigin& origin, int m, int n) const {
+    constexpr int kLanesPerRow = kRowBytes / kVectorBytes;
+    const int column = lane % kLanesPerRow * kVectorColumns;
+    if (origin.column + column >= n) return;
+    T* top = matrix.at<T>(origin.batch, origin.row, 0) + origin.column + column;
+#pragma unroll 1
+    for (int first = 0; first < kChunkRows; first += kWarpThreads / kLanesPerRow) {
+      const int row = first + lane / kLanesPerRow;
+      const uint4 vector = *reinterpret_cast<const uint4*>(at(row, column));
+      if (origin.row + row < m) *reinterpret_cast<uint4*>(top + row * matrix.row_stride) = vector;
+    }
+  }
+
   // Starts copying from a matrix with aligned rows.
   TK_DEVICE void load_async(const Matrix& matrix, const WarpOrigin& origin, int m, int n) const {
     constexpr int kLanesPerRow = kRowBytes / kVectorBytes;

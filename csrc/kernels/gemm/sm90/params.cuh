@@ -54,6 +54,8 @@ struct PersistentParams : KernelParams {
   // Whether rows are aligned for vector copies, and for the outputs, whether they have a map.
   bool addend_is_aligned, preactivation_is_aligned, out_is_aligned;
   bool accumulates;  // TMA adds to `out`, in place of an addend
+  bool has_vectors;  // in all that the transposed form's epilogue reads and writes
+  int columns;       // of a tile, less its trim
   int cluster_m, cluster_n;
   TileSchedule schedule;
   JobCounter counter;
@@ -62,6 +64,11 @@ struct PersistentParams : KernelParams {
   Partials row_sum_partials;
   Condition condition;
   CUtensorMap a_map, b_map, preactivation_map, out_map;
+
+  // Of the tile that starts there.
+  TK_HOST_DEVICE int column_end(int first) const {
+    return first + columns < n ? first + columns : n;
+  }
 };
 
 // The warps beside the producer that add up rows (row_sums.cuh), or gather them (expert_gate.cuh).

@@ -20,7 +20,7 @@ TK_DEVICE void prefetch_under(const Matrix& matrix, const WarpOrigin& origin, in
 
 // Its loops over chunks are not unrolled: that would repeat the address arithmetic and the
 // unaligned paths up to twelve times each.
-template <class Sums, int kBuffers>
+template <class Sums, int kBuffers, bool kMayBeTrimmed = false>
 class Staging {
  public:
   TK_DEVICE Staging(uint8_t* buffers, int m, int n) : buffers_(buffers), m_(m), n_(n) {}
@@ -47,7 +47,7 @@ class Staging {
 #pragma unroll
           for (int i = 0; i < kBatch; ++i) {
             const WarpOrigin corner = corner_of<T>(first + i, origin);
-            if (!corner.is_own()) continue;
+            if (!corner.is_own() || is_cut<T>(corner)) continue;
             if (sizeof(T) == 4 && accumulates) {
               cute::SM90_TMA_REDUCE_ADD_4D::copy(map, chunk(i).buffer, corner.column, corner.row,
                                                  corner.batch.inner, corner.batch.outer);
@@ -57,6 +57,14 @@ class Staging {
             }
           }
           cute::tma_store_arrive();
+        }
+#pragma unroll 1
+        for (int i = 0; kMayBeTrimmed && is_trimmed_ && i < kBatch; ++i) {
+          const WarpOrigin corner = corner_of<T>(first + i, origin);
+          if (corner.is_own() && is_cut<T>(corner)) {
+            const MatrixChunk<T> staged{buffers + i * kChunkBytes, lane_index()};
+            staged.store_vectors(matrix, corner, m_, n_);
+          }
         }
       } else {
         __syncwarp();
@@ -105,7 +113,19 @@ class Staging {
   TK_DEVICE void set_rows(int m) { m_ = m; }
   TK_DEVICE void set_columns(int n) { n_ = n; }
 
+  // The next tile's columns end at `end`, of the matrix's `n`.
+  TK_DEVICE void trim(int end, int n) {
+    n_ = end;
+    is_trimmed_ = end < n;
+  }
+
  private:
+  // TMA knows only where the matrix ends.
+  template <class T>
+  TK_DEVICE bool is_cut(const WarpOrigin& corner) const {
+    return kMayBeTrimmed && is_trimmed_ && corner.column + MatrixChunk<T>::kColumns > n_;
+  }
+
   // The fence before a TMA store is slow, so several chunks share one where the buffers allow.
   static constexpr int kBatch = kBuffers >= 4 ? kBuffers / 2 : 1;
 
@@ -163,6 +183,7 @@ class Staging {
 
   uint8_t* buffers_;
   int m_, n_;
+  bool is_trimmed_ = false;
   unsigned next_buffer_ = 0;
 };
 

@@ -16,7 +16,7 @@ struct PlainEpilogue : DenseEpilogue {
   class Warp;
 };
 
-struct PlainForm : Form<kPlain, DenseScheduler, DenseOperands<>, PlainEpilogue> {};
+struct PlainForm : Form<kPlain, DenseScheduler, TrimmedOperands<Major::kAny>, PlainEpilogue> {};
 
 template <class Block>
 class PlainEpilogue::Warp {
@@ -29,6 +29,7 @@ class PlainEpilogue::Warp {
 
   TK_DEVICE void prepare(const WarpOrigin& origin, bool will_run) {
     const Epilogue& epilogue = params_.epilogue;
+    staging_.set_columns(params_.n);
     bias_.load(epilogue.bias, origin, params_.n);
     if (will_run && params_.addend_is_aligned) {
       with_type(epilogue.addend, [&](auto tag) {
@@ -44,6 +45,8 @@ class PlainEpilogue::Warp {
   TK_DEVICE void run(Sums& sums, const WarpOrigin& origin) {
     const Epilogue& epilogue = params_.epilogue;
     if (origin.row >= params_.m || origin.column >= params_.n) return;
+    // Not in `prepare`, where it would hold registers through the main loop.
+    if constexpr (kMayBeTrimmed) staging_.trim(params_.column_end(origin.column), params_.n);
     if (epilogue.bias) {
       bias_.add_to(sums, epilogue.bias.dtype, params_.alpha, params_.beta);
     } else if (params_.alpha != 1) {
@@ -94,8 +97,10 @@ class PlainEpilogue::Warp {
     }
   }
 
+  static constexpr bool kMayBeTrimmed = Block::Operands::kMayBeTrimmed;
+
   const PersistentParams& params_;
-  Staging<Sums, Block::kBuffers> staging_;
+  Staging<Sums, Block::kBuffers, kMayBeTrimmed> staging_;
   WarpColumns<Element, Sums> bias_;
 };
 

@@ -1,3 +1,6 @@
+// For the widths of trimmed tiles. Those headers are slow to compile.
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
+
 #include "kernels/gemm/sm90/forms/plain.cuh"
 #include "kernels/gemm/sm90/persistent.cuh"
 
