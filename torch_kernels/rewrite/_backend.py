@@ -21,6 +21,7 @@ from torch_kernels.rewrite._buckets import compile_by_bucket
 from torch_kernels.rewrite._finding import Finding
 from torch_kernels.rewrite._inductor import CUDA_GRAPHS, compile_with_inductor
 from torch_kernels.rewrite._pass import rewrite
+from torch_kernels.rewrite._repeats import compile_by_block
 from torch_kernels.rewrite._sdpa_guard import guard_sdpa_backends, has_attention
 from torch_kernels.rewrite._streams import run_on_streams, uses_streams
 from torch_kernels.rewrite._target import Target
@@ -138,6 +139,9 @@ class Backend:
             compiler = functools.partial(
                 compile_with_inductor, settings=settings, on_failure=on_failure
             )
+        # A CUDA graph for each block would copy its inputs.
+        if not settings.get(CUDA_GRAPHS) and (split := compile_by_block(module, inputs, compiler)):
+            return split
         return compile_by_bucket(module, inputs, compiler)
 
     def _report_failure(self, findings: list[Finding], error: Exception) -> None:

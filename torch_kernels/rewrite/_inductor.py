@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -25,7 +26,9 @@ from torch_kernels._torch_compat import (
 from torch_kernels.ops._core._autograd import is_transformed
 from torch_kernels.ops._core._compile_cache import extend_cache_key
 from torch_kernels.ops._core._inductor import declare_opaque
+from torch_kernels.ops._core._registration import ROWS
 from torch_kernels.rewrite._embedding import decompositions
+from torch_kernels.rewrite.graph._nodes import is_tensor
 
 CUDA_GRAPHS = "triton.cudagraphs"
 
@@ -39,13 +42,20 @@ def compile_with_inductor(
     on_failure: OnFailure,
 ) -> Callable[..., Any]:
     """`on_failure` may be called later too: a backward graph is compiled at its first use."""
+    is_inference = not torch.is_grad_enabled() and not module.graph.find_nodes(
+        op="call_function", target=set_grad_enabled
+    )
+    if (
+        is_inference
+        and not settings.get(CUDA_GRAPHS)
+        and all(map(_needs_no_code, module.graph.nodes))
+    ):
+        module.recompile()
+        return functools.partial(_run_without_autograd, module.forward)
     with inductor_config.patch(settings):
         table = decompositions()  # Some settings choose among them.
         extend_cache_key()
     _declare_custom_ops(module)
-    is_inference = not torch.is_grad_enabled() and not module.graph.find_nodes(
-        op="call_function", target=set_grad_enabled
-    )
     inner = functools.partial(_compile_pass, on_failure)
     with _catching() as failures:
         compiled: Any = compile_fx(module, inputs, inner, settings, table)
@@ -56,6 +66,13 @@ def compile_with_inductor(
     elif is_inference and not settings.get(CUDA_GRAPHS):
         compiled = functools.partial(_run_without_autograd, compiled)
     return compiled  # type: ignore[no-any-return]
+
+
+def _needs_no_code(node: fx.Node) -> bool:
+    """Whether it is an input, an output, or a call of one of our kernels that stands alone."""
+    if node.op in ("placeholder", "output") or node.target is operator.getitem:
+        return node.op != "call_function" or not is_tensor(node.args[0])
+    return node.target in ROWS
 
 
 def _run_without_autograd(compiled: Callable[..., Any], *args: Any) -> Any:

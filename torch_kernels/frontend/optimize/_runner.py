@@ -17,7 +17,11 @@ from torch_kernels.frontend.optimize._encoder import with_padding_cleared
 from torch_kernels.frontend.optimize._hooks import has_global_hook_since, has_inner_hook_since
 from torch_kernels.frontend.optimize._options import without_cuda_graphs
 from torch_kernels.frontend.optimize._record import Compilation, RecordingBackend
-from torch_kernels.frontend.optimize._tracing import TracingSettings, this_thread
+from torch_kernels.frontend.optimize._tracing import (
+    TracingSettings,
+    this_thread,
+    with_dynamic_tokens,
+)
 from torch_kernels.frontend.optimize._unseen import mark_stream_input, mark_unseen, with_stream_mark
 from torch_kernels.frontend.transformers import _models as transformers
 from torch_kernels.frontend.transformers._fused_loss import FusedLoss, settle
@@ -93,6 +97,8 @@ class Runner:
             compiled = _entry
 
         call, tally = self._settings.call, self._tally
+        if not tally.compiled_calls and not self.layers and _may_vary(self.options):
+            kwargs = with_dynamic_tokens(kwargs)
         graph_runs = tally.graph_runs
         # A layer's results go to code that we do not see.
         skips = False if self.layers else self.compilation.backend.skips_padding
@@ -158,6 +164,11 @@ class Runner:
     @torch.compiler.disable(reason="fused_loss compiles itself")  # type: ignore[untyped-decorator]
     def _run_outside_graph(self, *args: Any) -> Any:
         return self.run(*args)
+
+
+def _may_vary(options: dict[str, Any]) -> bool:
+    """A CUDA graph gains nothing from a dynamic size."""
+    return options.get("dynamic") is None and without_cuda_graphs(options) == options
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

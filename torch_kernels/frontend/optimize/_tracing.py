@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from torch_kernels._torch_compat import dynamo_config
+from torch_kernels._torch_compat import dynamo_config, maybe_mark_dynamic
 from torch_kernels.frontend.optimize._encoder import has_fast_path, hide_fast_path
 from torch_kernels.frontend.optimize._replay import Replay
 from torch_kernels.frontend.transformers._models import logger_methods, needless_hooks
@@ -86,6 +86,21 @@ class TracingSettings:
                 hide_fast_path(False)
             for recurrence in hidden:
                 recurrence.restore()
+
+
+def with_dynamic_tokens(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Batches that come with a mask differ in size, so Dynamo need not wait to see that."""
+    mask = kwargs.get("attention_mask")
+    if type(mask) is not Tensor or mask.dim() != 2 or kwargs.get("past_key_values") is not None:
+        return kwargs
+    marked: dict[int, Tensor] = {}
+    for x in kwargs.values():
+        if type(x) is Tensor and x.shape[:1] == mask.shape[:1] and not x.is_floating_point():
+            # On an alias, or the mark would stay on the caller's tensor.
+            alias = marked[id(x)] = x.detach()
+            for dim in range(2 if x.shape[:2] == mask.shape else 1):
+                maybe_mark_dynamic(alias, dim)
+    return {name: marked.get(id(x), x) for name, x in kwargs.items()}
 
 
 def _exceeds_total(limit: int) -> bool:

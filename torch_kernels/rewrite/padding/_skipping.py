@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import fx
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import guard_or_true
 
 from torch_kernels.ops._core._operands import typical
 from torch_kernels.rewrite._finding import Declined, Finding
@@ -149,7 +150,7 @@ class _Stage:
                 packs_attention=packing.packs_attention,
                 has_cuda_graphs=self._counts.is_coarse,
             )
-            if typical(math.prod(tokens.extents)) < least and not self._always:
+            if not self._always and _is_below(math.prod(tokens.extents), least):
                 yield Finding(PADDING, "", "", TOO_SMALL)
                 continue
             rows = self._rows_of(packing, least, flops)
@@ -162,6 +163,13 @@ class _Stage:
     def _rows_of(self, packing: Packing, least: float, flops: int | None) -> _tensors.Rows:
         needed = packing.needed()
         return _tensors.Rows(needed, *self._counts.choose_rows(self._builder, needed, least, flops))
+
+
+def _is_below(tokens: Any, least: float) -> bool:
+    """If so, with a guard: a small first batch must not decide for the large ones."""
+    return typical(tokens) < least and (
+        math.isinf(least) or guard_or_true(tokens < math.ceil(least))
+    )
 
 
 def _why_not(obstacle: Node | None) -> str:
