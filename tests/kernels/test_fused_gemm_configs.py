@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from tests.op_table import ACTIVATIONS, HALF_DTYPES, dtypes
 from tests.op_table.layers import pytorch_gated_mlp_forward
+from tests.op_table.linear_norm import pytorch_linear_norm
 from tests.support import c_api
 from tests.support.accuracy import assert_accurate, to_float64
 from tests.support.gemm_configs import (
@@ -140,3 +141,23 @@ def test_bias_gradients_repeat_their_bits_in_a_graph(config):
             assert torch.equal(
                 replayed, torch.ops.Kernels._linear_weight_backward(grad, x, False)[1]
             )
+
+
+@dtypes(*HALF_DTYPES)
+@configs("pingpong_128x192_4", "pingpong_128x128_6")
+def test_norm(config, dtype):
+    for m, n, k, mean in (4500, 768, 136, 0), (17003, 384, 72, 30):
+        x, weight = operand(m, k, False, dtype), operand(n, k, mean > 0, dtype)
+        residual, (bias, scale, shift) = random(m, n, dtype=dtype) + mean, random(3, n, dtype=dtype)
+        for rest in (bias, residual, scale, shift, 1e-5, True), (*[None] * 4, 0.5, False):
+            check(config, "_linear_norm", pytorch_linear_norm, x, weight, *rest)
+
+
+def test_a_norms_graph_reads_no_sums_of_its_last_replay():
+    args = operand(9000, 64, False), operand(1024, 64, False), *[None] * 4, 1e-5, True
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = torch.ops.Kernels._linear_norm(*args)
+    for factor in 1, 4, 0.125:
+        args[0].copy_(args[0].flip(0) * factor)
+        graph.replay()
+        assert out.equal(torch.ops.Kernels._linear_norm(*args))

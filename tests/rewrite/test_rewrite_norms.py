@@ -4,7 +4,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support.rewriting import Case, check_compiled, check_exported, check_on_kernels, summary
+from tests.support.rewriting import (
+    Case,
+    check_compiled,
+    check_exported,
+    check_on_kernels,
+    compiled,
+    make_inputs,
+    summary,
+)
 
 X, P = (3, 10, 16), (16,)
 Q, K = (2, 4, 10, 16), (2, 2, 10, 16)
@@ -146,3 +154,23 @@ def test_dynamic_shapes(name):
 @pytest.mark.parametrize("name", CASES)
 def test_on_the_kernels(name):
     check_on_kernels(CASES[name])
+
+
+@pytest.mark.parametrize(
+    ("trains", "keeps_sum", "count"), [(False, False, 2), (False, True, 1), (True, False, 0)]
+)
+def test_in_inference_a_norm_joins_the_layer_before_it(trains, keeps_sum, count):
+    def block(x, w, w1, w2, scale):
+        total = F.linear(x, w) + x
+        y = F.layer_norm(total, (16,), scale, scale)
+        out = F.rms_norm(F.linear(F.gelu(F.linear(y, w1)), w2) + y, (16,), scale)
+        return (out, total) if keeps_sum else out
+
+    def keep(module, _):
+        targets.extend(node.target for node in module.graph.nodes)
+        return module
+
+    inputs, targets = make_inputs([(2, 5, 16), (16, 16), (8, 16), (16, 8), (16,)]), []
+    inputs = [x.detach().requires_grad_(trains) for x in inputs]
+    torch.testing.assert_close(compiled(block, compiler=keep)[0](*inputs), block(*inputs))
+    assert targets.count(torch.ops.Kernels._linear_norm.default) == count

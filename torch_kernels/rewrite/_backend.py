@@ -33,6 +33,7 @@ from torch_kernels.rewrite.padding._counts import Counts, PaddingSeen
 from torch_kernels.rewrite.padding._skipping import PADDING, TOO_SMALL, Options, skip_padding
 from torch_kernels.rewrite.padding._stream import run_closed, take_stream
 from torch_kernels.rewrite.patterns import fp8_blocks
+from torch_kernels.rewrite.patterns.folded_norm import fold_norms
 
 # In a node's `meta`: the caller gets this output, but does not read its padded positions.
 UNSEEN = "has_unseen_padding"
@@ -133,6 +134,7 @@ class Backend:
     ) -> Callable[..., Any]:
         if self.precision is not None:
             fp8_blocks.lower(module)
+        fold_norms(module)
         compiler = lookup_backend(self.compiler)
         if self.compiler == "inductor":
             on_failure = functools.partial(self._report_failure, findings)

@@ -143,11 +143,19 @@ enum class Fusion : uint8_t {
   // aligned rows. Unless the pairing is by halves, both parts and the preactivation are the whole
   // layer.
   kExpertGate,
+  // Bias and addend, in the operands' dtype, and then a norm of each whole row.
+  kNorm,
   // Only in blocks of FP8: kGate without the second part.
   kHidden,
 };
 
 constexpr int kMaxParts = 4;
+
+struct RowNorm {
+  Matrix weight, bias;
+  float eps;
+  bool centered;
+};
 
 struct FusedGemm {
   Fusion fusion;
@@ -159,6 +167,7 @@ struct FusedGemm {
   Window window = {};
   bool adds_first = false;  // whether a convolution's addend comes before its activation
   Gate gate = {};
+  RowNorm norm = {};
   const int* sources = nullptr;  // on the device
   // Whether the operands are the values of blocks of FP8. They may have no fusion, or be grouped.
   // kGate and kHidden give blocks again, with one float32 bias for all of `b_blocks`.

@@ -41,6 +41,7 @@ struct Wgmma {
   static constexpr int kSteps = 4;  // per stage
   static constexpr int kDepth = kRowBytes / kSteps / sizeof(Element);
 
+  static constexpr int kWidth = kColumns;
   using Sums = float[kColumns / 2];
   using Major = cute::SM90::GMMA::Major;
   using Value = std::conditional_t<

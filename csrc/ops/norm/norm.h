@@ -5,7 +5,11 @@
 
 namespace tk {
 
-// Over the last dimension, into a temporary. Only a centred one takes a bias.
+// Over the last dimension. Only a centred one takes a bias.
+void normalize(Sequence& sequence, const Tensor& x, const Tensor* weight, const Tensor* bias,
+               bool centered, double eps, double weight_offset, const Tensor& out);
+
+// The same into a temporary.
 Tensor normalized(Sequence& sequence, const Tensor& x, const Tensor* weight, const Tensor* bias,
                   bool centered, double eps, double weight_offset);
 

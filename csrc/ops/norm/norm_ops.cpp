@@ -348,10 +348,9 @@ const Registration kRegistration(kRows);
 
 }  // namespace
 
-Tensor normalized(Sequence& sequence, const Tensor& x, const Tensor* weight, const Tensor* bias,
-                  bool centered, double eps, double weight_offset) {
+void normalize(Sequence& sequence, const Tensor& x, const Tensor* weight, const Tensor* bias,
+               bool centered, double eps, double weight_offset, const Tensor& out) {
   const Split split(x, 1);
-  const Tensor out = sequence.temporary(x.shape, x.dtype);
   const norm::Forward problem{split.describe(centered, eps, weight_offset),
                               split.matrix(&x),
                               {},
@@ -361,6 +360,12 @@ Tensor normalized(Sequence& sequence, const Tensor& x, const Tensor* weight, con
   sequence.launch([&](const Queue& queue) {
     if constexpr (kWithCuda) norm::run(queue, problem, norm::plan(problem, queue.device));
   });
+}
+
+Tensor normalized(Sequence& sequence, const Tensor& x, const Tensor* weight, const Tensor* bias,
+                  bool centered, double eps, double weight_offset) {
+  const Tensor out = sequence.temporary(x.shape, x.dtype);
+  normalize(sequence, x, weight, bias, centered, eps, weight_offset, out);
   return out;
 }
 

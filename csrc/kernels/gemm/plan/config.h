@@ -28,6 +28,7 @@ struct Config {
   int transposed = 0;
 
   int columns() const { return tile().n - trim; }
+  int stages() const { return tile().stages_with(trim); }
   const Tile& tile() const { return kTiles[tile_index]; }
   int cluster_size() const { return cluster_m * cluster_n; }
 };

@@ -61,6 +61,7 @@ class Model {
         costs_(costs),
         passes_(1 + workload.extra_passes),
         taps_(workload.taps),
+        workers_(workload.workers(config, device)),
         a_{extents_.m,
            tile_.m,
            config.cluster_m,
@@ -100,7 +101,7 @@ class Model {
     const double issue = a_.issue_cycles(costs_, rounds) + b_.issue_cycles(costs_, rounds);
     const double l2 = running_blocks * (a_.rows_read() + b_.rows_read()) * kBlockK * kOperandBytes /
                       costs_.l2_bandwidth;
-    const double latency = costs_.load_latency / (tile_.stages - 1);
+    const double latency = costs_.load_latency / (config_.stages() - 1);
     const double loading =
         overlapped(blocks_per_sm * overlapped(arrival, issue, costs_.load_overlap), latency,
                    costs_.load_overlap);
@@ -125,7 +126,7 @@ class Model {
   }
 
   double persistent() const {
-    const TileSchedule schedule(extents_, config_, device_.max_clusters[config_.cluster_size()]);
+    const TileSchedule schedule(extents_, config_, workers_);
     const int steps = schedule.whole_rounds + (schedule.split_tiles > 0);
     const double per_stage = stage(schedule.workers * config_.cluster_size(), 1, steps);
     const double main_loop = schedule.k_blocks * per_stage;
@@ -168,7 +169,7 @@ class Model {
   const Device& device_;
   const Costs& costs_;
   double passes_;
-  int taps_;
+  int taps_, workers_;
   Side a_, b_;
 };
 
@@ -180,6 +181,12 @@ Workload Workload::transposed() const {
   std::swap(swapped.a_alignment, swapped.b_alignment);
   swapped.form = kTransposed;
   return swapped;
+}
+
+int Workload::workers(const Config& config, const Device& device) const {
+  const int available = device.max_clusters[config.cluster_size()];
+  // A norm's tiles wait for all others of their rows.
+  return form == kNorm ? available - available % (extents.n / config.tile().n) : available;
 }
 
 double predict_microseconds(const Workload& workload, const Config& config, const Device& device,

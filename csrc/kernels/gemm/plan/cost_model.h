@@ -29,6 +29,8 @@ struct Workload {
   bool may_trim = false, may_transpose = false;
 
   Workload transposed() const;
+  // How many clusters may work at once.
+  int workers(const Config& config, const Device& device) const;
 };
 
 struct Costs;

@@ -15,6 +15,7 @@ namespace {
 // The worker that finishes a tile adds the other pieces one after another.
 constexpr int kMaxSplits = 32;
 constexpr int kMaxRemainders = 12;
+constexpr int kMaxNormTiles = 8;  // in a row
 constexpr int64_t kMaxSkinnyRows = 512;
 
 // A band of this many rows of `a` stays in L2 while `b` streams past, up to a K of about 8192.
@@ -28,11 +29,16 @@ FormBit form_of(const FusedGemm& gemm) {
   }
   constexpr FormBit kForms[] = {
       kPlain,       kJoined,       kJoined, kGate,        kActivationGradient, kGateGradient,
-      kGroupedRows, kGroupedDepth, kScaled, kConvolution, kExpertGate};
+      kGroupedRows, kGroupedDepth, kScaled, kConvolution, kExpertGate,         kNorm};
   return kForms[static_cast<int>(gemm.fusion)];
 }
 
+bool suits_norm(int64_t columns, const Tile& tile) {
+  return (tile.forms & kNorm) && columns % tile.n == 0 && columns <= kMaxNormTiles * tile.n;
+}
+
 bool is_built_for(const Workload& workload, const Tile& tile) {
+  if (workload.form == kNorm) return suits_norm(workload.extents.n, tile);
   const bool needs_persistent = workload.sums_rows || workload.fusion == Fusion::kSharedOutput;
   const FormBit form = workload.form;
   return (tile.forms & form) && !(needs_persistent && tile.kind == Kind::kSkinny) &&
@@ -81,7 +87,7 @@ void for_each_skinny(const Workload& workload, const Device& device, Config conf
 template <class Function>
 void for_each_persistent(const Workload& workload, const Device& device, Config config,
                          Function&& function) {
-  const int available = device.max_clusters[config.cluster_size()];
+  const int available = workload.workers(config, device);
   if (available == 0) return;
   const int band_rows = workload.row_groups > 0 ? kTallestGroupBand : kBandRows;
   config.swizzle = band_rows / (config.tile().m * config.cluster_m);
@@ -143,8 +149,8 @@ void for_each_one_way(const Workload& given, const Device& device, Function&& fu
       continue;
     }
     for (const auto& [rows, columns] : {std::pair{1, 1}, {2, 1}, {1, 2}, {2, 2}}) {
-      // Gathered rows cannot be multicast.
-      if (columns > 1 && given.fusion == Fusion::kExpertGate) continue;
+      // Gathered rows cannot be multicast, and a norm counts on one tile of a row for each worker.
+      if (columns > 1 && (given.form & (kExpertGate | kNorm))) continue;
       Config config{index, rows, columns};
       config.transposed = given.form == kTransposed;
       workload = in_whole_tiles(given, config);
@@ -186,13 +192,14 @@ Plan complete(Config config, const Workload& workload, const Device& device) {
     config.splits = 1;
     config.remainders = 0;
   }
+  if (workload.form == kNorm) config.swizzle = config.cluster_n = 1;
   Plan plan{config, in_whole_tiles(workload, config).extents, {}, false, {}};
   if (config.tile().kind != Kind::kSkinny) {
-    const int available = device.max_clusters[config.cluster_size()];
+    const int available = workload.workers(config, device);
     plan.schedule = {plan.extents, config, available};
     if (workload.row_groups > 0) plan.schedule.workers = available;
     const bool hides_draw = plan.extents.k * config.tile().m * config.tile().n >= kLongTile;
-    const bool has_rounds = plan.schedule.jobs() > plan.schedule.workers;
+    const bool has_rounds = plan.schedule.jobs() > plan.schedule.workers && workload.form != kNorm;
     plan.draws_jobs =
         workload.row_groups > 0 || (workload.may_use_scratch && has_rounds && hides_draw);
   }
@@ -239,6 +246,8 @@ int extra_passes(Fusion fusion, const Epilogue& epilogue) {
       return 2 + 3 * is_transcendental;
     case Fusion::kGateGradient:
       return 4 + 3 * is_transcendental;
+    case Fusion::kNorm:
+      return 3 + passes(epilogue.addend);
     case Fusion::kScaled:
       return passes(epilogue.out);
     default:
@@ -307,6 +316,14 @@ Workload workload_of(const FusedGemm& gemm, const GemmOptions& options) {
     if (gemm.fusion == Fusion::kSharedOutput) extents.k += round_up(part.k, kBlockK);
   }
   return workload;
+}
+
+bool gains_from_norm_epilogue(const GemmProblem& problem, const Device& device) {
+  // With less than a tile for each SM, a product wants small tiles, and its norm takes little.
+  return device.max_clusters[1] >= 2 * kMaxNormTiles &&
+         problem.m * problem.n >= int64_t{device.sm_count} * 128 * 192 &&
+         std::any_of(std::begin(kTiles), std::end(kTiles),
+                     [&](const Tile& tile) { return suits_norm(problem.n, tile); });
 }
 
 std::vector<Candidate> rank_candidates(const Workload& workload, const Device& device) {

@@ -11,6 +11,9 @@ namespace tk::gemm {
 
 Workload workload_of(const FusedGemm& gemm, const GemmOptions& options);
 
+// Whether Fusion::kNorm can serve the product, and beats a kernel for the norm.
+bool gains_from_norm_epilogue(const GemmProblem& problem, const Device& device);
+
 struct Candidate {
   Config config;
   double microseconds;

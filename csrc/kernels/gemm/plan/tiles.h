@@ -1,8 +1,10 @@
 // The tile shapes that are built. The kernels instantiate this table and the planner searches it.
 #pragma once
 
+#include <algorithm>
 #include <iterator>
 
+#include "kernels/common/device.h"
 #include "kernels/common/integer.h"
 #include "kernels/sm90/units.h"
 
@@ -34,10 +36,11 @@ enum FormBit : unsigned {
   kConvolution = 256,
   kExpertGate = 512,
   kTransposed = 1024,
+  kNorm = 2048,
   // In blocks of FP8, whose stages are as those of kScaled.
-  kBlocks = 2048,
-  kFusedBlocks = 4096,
-  kGroupedBlocks = 8192,
+  kBlocks = 4096,
+  kFusedBlocks = 8192,
+  kGroupedBlocks = 16384,
 };
 constexpr unsigned kEitherWay = kPlain | kTransposed;
 constexpr unsigned kGrouped = kGroupedRows | kGroupedDepth;
@@ -49,6 +52,7 @@ constexpr int kBlockK = kRowBytes / kOperandBytes;
 
 // Those two forms may trim a tile's columns by up to three of these steps.
 constexpr int kTrimStep = 16, kMostTrim = 3 * kTrimStep;
+constexpr int kMostStages = 16;
 
 // TMA is slow to fill in rows that lie past the edge. So a tile that overhangs is pulled back, by
 // whole chunks of `step`, and stores only its own part. Returns where it then starts.
@@ -67,6 +71,15 @@ struct Tile {
   unsigned forms;
 
   TK_HOST_DEVICE constexpr int stage_bytes() const { return (m + n) * kBlockK * kOperandBytes; }
+  // All that the staging buffers and a page of barriers leave. A trimmed tile fills it with stages.
+  constexpr int ring_bytes() const {
+    const int staging = consumers * kWarpsPerWarpgroup * staging_buffers * kChunkBytes;
+    return kHopperSharedBytes - staging - kSwizzlePeriodBytes;
+  }
+  constexpr int stages_with(int trim) const {
+    if (trim == 0) return stages;
+    return std::min(ring_bytes() / (stage_bytes() - trim * kRowBytes), kMostStages);
+  }
   TK_HOST_DEVICE constexpr int warpgroups_per_tile() const {
     return kind == Kind::kPingPong ? 1 : consumers;
   }
@@ -75,7 +88,7 @@ struct Tile {
 // The host does not know how many tiles groups make, or how deep. And with the registers that the
 // gate's gradient takes, adding up a wide tile's pieces would spill.
 TK_HOST_DEVICE constexpr bool can_split_k(FormBit form, int tile_columns) {
-  return !(form & (kGrouped | kExpertGate | kGroupedBlocks)) &&
+  return !(form & (kGrouped | kExpertGate | kGroupedBlocks | kNorm)) &&
          (form != kGateGradient || tile_columns <= 128);
 }
 
@@ -94,9 +107,9 @@ inline constexpr Tile kTiles[] = {
     {Kind::kCooperative, 128, 128, 2,         6,      2,               kEitherWay | kScaled | kBlocks},
     {Kind::kCooperative, 128, 64,  2,         8,      1,               kEitherWay | kScaled},
     {Kind::kPingPong,    128, 192, 2,         5,      1,               kEitherWay | kJoined | kGrouped},
-    {Kind::kPingPong,    128, 192, 2,         4,      4,               kPlain | kGradients},
+    {Kind::kPingPong,    128, 192, 2,         4,      4,               kPlain | kGradients | kNorm},
     {Kind::kPingPong,    192, 128, 2,         5,      1,               kGate},
-    {Kind::kPingPong,    128, 128, 2,         6,      2,               kEitherWay | kJoined | kGate | kGrouped | kConvolution},
+    {Kind::kPingPong,    128, 128, 2,         6,      2,               kEitherWay | kJoined | kGate | kGrouped | kConvolution | kNorm},
     {Kind::kPingPong,    128, 64,  2,         8,      2,               kConvolution},
     {Kind::kPingPong,    64,  128, 2,         8,      2,               kEitherWay | kJoined | kGate | kGroupedRows | kConvolution | kExpertGate},
     {Kind::kPingPong,    64,  128, 2,         6,      4,               kGradients},

@@ -6,6 +6,7 @@
 #include "kernels/gemm/sm90/forms/gradient.cuh"
 #include "kernels/gemm/sm90/forms/grouped.cuh"
 #include "kernels/gemm/sm90/forms/joined.cuh"
+#include "kernels/gemm/sm90/forms/normed.cuh"
 #include "kernels/gemm/sm90/forms/plain.cuh"
 #include "kernels/gemm/sm90/forms/scaled.cuh"
 #include "kernels/gemm/sm90/forms/transposed.cuh"
@@ -47,6 +48,8 @@ void with_form(const Device& device, const FusedGemm& gemm, const GemmOptions& o
       return with(ConvolutionForm{});
     case Fusion::kExpertGate:
       return with(ExpertGateForm{});
+    case Fusion::kNorm:
+      return with(NormForm{});
     case Fusion::kHidden:
       return with(BlockHiddenForm{});
   }

@@ -16,6 +16,7 @@ struct StaticTile {
   static constexpr int kStages = kTiles[kIndex].stages;
   static constexpr int kStagingBuffers = kTiles[kIndex].staging_buffers;
   static constexpr int kStageBytes = kTiles[kIndex].stage_bytes();
+  static constexpr int kRingBytes = kTiles[kIndex].ring_bytes();
   static constexpr int kWarpgroupsPerTile = kTiles[kIndex].warpgroups_per_tile();
 };
 

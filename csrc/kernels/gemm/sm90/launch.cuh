@@ -75,7 +75,7 @@ class Launch {
   }
 
   size_t scratch_bytes() const {
-    size_t bytes = partials().bytes() + row_sum_partials().bytes();
+    size_t bytes = partials().bytes() + row_sum_partials().bytes() + letter_bytes();
     if (plan.draws_jobs) bytes += kCounterBytes;
     for (int i = 0; i < gemm.part_count; ++i) {
       bytes += (a[i] ? a[i]->scratch_bytes() : 0) + (b[i] ? b[i]->scratch_bytes() : 0);
@@ -83,11 +83,20 @@ class Launch {
     return bytes;
   }
 
+  // Through which the tiles of a norm's rows exchange their sums.
+  size_t letter_bytes() const {
+    if (gemm.fusion != Fusion::kNorm) return 0;
+    const size_t partners = first.n / tile().n;
+    return round_up(first.m, tile().m * config().cluster_m) * partners * partners * kVectorBytes;
+  }
+
   // What follows may queue copies, and takes its memory from `scratch`.
   void start(const Queue& queue, void* scratch) {
     queue_ = &queue;
     scratch_ = static_cast<char*>(scratch);
   }
+
+  char* take(size_t bytes) { return std::exchange(scratch_, scratch_ + bytes); }
 
   Matrix prepare(const OperandSource& source) { return source.prepare(*queue_, scratch_); }
 
@@ -133,9 +142,9 @@ class Launch {
 
   void describe_schedule(PersistentParams& params) {
     if (plan.draws_jobs) {
-      char* state = std::exchange(scratch_, scratch_ + kCounterBytes);
-      params.counter = {reinterpret_cast<JobCounter::State*>(state), next_token()};
+      params.counter = {reinterpret_cast<JobCounter::State*>(take(kCounterBytes)), next_token()};
     }
+    params.stages = config().stages();
     params.columns = config().columns();
     params.cluster_m = config().cluster_m;
     params.cluster_n = config().cluster_n;

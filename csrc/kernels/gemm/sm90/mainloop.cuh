@@ -108,13 +108,13 @@ TK_DEVICE int bytes_of(const TileLoader<kRows, kDepth>& loader) {
 template <class Left, class Right>
 TK_DEVICE void produce(Pipeline& pipeline, uint8_t* stages, const Left& left, const Right& right,
                        int first_block, int block_count) {
-  constexpr int kStageBytes = Left::kBytes + Right::kBytes;
+  const int stage_bytes = Left::kBytes + bytes_of(right);
   constexpr bool kLoadsLeft = !std::is_same_v<Left, NoLoader<Left::kBytes / kRowBytes>>;
   const int bytes = (kLoadsLeft ? Left::kBytes : 0) + bytes_of(right);
 #pragma unroll 1
   for (int block = first_block; block < first_block + block_count; ++block) {
     uint64_t* barrier = pipeline.acquire(bytes);
-    uint8_t* stage = stages + pipeline.stage() * kStageBytes;
+    uint8_t* stage = stages + pipeline.stage() * stage_bytes;
     left.load(block, stage, barrier);
     right.load(block, stage + Left::kBytes, barrier);
     pipeline.advance();
@@ -137,7 +137,7 @@ struct ConsumerView {
 template <class Instruction, int kLeftRows, int kBlocks, class Sums, class Callback>
 TK_DEVICE void consume_with(Pipeline& pipeline, const ConsumerView& view, Sums& sums,
                             int block_count, Callback&& when_issued) {
-  constexpr int kStageBytes = (kLeftRows + Sums::kColumns) * kRowBytes;
+  constexpr int kStageBytes = (kLeftRows + Instruction::kWidth) * kRowBytes;
   const uint32_t first_stage = view.address();
   int previous_stage = -1;
   sums.fence();

@@ -55,7 +55,8 @@ struct PersistentParams : KernelParams {
   bool addend_is_aligned, preactivation_is_aligned, out_is_aligned;
   bool accumulates;  // TMA adds to `out`, in place of an addend
   bool has_vectors;  // in all that the transposed form's epilogue reads and writes
-  int columns;       // of a tile, less its trim
+  int stages;
+  int columns;  // of a tile, less its trim
   int cluster_m, cluster_n;
   TileSchedule schedule;
   JobCounter counter;

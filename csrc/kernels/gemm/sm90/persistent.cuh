@@ -24,9 +24,9 @@ class PersistentKernel {
   static constexpr int kThreads = (1 + Tile::kConsumers) * kWarpgroupThreads;
 
   struct Shared {
-    uint8_t stages[Tile::kStages * Tile::kStageBytes];
+    uint8_t stages[Operands::kMayBeTrimmed ? Tile::kRingBytes : Tile::kStages * Tile::kStageBytes];
     uint8_t staging[Tile::kConsumers * kWarpsPerWarpgroup][Block::kBuffers * kChunkBytes];
-    StageBarriers barriers[Tile::kStages];
+    StageBarriers barriers[Operands::kMayBeTrimmed ? kMostStages : Tile::kStages];
     WarpMemory::Barriers load_barriers[Tile::kConsumers * kWarpsPerWarpgroup];
     WorkSlots slots;
     typename Scheduler::Table table;
@@ -37,7 +37,8 @@ class PersistentKernel {
       : params_(params),
         shared_(shared),
         block_{params, shared.table},
-        pipeline_(shared.barriers, Tile::kStages, cluster_size()) {}
+        pipeline_(shared.barriers, Operands::kMayBeTrimmed ? params.stages : Tile::kStages,
+                  cluster_size()) {}
 
   TK_DEVICE void run() {
     const int warp = warp_index();
