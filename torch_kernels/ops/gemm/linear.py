@@ -109,7 +109,7 @@ def _forward(
     activation: int = NONE,
 ) -> Any:
     needs = ctx.needs_input_grad
-    ctx.problem = x.dtype, x.stride(), weight.stride(), _is_per_column(bias, weight), activation
+    ctx.problem = x.dtype, x.stride(), weight.stride(), bias is not None and bias.ndim, activation
     if activation == NONE or not any(needs[1:4]):
         ctx.save_for_backward(x if needs[2] else None, weight if needs[1] else None)
         return linear_row.redispatch(keyset, x, weight, bias, residual, activation)
@@ -131,7 +131,7 @@ def _backward(ctx: Any, needs: Sequence[bool], grad: Tensor) -> Gradients:
     if not (needs_x or needs_weight or needs_bias):
         return None, None, None, grad_residual
 
-    dtype, x_strides, weight_strides, bias_is_per_column, activation = ctx.problem
+    dtype, x_strides, weight_strides, bias_rank, activation = ctx.problem
     grad = grad.to(dtype)
     if activation == NONE:
         x, weight = ctx.saved_tensors
@@ -143,7 +143,7 @@ def _backward(ctx: Any, needs: Sequence[bool], grad: Tensor) -> Gradients:
             return *grads[:3], grad_residual
         grad = activation_backward.op(grad, preactivation, activation)
 
-    in_one_kernel = needs_weight and needs_bias and bias_is_per_column
+    in_one_kernel = needs_weight and needs_bias and (bias_rank, len(weight_strides)) == (1, 2)
     grad_x, grad_transposed = matmul_gradients(
         gemm_row.op,
         grad,
