@@ -1,92 +1,91 @@
 """Fits the constants of the GEMM cost model to timings of many configurations.
 
-`measure FILE` needs a Hopper GPU. `fit FILE` needs SciPy, and prints the values for `Costs` in
-csrc/kernels/gemm/plan/costs.h.
+`measure FILE` needs a Hopper GPU, and appends, so a file may hold several cards' timings. `fit FILE`
+needs SciPy, and prints the values for `Costs` in csrc/kernels/gemm/plan/costs.h.
 """
 
 import argparse
 import collections
 import json
 import math
-import random
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
+from torch import Tensor
 
-from benchmarks.ops import workloads
+import torch_kernels
+from benchmarks import model_shapes
+from benchmarks.model_shapes import CALIBRATION_COUNT, CALIBRATION_SEED, Shape
 from torch_kernels import _tuning
-from torch_kernels.benchmark import Replay, calls_per_graph, make_check, make_input_sets, race
+from torch_kernels.benchmark import Replay, race
 
 Floats = NDArray[np.float64]
 
-_CONFIGS_PER_SHAPE = 24
-_CONFIGS_PER_TILE = 5
+_CONFIGS_PER_SHAPE, _CONFIGS_PER_LONG_SHAPE, _CONFIGS_PER_TILE = 22, 6, 4
+_LONG_MICROSECONDS = 400
 _WORTH_TIMING = 1.3  # times the best prediction
+_MOST_CALLS = 48
+_LEAST_TRAINED_ROWS = 3000
 
 
-def _training_set() -> Iterator[workloads.Workload]:
-    shapes = workloads.load_shapes()
-    for shape in shapes["model"] + shapes["square"] + shapes["decode"]:
-        yield workloads.forward("", shape)
-    # Products with few rows are plentiful among the random shapes; these fill in the rest.
-    generator = random.Random(1)
-    for index in range(30):
-        multiple = 8 if index % 2 else 64
-        m, n, k = (round(2 ** generator.uniform(8, 13) / multiple) * multiple for _ in range(3))
-        yield workloads.forward("", (m, n, k))
-        yield from workloads.backward("", (m, n, k))
-    for shape in shapes["model"][:4]:
-        yield from workloads.backward("", shape)
-    for shape in workloads.random_shapes(70, seed=1):
-        yield workloads.forward("", shape)
+def _training_set() -> Iterator[tuple[Shape, tuple[bool, bool]]]:
+    """Products, and which operands are transposed: layers, and some of their gradients."""
+    for index, (m, n, k) in enumerate(model_shapes.draw(CALIBRATION_COUNT, CALIBRATION_SEED)):
+        yield (m, n, k), (False, False)
+        if m >= _LEAST_TRAINED_ROWS and m % 8 == 0:
+            yield ((m, k, n), (False, True)) if index % 2 else ((n, k, m), (True, True))
 
 
-def _cases(workload: workloads.Workload, a: torch.Tensor, b: torch.Tensor) -> list[_tuning.Case]:
-    (m, k), pitches = a.shape, (max(a.stride()), max(b.stride()))
-    n = workload.flops // (2 * m * k)
-    ranked = _tuning.candidates(m, n, k, pitches=pitches, gpu=torch.cuda.current_device())
-    per_tile: collections.Counter[str] = collections.Counter()
-    cases = []
+def _cases(shape: Shape, a: Tensor, b: Tensor) -> list[_tuning.Case]:
+    """The best of each tile and cluster, and any second that is predicted as fast."""
+    gpu, pitches = torch.cuda.current_device(), (max(a.stride()), max(b.stride()))
+    are_k_major = a.stride(1) == b.stride(1) == 1
+    ranked = _tuning.candidates(*shape, pitches=pitches, are_k_major=are_k_major, gpu=gpu)
+    taken: collections.Counter[object] = collections.Counter()
+    best, cases = ranked[0].microseconds, []
     for config, predicted in ranked:
-        tile = config.split()[0]
-        per_tile[tile] += 1
-        if (
-            per_tile[tile] <= _CONFIGS_PER_TILE
-            and predicted < _WORTH_TIMING * ranked[0].microseconds
-        ):
-            cases.append(_tuning.Case(m, n, k, *pitches, config))
-    return cases[:_CONFIGS_PER_SHAPE]
+        name, cluster = config.split()[:2]
+        tile = name, "transposed" in config
+        most = _CONFIGS_PER_TILE if "skinny" in name else 1 + (predicted < 1.04 * best)
+        is_new = taken[tile, cluster] < most and taken[tile] < _CONFIGS_PER_TILE
+        if is_new and predicted < _WORTH_TIMING * best:
+            taken.update([tile, (tile, cluster)])
+            cases.append(_tuning.Case(*shape, *pitches, _tuning.memory_speed(gpu), config))
+    return cases[: _CONFIGS_PER_SHAPE if best < _LONG_MICROSECONDS else _CONFIGS_PER_LONG_SHAPE]
 
 
 def measure(path: Path) -> None:
     """Appends one line per product: cuBLAS's time, and each configuration's."""
-    for workload in _training_set():
-        input_sets = make_input_sets(workload, torch.bfloat16)
-        cases, calls = _cases(workload, *input_sets[0]), calls_per_graph(workload)
-        check = make_check(workload, input_sets[-1])
-        variants = {"cuBLAS": Replay(workload.pytorch, input_sets, min_calls=calls)}
+    for shape, layouts in _training_set():
+        sets = [
+            [x.view(x.shape[::-1]).T if flips else x for x, flips in zip(pair, layouts, strict=True)]
+            for pair in model_shapes.input_sets(shape)[:_MOST_CALLS]
+        ]
+        cases, calls = _cases(shape, *sets[0]), min(model_shapes.calls_per_graph(shape), _MOST_CALLS)
+        variants = {"cuBLAS": (peer := Replay(F.linear, sets, min_calls=calls))}
+        expected = peer.outputs[-1].clone()
+        peer.outputs.clear()
         for case in cases:
             with _tuning.forced("gemm", case.config):
-                variant = Replay(
-                    workload.ours, input_sets, min_calls=calls, share_memory_with=variants["cuBLAS"]
-                )
-            check(variant.outputs[-1])
+                variant = Replay(torch_kernels.linear, sets, min_calls=calls, share_memory_with=peer)
+            model_shapes.check(variant.outputs[-1], expected)
             variant.outputs[-1].fill_(math.nan)  # the next variant gets the same memory
             variant.outputs.clear()
             variants[case.config] = variant
         # Short turns, so that all variants see the same clock.
-        times = race(variants, rounds=9, round_ms=1)
+        times = race(variants, rounds=5, round_ms=1)
         record = {
             "cublas": times["cuBLAS"],
             "times": [[case, times[case.config]] for case in cases],
         }
         with path.open("a", encoding="utf-8") as file:
             print(json.dumps(record), file=file)
-        del variants, variant
-        torch.cuda.empty_cache()
+        del variants, variant, peer
+        model_shapes.limit_cached_memory()
 
 
 def fit(path: Path) -> None:
@@ -120,8 +119,8 @@ def fit(path: Path) -> None:
         chosen = np.array(
             [times[product == i][predicted[product == i].argmin()] for i in range(len(records))]
         )
-        regret = math.exp(np.log(chosen / best).mean())
-        print(f"{name}: the choice takes {regret:.3f} times as long as the best")
+        regret, worst = math.exp(np.log(chosen / best).mean()), (chosen / best).max()
+        print(f"{name}: the choice takes {regret:.3f} times as long as the best, at most {worst:.2f}")
         print("   ", *(f"{value:.3g}" for value in np.exp(logs)))
 
 

@@ -97,6 +97,12 @@ def calls_per_graph(shape: Shape) -> int:
     return min(math.ceil(_LEAST_GRAPH_FLOPS / (2 * math.prod(shape))), _MOST_CALLS)
 
 
+def limit_cached_memory() -> None:
+    """A dead graph's pool serves no other."""
+    if torch.cuda.memory_reserved() > 8 * _MOST_OUTPUT_BYTES:
+        torch.cuda.empty_cache()
+
+
 def check(found: Tensor, expected: Tensor) -> None:
     error = (found - expected).norm(dtype=torch.float32) / expected.norm(dtype=torch.float32)
     assert error < torch.finfo(found.dtype).eps, f"our result is off by {error:.2g}"
@@ -125,8 +131,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         ratios.append(ratio)
         label = " x ".join(map(str, shape))
         print(f"{label} | {microseconds:.1f} us | {ratio:.3f}x | {_native.last_kernel()}")
-        if torch.cuda.memory_reserved() > 16 * _MOST_OUTPUT_BYTES:
-            torch.cuda.empty_cache()
+        limit_cached_memory()
     mean, behind = statistics.geometric_mean(ratios), sum(ratio < 1 for ratio in ratios)
     print(f"Geomean {mean:.3f}x, lowest {min(ratios):.3f}x, {behind} under 1x")
     print(torch.cuda.get_device_name())

@@ -22,13 +22,14 @@ class Candidate(NamedTuple):
 
 
 class Case(NamedTuple):
-    """A product, its operands' leading dimensions, and a configuration to run it with."""
+    """A product, its operands' leading dimensions, the GPU's `memory_speed`, and a configuration."""
 
     m: int
     n: int
     k: int
     a_pitch: int
     b_pitch: int
+    memory_speed: float
     config: str
 
 
@@ -83,17 +84,17 @@ def candidates(
     *,
     batch: int = 1,
     pitches: tuple[int, int] | None = None,
+    are_k_major: bool = True,
     extra_passes: int = 0,
     gpu: int = _REFERENCE_H100,
 ) -> list[Candidate]:
     """What the planner considers, fastest first. The default device needs no GPU.
 
-    `pitches` are the operands' leading dimensions in elements, by default `k`. Only if those are
-    `k` do tiles that are trimmed or transposed count.
+    `pitches` are the operands' leading dimensions in elements, by default `k`. Only K-major ones
+    may have tiles that are trimmed or transposed.
     """
     alignments = map(_alignment, pitches or (k, k))
-    are_k_major = pitches in (None, (k, k)) and batch == 1
-    options = *alignments, extra_passes, are_k_major, gpu
+    options = *alignments, extra_passes, are_k_major and batch == 1, gpu
     lines = _ask("tk_private_rank_gemm", (m, n, k, batch), *options)
     return [Candidate(config, float(time)) for time, config in (s.split(" ", 1) for s in lines)]
 
@@ -104,6 +105,12 @@ def schedule(m: int, n: int, k: int, config: str, *, batch: int = 1) -> list[Wor
     return [Work(*map(int, line.split())) for line in lines]
 
 
+def memory_speed(gpu: int) -> float:
+    """Over an H100's."""
+    call("tk_private_memory_speed", gpu, ctypes.byref(speed := ctypes.c_double()))
+    return speed.value
+
+
 def costs() -> NDArray[np.float64]:
     """The cost model's constants, in the order of their declaration."""
     values = np.empty(_core().tk_private_gemm_costs(None))
@@ -112,10 +119,10 @@ def costs() -> NDArray[np.float64]:
 
 
 def predict(cases: Sequence[Case], cost_sets: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Microseconds on an H100: a row per case, and a column per row of `cost_sets`."""
+    """Microseconds on an H100's SMs: a row per case, and a column per row of `cost_sets`."""
     lines = (
-        f"{m} {n} {k} {_alignment(a_pitch)} {_alignment(b_pitch)} {config}\n"
-        for m, n, k, a_pitch, b_pitch, config in cases
+        f"{m} {n} {k} {_alignment(a_pitch)} {_alignment(b_pitch)} {speed} {config}\n"
+        for m, n, k, a_pitch, b_pitch, speed, config in cases
     )
     sets = np.ascontiguousarray(cost_sets)
     times = np.empty((len(cases), len(sets)))

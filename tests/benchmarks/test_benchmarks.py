@@ -281,6 +281,6 @@ def test_attention_races_flash_attention_2(backward, device):
 
 
 def test_the_calibration_finds_its_workloads():
-    workload = next(calibrate._training_set())
-    assert workload.flops == 2 * 16384 * 768 * 768
-    assert calibrate.calls_per_graph(workload) == 21
+    shapes = {shape for shape, layouts in calibrate._training_set() if not any(layouts)}
+    assert len(shapes) == model_shapes.CALIBRATION_COUNT
+    assert not shapes & set(model_shapes.draw(200, 2))

@@ -157,6 +157,18 @@ __global__ void __launch_bounds__(kWarps* kLanes) scan_mask(const __grid_constan
   }
 }
 
+// Reading a window's bias once more would take longer than any tile that it could spare.
+bool is_one_tile(const Problem& problem) {
+  return problem.mask.is_additive() && problem.mask.row_stride != 0 &&
+         problem.visibility.queries <= kStripRows && problem.visibility.keys <= kBlockKeys;
+}
+
+__global__ void mark_mixed(const __grid_constant__ MaskStates states) {
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  *states.strip(0, 0, 0) = kLive | kNeedsMask | kRowsDiffer;
+}
+
 }  // namespace
 
 MaskScan::MaskScan(const Problem& problem) : problem_(problem) {
@@ -170,6 +182,7 @@ MaskScan::MaskScan(const Problem& problem) : problem_(problem) {
   heads_ = mask.head_stride != 0 ? problem.heads : 1;
   strips_ = by_strip ? ceil_div(visibility.queries, kStripRows) : 1;
   blocks_ = ceil_div(visibility.keys, kBlockKeys);
+  if (is_one_tile(problem)) batches_ = heads_ = 1;
 }
 
 MaskStates MaskScan::launch(const Queue& queue, void* memory) const {
@@ -178,6 +191,10 @@ MaskStates MaskScan::launch(const Queue& queue, void* memory) const {
   const int64_t per_head = int64_t{strips_} * blocks_;
   const MaskStates states{static_cast<uint8_t*>(memory), batches_ > 1 ? heads_ * per_head : 0,
                           heads_ > 1 ? per_head : 0, strips_ > 1 ? blocks_ : 0};
+  if (is_one_tile(problem_) && !problem_.packing) {
+    tk::launch<mark_mixed>(queue, {1, 1}, states);
+    return states;
+  }
   const int64_t strides = mask.batch_stride | mask.head_stride | mask.row_stride;
   const bool is_aligned =
       is_vector_aligned(mask.data) && strides * size_of(mask.dtype) % kVectorBytes == 0;

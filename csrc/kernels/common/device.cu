@@ -66,6 +66,10 @@ void count_clusters(Device& device, void* stream) {
 Device describe(int ordinal) {
   Device device{ordinal, effective_arch(real_arch(ordinal)),
                 device_attribute(cudaDevAttrMultiProcessorCount, ordinal)};
+  constexpr double kH100 = 2619000.0 * 5120;  // kHz times bits
+  const double speed = 1.0 * device_attribute(cudaDevAttrMemoryClockRate, ordinal) *
+                       device_attribute(cudaDevAttrGlobalMemoryBusWidth, ordinal) / kH100;
+  if (speed > 0) device.memory_speed = speed;
   if (device.arch < kOldestArch) {
     device.failure = "the kernels need an sm_80 or newer GPU";
   } else if (const DeviceGuard guard(ordinal); !can_load_kernels()) {

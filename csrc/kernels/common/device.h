@@ -24,6 +24,7 @@ struct Device {
   // By cluster size, how many one-block-per-SM clusters fit at once. Clusters cannot span GPCs,
   // so this is often less than sm_count / size.
   std::array<int, kMaxClusterSize + 1> max_clusters{};
+  double memory_speed = 1;        // over an H100 SXM's
   const char* failure = nullptr;  // why no kernel can run on it
 };
 

@@ -1,4 +1,3 @@
-#include <cstdlib>
 #include "kernels/common/integer.h"
 #include "kernels/common/tensor_map.cuh"
 
@@ -22,8 +21,7 @@ void encode_tensor_map(CUtensorMap& map, void* data, DType dtype, int64_t column
                                                         : CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
   check(driver().encode_tensor_map(&map, type, 4, data, sizes, byte_strides, box, steps,
                                    CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                   getenv("TK_P") ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
-                                                  : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                                    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "describing a tensor for TMA");
 }

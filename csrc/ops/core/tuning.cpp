@@ -89,6 +89,10 @@ TK_API TkStatus tk_private_rank_gemm(const int64_t* extents, int32_t a_alignment
   });
 }
 
+TK_API TkStatus tk_private_memory_speed(int32_t ordinal, double* speed) {
+  return tk::guarded("tuning", [&] { *speed = device_at(ordinal).memory_speed; });
+}
+
 // Copies the cost model's constants to `values`, if that is not NULL, and returns their number.
 TK_API int32_t tk_private_gemm_costs(double* values) {
   const tk::gemm::Costs costs;
@@ -96,22 +100,23 @@ TK_API int32_t tk_private_gemm_costs(double* values) {
   return sizeof(costs) / sizeof(double);
 }
 
-// Predicts each line of `cases` (m, n, k, both alignments and a configuration) on the reference
-// device, under each of `count` sets of constants.
+// Predicts each line of `cases` (m, n, k, both alignments, the memory's speed and a configuration)
+// on the reference device, under each of `count` sets of constants.
 TK_API TkStatus tk_private_predict_gemm(const char* cases, const tk::gemm::Costs* costs,
                                         int32_t count, double* microseconds) {
   return tk::guarded("tuning", [&] {
     std::istringstream lines(cases);
     tk::gemm::Workload workload{{0, 0, 0, 1}};
     auto& extents = workload.extents;
+    tk::Device device = kReferenceDevice;
     std::string text;
     while (lines >> extents.m >> extents.n >> extents.k >> workload.a_alignment >>
-               workload.b_alignment &&
+               workload.b_alignment >> device.memory_speed &&
            std::getline(lines, text)) {
       const tk::gemm::Config config = tk::gemm::parse_config(text);
       for (int i = 0; i < count; ++i) {
         *microseconds++ = predict_microseconds(config.transposed ? workload.transposed() : workload,
-                                               config, kReferenceDevice, costs[i]);
+                                               config, device, costs[i]);
       }
     }
   });

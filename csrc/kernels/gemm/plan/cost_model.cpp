@@ -10,11 +10,8 @@ namespace {
 // The clock varies with the power drawn, but alike for all configurations of one problem.
 constexpr double kCyclesPerMicrosecond = 1600;
 constexpr double kProductsPerCycle = 2048;
-// These come from traces of single tiles, since whole timings cannot tell them from other costs:
-// the bytes per cycle that an SM stores, and the cycles from a cooperative tile's stores to the
-// next one's first wgmma.
+// The bytes per cycle that an SM stores. Only traces of single tiles can tell it from other costs.
 constexpr double kStoreBandwidth = 32;
-constexpr double kPipelineRestart = 2000;
 // Of an epilogue's extra passes: what they cost with several staging buffers rather than one, and
 // how much of that they take from a main loop that runs beside them.
 constexpr double kBufferedPassCost = 0.75;
@@ -33,9 +30,12 @@ struct Side {
   int sharers;
   int alignment;
   int pull_step;  // see pull_inside
+  bool may_clip;  // its box, to the rows that there are
 
   double tiles() const { return round_up(ceil_div(extent, tile_rows), cluster_tiles); }
   double rows_read() const { return std::min<double>(extent, tile_rows) / sharers; }
+  bool is_clipped() const { return may_clip && sharers == 1 && extent < tile_rows; }
+  double rows_received() const { return is_clipped() ? extent : tile_rows; }
 
   // TMA takes longer over a row that straddles cache lines, or lies past the edge. The blocks at
   // the edge set the pace unless the rounds spread them among many others.
@@ -43,6 +43,7 @@ struct Side {
     const double per_row = alignment == 16               ? costs.row_at_16_bytes
                            : alignment < kCacheLineBytes ? costs.row_at_32_bytes
                                                          : 1;
+    if (is_clipped()) return extent * per_row;
     const int last =
         pull_inside((extent - 1) / tile_rows * tile_rows, tile_rows, extent, pull_step);
     const double outside =
@@ -67,13 +68,15 @@ class Model {
            config.cluster_m,
            config.cluster_n,
            config.realign_a ? kCacheLineBytes : workload.a_alignment,
-           tile_.kind == Kind::kSkinny ? tile_.m : kChunkRows},
+           tile_.kind == Kind::kSkinny ? tile_.m : kChunkRows,
+           !config.transposed},
         b_{extents_.n,
            config.columns(),
            config.cluster_n,
            config.cluster_m,
            config.realign_b ? kCacheLineBytes : workload.b_alignment,
-           config.transposed ? kTrimStep : kChunkColumns} {}
+           config.transposed ? kTrimStep : kChunkColumns,
+           config.transposed != 0} {}
 
   double cycles() const {
     return config_.realign_a * copy(extents_.m) + config_.realign_b * copy(extents_.n) +
@@ -91,14 +94,22 @@ class Model {
 
   double dram() const {
     return (bytes(extents_.m / taps_ + extents_.n, extents_.k) + bytes(extents_.m, extents_.n)) /
-           costs_.dram_bandwidth;
+           (costs_.dram_bandwidth * device_.memory_speed);
   }
 
   // One pipeline stage takes as long as the slowest resource on its way.
   double stage(double running_blocks, double blocks_per_sm, double rounds) const {
-    const double products = 1.0 * tile_.m * b_.tile_rows * kBlockK / kProductsPerCycle;
-    const double arrival = (tile_.m + b_.tile_rows) * kRowBytes / costs_.sm_bandwidth;
-    const double issue = a_.issue_cycles(costs_, rounds) + b_.issue_cycles(costs_, rounds);
+    const double products =
+        1.0 * tile_.m * b_.tile_rows * kBlockK / kProductsPerCycle +
+        (tile_.warpgroups_per_tile() == 1 ? costs_.lone_stage : costs_.shared_stage);
+    // An SM has only so many bytes on their way, and those from DRAM take longer.
+    const double cold =
+        a_.rows_read() * a_.sharers / b_.tiles() + b_.rows_read() * b_.sharers / a_.tiles();
+    const double arrival =
+        (a_.rows_received() + b_.rows_received()) * kRowBytes / costs_.sm_bandwidth +
+        cold * costs_.cold_row;
+    const double issue =
+        costs_.stage_issue + a_.issue_cycles(costs_, rounds) + b_.issue_cycles(costs_, rounds);
     const double l2 = running_blocks * (a_.rows_read() + b_.rows_read()) * kBlockK * kOperandBytes /
                       costs_.l2_bandwidth;
     const double latency = costs_.load_latency / (config_.stages() - 1);
@@ -106,7 +117,7 @@ class Model {
         overlapped(blocks_per_sm * overlapped(arrival, issue, costs_.load_overlap), latency,
                    costs_.load_overlap);
     // Traffic through L2 costs a little even when there is bandwidth to spare.
-    return costs_.l2_interference * l2 +
+    return costs_.l2_interference * l2 + costs_.cluster_stage * (config_.cluster_size() - 1) +
            overlapped(blocks_per_sm * products, std::max(loading, l2), costs_.stage_overlap);
   }
 
@@ -133,20 +144,26 @@ class Model {
 
     const double passes = 1 + (passes_ - 1) * (tile_.staging_buffers > 1 ? kBufferedPassCost : 1);
 
-    const double epilogue = passes * tile_.m * b_.tile_rows * kOperandBytes / kStoreBandwidth;
+    const double slowdown = config_.transposed ? costs_.transposed_store
+                            : config_.trim > 0 ? costs_.trimmed_store
+                                               : 1;
+    const double epilogue =
+        slowdown * passes * tile_.m * b_.tile_rows * kOperandBytes / kStoreBandwidth;
     // Ping-pong hides an epilogue under the next main loop.
-    const double between_tiles = tile_.kind == Kind::kPingPong
-                                     ? std::max(epilogue - main_loop, 0.0) / 2 +
-                                           kPassInterference * epilogue * (passes - 1) / passes
-                                     : epilogue + kPipelineRestart;
+    const double between_tiles =
+        tile_.kind == Kind::kPingPong
+            ? std::max(epilogue - main_loop, 0.0) / 2 +
+                  kPassInterference * epilogue * (1 - 1 / (passes * slowdown))
+            : epilogue + costs_.pipeline_restart;
     double busy = schedule.whole_rounds * main_loop + (steps - 1) * between_tiles;
 
     // When all blocks store at once, they share L2's write bandwidth.
     const double finishing = schedule.split_tiles > 0
                                  ? schedule.split_tiles
                                  : (schedule.whole_tiles - 1) % schedule.workers + 1;
-    double last_tile = epilogue * (1 + costs_.store_crowding * finishing * config_.cluster_size() /
-                                           device_.sm_count);
+    double last_tile =
+        epilogue * ((tile_.kind == Kind::kPingPong ? costs_.lone_store : costs_.shared_store) +
+                    costs_.store_crowding * finishing * config_.cluster_size() / device_.sm_count);
     if (schedule.split_tiles > 0) {
       const double partial = tile_.m * tile_.n * sizeof(float) / costs_.partial_bandwidth;
       const int piece =
@@ -159,7 +176,9 @@ class Model {
       busy += std::max(piece * per_stage, helper);
       last_tile += costs_.partial_latency + (1 + schedule.slots_per_tile()) * partial;
     }
-    return costs_.launch + (config_.cluster_size() > 1) * costs_.cluster_launch + last_tile +
+    return costs_.launch + std::sqrt(config_.cluster_size() - 1) * costs_.cluster_launch +
+           config_.prefetch * costs_.prefetch +
+           costs_.first_stage * (a_.rows_received() + b_.rows_received()) + last_tile +
            overlapped(busy, dram(), costs_.overlap);
   }
 

@@ -17,6 +17,8 @@ constexpr int kMaxSplits = 32;
 constexpr int kMaxRemainders = 12;
 constexpr int kMaxNormTiles = 8;  // in a row
 constexpr int64_t kMaxSkinnyRows = 512;
+// More rows fit whole tiles well enough, and their stores are faster.
+constexpr int64_t kMaxTransposedRows = 2560;
 
 // A band of this many rows of `a` stays in L2 while `b` streams past, up to a K of about 8192.
 constexpr int kBandRows = 1024;
@@ -162,7 +164,9 @@ void for_each_one_way(const Workload& given, const Device& device, Function&& fu
 template <class Function>
 void for_each_candidate(const Workload& workload, const Device& device, Function&& function) {
   for_each_one_way(workload, device, function);
-  if (workload.may_transpose) for_each_one_way(workload.transposed(), device, function);
+  if (workload.may_transpose && workload.extents.m <= kMaxTransposedRows) {
+    for_each_one_way(workload.transposed(), device, function);
+  }
 }
 
 Config choose(const Workload& workload, const Device& device) {

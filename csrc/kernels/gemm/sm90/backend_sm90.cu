@@ -60,6 +60,7 @@ void run_skinny(const Queue& queue, Launch& launch) {
   typename Form::Operands::ForSkinny params{};
   launch.describe_problem(params);
   Form::Operands::describe(params, launch);
+  params.clipped_bytes = launch.clipped_bytes;
   params.order = {launch.plan.extents, launch.config()};
   params.k_blocks = ceil_div(launch.first.k, kBlockK);
   params.splits = Divisor(launch.config().splits);
@@ -71,6 +72,7 @@ void run_persistent(const Queue& queue, Launch& launch) {
   typename Form::Params params{};
   launch.describe_problem(params);
   Form::Operands::describe(params, launch);
+  params.clipped_bytes = launch.clipped_bytes;
   Form::Scheduler::describe(params, launch);
   Form::Epilogue::describe(params, launch);
   const int tile = launch.config().tile_index;

@@ -113,12 +113,13 @@ class Launch {
   }
 
   OperandLayout describe_a(CUtensorMap& map, int part) {
-    return describe_operand(map, *a[part], tile().m, config().cluster_n);
+    return describe_operand(map, *a[part], tile().m, config().cluster_n, !config().transposed);
   }
 
   // A tile may hold rows of several `matrices`.
   OperandLayout describe_b(CUtensorMap& map, int part, int matrices = 1) {
-    return describe_operand(map, *b[part], config().columns() / matrices, config().cluster_m);
+    return describe_operand(map, *b[part], config().columns() / matrices, config().cluster_m,
+                            config().transposed);
   }
 
   // Returns whether TMA can write the matrix, which it does in whole vectors.
@@ -160,7 +161,8 @@ class Launch {
 
   const FusedGemm& gemm;
   const Plan& plan;
-  const GemmProblem& first;                                 // its epilogue is never transposed
+  const GemmProblem& first;  // its epilogue is never transposed
+  int clipped_bytes = 0;
   std::optional<OperandSource> a[kMaxParts], b[kMaxParts];  // parts that share `a` have none
 
  private:
@@ -178,10 +180,15 @@ class Launch {
 
   // `sharers` blocks load a tile of `tile_rows` together.
   OperandLayout describe_operand(CUtensorMap& map, const OperandSource& source, int tile_rows,
-                                 int sharers) {
+                                 int sharers, bool may_clip) {
     const Matrix matrix = prepare(source);
     const int64_t rows = source.outer_extent(), columns = source.inner_extent();
     if (rows == 0 || columns == 0) return {source.k_major(), {}};
+    // TMA is slow to fill in rows. What stays in their place reaches only sums that nobody reads.
+    if (may_clip && source.k_major() && sharers == 1 && rows < tile_rows) {
+      clipped_bytes = (tile_rows - rows) * kRowBytes;
+      tile_rows = rows;
+    }
     encode(map, matrix, rows, columns, (source.k_major() ? tile_rows : kBlockK) / sharers);
     return {source.k_major(), {matrix.batch_strides[0] != 0, matrix.batch_strides[1] != 0}};
   }

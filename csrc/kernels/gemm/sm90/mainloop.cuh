@@ -107,10 +107,10 @@ TK_DEVICE int bytes_of(const TileLoader<kRows, kDepth>& loader) {
 
 template <class Left, class Right>
 TK_DEVICE void produce(Pipeline& pipeline, uint8_t* stages, const Left& left, const Right& right,
-                       int first_block, int block_count) {
+                       int first_block, int block_count, int clipped_bytes) {
   const int stage_bytes = Left::kBytes + bytes_of(right);
   constexpr bool kLoadsLeft = !std::is_same_v<Left, NoLoader<Left::kBytes / kRowBytes>>;
-  const int bytes = (kLoadsLeft ? Left::kBytes : 0) + bytes_of(right);
+  const int bytes = (kLoadsLeft ? Left::kBytes : 0) + bytes_of(right) - clipped_bytes;
 #pragma unroll 1
   for (int block = first_block; block < first_block + block_count; ++block) {
     uint64_t* barrier = pipeline.acquire(bytes);

@@ -40,6 +40,7 @@ struct KernelParams {
   int m, n;
   Divisor inner_batch;
   int prefetch_blocks;
+  int clipped_bytes;  // of a stage, which no box covers
   float alpha, beta;
 
   Epilogue epilogue;

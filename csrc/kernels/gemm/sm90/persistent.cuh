@@ -152,7 +152,8 @@ class PersistentKernel {
     const auto load = [&](int first_block, int block_count) {
       Operands::for_each_run(block_, origin, first_block, block_count,
                              [&](const auto& left, const auto& right, int first, int count) {
-                               produce(pipeline_, shared_.stages, left, right, first, count);
+                               produce(pipeline_, shared_.stages, left, right, first, count,
+                                       params_.clipped_bytes);
                              });
     };
 #pragma unroll 1

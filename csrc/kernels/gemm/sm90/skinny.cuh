@@ -84,7 +84,7 @@ class SkinnyKernel {
     }
     wait_for_previous_kernel();
 
-    produce(pipeline_, stages_, left, right, first_block_, block_count_);
+    produce(pipeline_, stages_, left, right, first_block_, block_count_, params_.clipped_bytes);
     // Any earlier, the next kernel's blocks would be placed unevenly and compete for bandwidth.
     let_next_kernel_start();
   }

@@ -57,8 +57,9 @@ class NormEpilogue::Warp {
     sums.fence();
     const float2 own = moments(sums);
     send(own, origin);
+    const float2 whole = receive(own, origin);
     columns_.load(norm.weight, origin, params_.n);
-    normalize(sums, receive(own, origin));
+    normalize(sums, whole);
     sums.fence();
     WarpColumns<Element, Sums> shifts;
     shifts.load(norm.bias, origin, params_.n);
@@ -104,6 +105,7 @@ class NormEpilogue::Warp {
 
   TK_DEVICE int partners() const { return static_cast<unsigned>(params_.n) / Sums::kColumns; }
 
+  // `sender` counts the receiver's partners, without itself.
   TK_DEVICE uint4* letter(const WarpOrigin& origin, int receiver, int sender) const {
     const int64_t warp = origin.first_own_row / Block::Tile::kM * kWarpsPerWarpgroup +
                          warp_index() % kWarpsPerWarpgroup;
@@ -121,33 +123,45 @@ class NormEpilogue::Warp {
 #pragma unroll 1
     for (int other = 0; other < partners(); ++other) {
       if (other == self) continue;
-      write(letter(origin, other, self), params_.token << 32 | __float_as_uint(own.x),
+      write(letter(origin, other, self - (self > other)),
+            params_.token << 32 | __float_as_uint(own.x),
             params_.token >> 32 << 32 | __float_as_uint(own.y));
     }
   }
 
-  // Every partner adds in the same order.
-  TK_DEVICE float2 receive(float2 own, const WarpOrigin& origin) const {
-    const int self = origin.column / Sums::kColumns;
-    float2 whole{};
+  TK_DEVICE float2 receive(float2 sums, const WarpOrigin& origin) const {
+    constexpr int kAtOnce = 3;
+    const int self = origin.column / Sums::kColumns, last = partners() - 2;
+    uint4* const letters = letter(origin, self, 0);
+    const auto address = [&](int i) { return letters + min(i, last) * kWarpThreads; };
 #pragma unroll 1
-    for (int other = 0; other < partners(); ++other) {
-      float2 part = own;
-      if (other != self) {
-        uint4* address = letter(origin, self, other);
-        uint64_t low, high;
-        do {
+    for (int first = 0; first <= last; first += kAtOnce) {
+      float2 parts;
+      for (bool are_there = false; !are_there;) {
+        uint64_t words[kAtOnce][2];
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
           asm volatile("ld.relaxed.gpu.global.v2.b64 {%0, %1}, [%2];"
-                       : "=l"(low), "=l"(high)
-                       : "l"(address)
+                       : "=l"(words[i][0]), "=l"(words[i][1])
+                       : "l"(address(first + i))
                        : "memory");
-        } while (!__all_sync(kAllLanes, (high >> 32 << 32 | low >> 32) == params_.token));
-        write(address, 0, 0);
-        part = {__uint_as_float(low), __uint_as_float(high)};
+        }
+        parts = {};
+        are_there = true;
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          const auto [low, high] = words[i];
+          are_there &= (high >> 32 << 32 | low >> 32) == params_.token;
+          if (first + i > last) continue;
+          parts = {parts.x + __uint_as_float(low), parts.y + __uint_as_float(high)};
+        }
+        are_there = __all_sync(kAllLanes, are_there);
       }
-      whole = {whole.x + part.x, whole.y + part.y};
+      sums = {sums.x + parts.x, sums.y + parts.y};
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) write(address(first + i), 0, 0);
     }
-    return whole;
+    return sums;
   }
 
   TK_DEVICE void normalize(Sums& sums, float2 whole) const {
