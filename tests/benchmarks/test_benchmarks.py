@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from benchmarks import __main__ as command
-from benchmarks import calibrate, report
+from benchmarks import calibrate, model_shapes, report
 from benchmarks.harness import race, recorded
 from benchmarks.ops import attention, family, layers, suites, workloads
 from torch_kernels.benchmark import (
