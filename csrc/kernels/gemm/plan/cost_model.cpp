@@ -102,9 +102,8 @@ class Model {
     const double products =
         1.0 * tile_.m * b_.tile_rows * kBlockK / kProductsPerCycle +
         (tile_.warpgroups_per_tile() == 1 ? costs_.lone_stage : costs_.shared_stage);
-    // An SM has only so many bytes on their way, and those from DRAM take longer.
-    const double cold =
-        a_.rows_read() * a_.sharers / b_.tiles() + b_.rows_read() * b_.sharers / a_.tiles();
+    // An SM has only so many requests on their way, and those to DRAM take longer.
+    const double cold = a_.rows_read() / b_.tiles() + b_.rows_read() / a_.tiles();
     const double arrival =
         (a_.rows_received() + b_.rows_received()) * kRowBytes / costs_.sm_bandwidth +
         cold * costs_.cold_row;
@@ -128,12 +127,14 @@ class Model {
     const double depth = ceil_div(ceil_div(extents_.k, kBlockK), config_.splits);
     const double main_loop =
         depth * (stage(blocks, per_sm, 1) + costs_.skinny_load * a_.rows_read() * per_sm);
+    const double uneven = per_sm * device_.sm_count / std::max<double>(blocks, device_.sm_count);
     const double rows = passes_ * a_.rows_read() / config_.splits;
     return costs_.skinny_launch + costs_.skinny_split * config_.splits +
            costs_.skinny_crowding * (per_sm - 1) +
            costs_.skinny_wave * (std::ceil(per_sm / 2) - 1) +
            costs_.skinny_row * rows * std::ceil(per_sm / 2) +
-           overlapped(main_loop, dram(), costs_.skinny_overlap);
+           overlapped(main_loop, dram() * (1 + costs_.skinny_tail * (uneven - 1)),
+                      costs_.skinny_overlap);
   }
 
   double persistent() const {

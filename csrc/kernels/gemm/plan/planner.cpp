@@ -19,6 +19,8 @@ constexpr int kMaxNormTiles = 8;  // in a row
 constexpr int64_t kMaxSkinnyRows = 512;
 // More rows fit whole tiles well enough, and their stores are faster.
 constexpr int64_t kMaxTransposedRows = 2560;
+// A longer product runs at the power limit, where the SMs that idle speed the others up.
+constexpr int kMostSplitRounds = 6;
 
 // A band of this many rows of `a` stays in L2 while `b` streams past, up to a K of about 8192.
 constexpr int kBandRows = 1024;
@@ -105,6 +107,7 @@ void for_each_persistent(const Workload& workload, const Device& device, Config 
     if (tiles(trimmed.trim) == tiles(0)) config.trim = trimmed.trim;
   }
   if (!workload.may_use_scratch || !can_split_k(workload.form, config.tile().n)) return;
+  if (TileSchedule(workload.extents, config, available).whole_rounds > kMostSplitRounds) return;
 
   for (int splits = 1; splits <= kMaxSplits; splits += 1 + splits / 8) {
     config.splits = splits;
@@ -142,6 +145,8 @@ void for_each_one_way(const Workload& given, const Device& device, Function&& fu
   for (int index = 0; index < kTileCount; ++index) {
     const Tile& tile = kTiles[index];
     if (!matches(tile, given.block) || !is_built_for(given, tile)) continue;
+    // The fewer partners a norm's tile waits for, the better.
+    if (given.form == kNorm && tile.n == 128 && given.extents.n % 192 == 0) continue;
     if (tile.kind == Kind::kSkinny) {
       workload = in_whole_tiles(given, {index});
       // A block size that the caller asks for must run, however poorly it suits the problem.
