@@ -1,7 +1,7 @@
 """Fits the constants of the GEMM cost model to timings of many configurations.
 
-`measure FILE` needs a Hopper GPU, and appends, so a file may hold several cards' timings. `fit FILE`
-needs SciPy, and prints the values for `Costs` in csrc/kernels/gemm/plan/costs.h.
+`measure FILE` needs a Hopper GPU, and appends, so a file may hold several cards' timings.
+`fit FILE` needs SciPy, and prints the values for `Costs` in csrc/kernels/gemm/plan/costs.h.
 """
 
 import argparse
@@ -62,16 +62,24 @@ def measure(path: Path) -> None:
     """Appends one line per product: cuBLAS's time, and each configuration's."""
     for shape, layouts in _training_set():
         sets = [
-            [x.view(x.shape[::-1]).T if flips else x for x, flips in zip(pair, layouts, strict=True)]
+            [
+                x.view(x.shape[::-1]).T if flips else x
+                for x, flips in zip(pair, layouts, strict=True)
+            ]
             for pair in model_shapes.input_sets(shape)[:_MOST_CALLS]
         ]
-        cases, calls = _cases(shape, *sets[0]), min(model_shapes.calls_per_graph(shape), _MOST_CALLS)
+        cases, calls = (
+            _cases(shape, *sets[0]),
+            min(model_shapes.calls_per_graph(shape), _MOST_CALLS),
+        )
         variants = {"cuBLAS": (peer := Replay(F.linear, sets, min_calls=calls))}
         expected = peer.outputs[-1].clone()
         peer.outputs.clear()
         for case in cases:
             with _tuning.forced("gemm", case.config):
-                variant = Replay(torch_kernels.linear, sets, min_calls=calls, share_memory_with=peer)
+                variant = Replay(
+                    torch_kernels.linear, sets, min_calls=calls, share_memory_with=peer
+                )
             model_shapes.check(variant.outputs[-1], expected)
             variant.outputs[-1].fill_(math.nan)  # the next variant gets the same memory
             variant.outputs.clear()
@@ -120,7 +128,9 @@ def fit(path: Path) -> None:
             [times[product == i][predicted[product == i].argmin()] for i in range(len(records))]
         )
         regret, worst = math.exp(np.log(chosen / best).mean()), (chosen / best).max()
-        print(f"{name}: the choice takes {regret:.3f} times as long as the best, at most {worst:.2f}")
+        print(
+            f"{name}: the choice takes {regret:.3f} times as long as the best, at most {worst:.2f}"
+        )
         print("   ", *(f"{value:.3g}" for value in np.exp(logs)))
 
 

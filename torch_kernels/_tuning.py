@@ -22,7 +22,7 @@ class Candidate(NamedTuple):
 
 
 class Case(NamedTuple):
-    """A product, its operands' leading dimensions, the GPU's `memory_speed`, and a configuration."""
+    """A product, its operands' leading dimensions, the GPU's `memory_speed`, a configuration."""
 
     m: int
     n: int

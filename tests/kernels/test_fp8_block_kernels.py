@@ -33,9 +33,9 @@ def check_product(config, dtype, *args):
 
 def assert_nearly_equal(ours, expected):
     """An approximate function may round a rare value the other way."""
-    for found, wanted in zip(ours, expected, strict=True):
-        assert found.shape == wanted.shape
-        found, wanted = table.from_blocks(found), table.from_blocks(wanted)
+    for pair in zip(ours, expected, strict=True):
+        assert pair[0].shape == pair[1].shape
+        found, wanted = map(table.from_blocks, pair)
         assert (found - wanted).norm() <= 4e-3 * wanted.norm()
 
 
@@ -50,8 +50,8 @@ def test_product(config, dtype):
 @configs(WIDE)
 @pytest.mark.parametrize("is_gated", [False, True])
 def test_hidden_layer(config, is_gated):
-    for m, n, k in SHAPES:
-        n = -(-n // 128) * 128 * (1 + is_gated)
+    for m, least, k in SHAPES:
+        n = -(-least // 128) * 128 * (1 + is_gated)
         args = *table.operands(t, m, n, k), t(n, dtype=torch.float32).round(), RELU, is_gated, True
         assert_nearly_equal(run(config, "hidden", *args), table.pytorch_hidden(*args))
 

@@ -92,6 +92,11 @@ def test_fsdp2(ranks, optimized_first, per_layer):
     ranks.run(parallel_models.fsdp_trains, optimized_first, per_layer)
 
 
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_fp8_under_ddp_and_fsdp2(ranks, is_sharded):
+    ranks.run(parallel_models.fp8_trains, is_sharded)
+
+
 @pytest.mark.parametrize("by_sequence", [False, True])
 def test_parallelize_module(ranks, by_sequence):
     ranks.run(parallel_models.tensor_parallelism_trains, by_sequence)

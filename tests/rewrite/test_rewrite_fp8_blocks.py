@@ -9,7 +9,7 @@ from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import torch_kernels
 from tests.support.decoders import make_decoder
@@ -69,6 +69,10 @@ def assert_near(ours, exact):
     for index, (found, expected) in enumerate(zip(ours, exact, strict=True)):
         error = (found.double() - expected).norm() / expected.norm()
         assert error < _LARGEST_ERROR, f"result {index} is off by {error:.1%}"
+
+
+def one_layer(*args):
+    return F.linear(*args)
 
 
 def gated(x, norm, gate, up, down):
@@ -193,7 +197,7 @@ def test_autocast_reads_float32_weights_and_gives_their_gradients_so(device):
 def test_a_value_that_is_not_finite_shows_in_its_own_token_and_in_the_gradients(bad, device):
     x, weight = make_inputs((X, (136, WIDE)), torch.float16, device)
     x.data[1, 5, 200] = bad
-    out, _, of_weight = outputs_and_gradients(in_fp8(lambda *args: F.linear(*args))[0], [x, weight])
+    out, _, of_weight = outputs_and_gradients(in_fp8(one_layer)[0], [x, weight])
     assert out.isfinite().any(-1).logical_not().nonzero().tolist() == [[1, 5]]
     assert out.isfinite().sum() == out.numel() - 136
     assert not of_weight[:, 200].isfinite().any()
@@ -209,7 +213,7 @@ def test_a_value_that_is_not_finite_shows_in_its_own_token_and_in_the_gradients(
     ],
 )
 def test_layers_that_stay(shapes, reason):
-    ours, backend = in_fp8(lambda *args: F.linear(*args), calls := Calls())
+    ours, backend = in_fp8(one_layer, calls := Calls())
     outputs_and_gradients(ours, make_inputs(shapes, torch.bfloat16))
     assert not calls
     assert any(reason in (each.reason or "") for each in backend.graphs[0])
@@ -231,7 +235,11 @@ def test_a_checkpoint_changes_no_bit(is_reentrant):
     expected = outputs_and_gradients(ours, inputs)
     outside = lambda *args: checkpoint(ours, *args, use_reentrant=is_reentrant)  # noqa: E731
     inside, _ = in_fp8(lambda *args: checkpoint(layers, *args, use_reentrant=False))
-    for function in outside, inside:
+    keeping = lambda: create_selective_checkpoint_contexts([torch.ops.aten.mm.default])  # noqa: E731
+    selective, _ = in_fp8(
+        lambda *args: checkpoint(layers, *args, use_reentrant=False, context_fn=keeping)
+    )
+    for function in outside, inside, selective:
         torch.testing.assert_close(
             outputs_and_gradients(function, inputs), expected, rtol=0, atol=0
         )

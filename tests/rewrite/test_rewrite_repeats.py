@@ -25,7 +25,7 @@ def _reset():
 
 def optimized(model, compiler=None, **options):
     spy = mock.Mock(wraps=aot_eager)
-    backend = Backend(Target.ANY_DTYPE, compiler or (lambda *args: spy(*args)))
+    backend = Backend(Target.ANY_DTYPE, compiler or (lambda *args: spy(*args)))  # noqa: PLW0108
     return optimize_with(copy.deepcopy(model), backend, **options), backend, spy
 
 

@@ -24,6 +24,7 @@ from tests.support.sharded_ops import R, S
 from torch_kernels.frontend.optimize._optimize import optimize_with
 from torch_kernels.rewrite._backend import Backend
 from torch_kernels.rewrite._target import Target
+from torch_kernels.rewrite.patterns import fp8_blocks
 
 WIDTH, HIDDEN, HEAD = 32, 48, 8
 
@@ -191,6 +192,36 @@ def fsdp_trains(mesh, optimized_first, per_layer):
     _assert_data_parallel(mesh, model, single)
     # Per layer, the first block has a graph of its own: its input needs no gradient.
     _assert_both_blocks_are_fused(backend)
+
+
+def fp8_trains(mesh, is_sharded):
+    """Each rank has the whole batch, so the mean of their gradients is a single process's."""
+    backends = [Backend(Target.HOPPER, "aot_eager", "fp8") for _ in range(2)]
+    wide = 136
+    layers = nn.LayerNorm(wide), nn.Linear(wide, wide), nn.GELU(), nn.Linear(wide, wide)
+    blocks = (copy.deepcopy(nn.Sequential(*layers)) for _ in range(2))
+    single = copy.deepcopy(model := nn.Sequential(*blocks, nn.Linear(wide, 8)).bfloat16())
+    if is_sharded:
+        for module in (*model[:2], model):
+            fully_shard(module, mesh=mesh)
+    else:
+        model = nn.parallel.DistributedDataParallel(model)
+    models = [optimize_with(*each) for each in zip((model, single), backends, strict=True)]
+    optimizers = [torch.optim.SGD(each.parameters(), lr=1) for each in models]
+    with mock.patch.object(fp8_blocks, "_BREAK_EVEN", 1):
+        for _ in range(2):
+            x = torch.randn(4, 6, wide, dtype=torch.bfloat16)
+            with torch.profiler.profile() as profile:
+                model(x).square().mean().backward()
+            assert "Kernels::_fp8_hidden_backward" in {event.name for event in profile.events()}
+            single(x).square().mean().backward()
+            found, expected = (
+                torch.cat([_whole(p.grad).flatten() for p in each.parameters()]) for each in models
+            )
+            assert (found - expected).norm() < 0.05 * expected.norm()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
 
 
 def _plan(by_sequence):

@@ -52,7 +52,8 @@ def compile_by_block(
     parts = {node: bisect.bisect(cuts, index) for index, node in enumerate(nodes)}
     outer = split_module(module, module, parts.__getitem__, keep_original_order=True)
     _Compiling(outer, compiler, detect_fake_mode(inputs)).compile(inputs)
-    return outer.forward
+    forward: Callable[..., Any] = outer.forward
+    return forward
 
 
 def _starts_well(node: Node) -> bool:

@@ -101,7 +101,7 @@ class _Experts(torch.autograd.Function):
 
 def _moe(dtype: torch.dtype, keeps_weights: bool, *args: Any) -> Tensor:
     options = Options(dtype, keeps_weights, torch.is_grad_enabled())
-    out: Tensor = _Experts.apply(options, _mixture.Gate(*args[7:]), *args[:7])
+    out: Tensor = _Experts.apply(options, _mixture.Gate(*args[7:]), *args[:7])  # type: ignore[no-untyped-call]
     return out
 
 

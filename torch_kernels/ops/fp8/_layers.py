@@ -134,7 +134,7 @@ class _Layers(torch.autograd.Function):
 
 
 class _Mlp(torch.autograd.Function):
-    """As `_Layers`. The weights are the first layer's, or the gate's and `up`, and then the last."""
+    """As `_Layers`. The weights are the first layer's, or the gate's and `up`, then the last."""
 
     @staticmethod
     def forward(
@@ -167,7 +167,8 @@ class _Mlp(torch.autograd.Function):
         first, last, dtype, form = ctx.problem
         count = len(needs) // 2
         (*needs_first, needs_last), needs_biases = needs[:count], needs[count:-1]
-        grad_x, of_weights, of_biases = None, [None] * count, [None] * (count - 1)
+        grad_x, of_weights = None, [None] * count
+        of_biases: list[Tensor | None] = [None] * (count - 1)
         if ctx.needs_first or needs_last:
             x, preactivation, saved_last, *saved = ctx.saved_tensors
             rows, columns = quantize_blocks([as_matrix(grad)], transposed=needs_last)
@@ -240,8 +241,8 @@ def _layers(
     options = Options(dtype, keeps_weights, torch.is_grad_enabled())
     tensors = x, rows, residual, *weights, *biases
     if activation is None:
-        return list(_Layers.apply(options, *tensors))
-    return [_Mlp.apply(options, activation, *tensors)]
+        return list(_Layers.apply(options, *tensors))  # type: ignore[no-untyped-call]
+    return [_Mlp.apply(options, activation, *tensors)]  # type: ignore[no-untyped-call]
 
 
 register_composite(
@@ -252,5 +253,5 @@ register_composite(
 register_composite(
     "_fp8_norm(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, ScalarType dtype, "
     "float eps, float weight_offset, bool centered) -> Tensor[]",
-    lambda *args: list(_Norm.apply(*args)),
+    lambda *args: list(_Norm.apply(*args)),  # type: ignore[no-untyped-call]
 )

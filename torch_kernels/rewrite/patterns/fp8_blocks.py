@@ -80,7 +80,7 @@ def mark(graph: Graph, node: Node) -> None:
     if graph.precision != "fp8" or graph.target is Target.DECODE:
         return
     if calls(node, ours.moe):
-        x, experts, _, *weights = operands(node)[:5]
+        (x, experts), weights = operands(node)[:2], operands(node)[3:5]
         count, _, features = shape(weights[0])
         fp8.require_kernel(graph, node, is_asked=True)
         if dtype(node) not in HALVES or not 0 < count <= _MOST_EXPERTS:
@@ -89,7 +89,7 @@ def mark(graph: Graph, node: Node) -> None:
         least = _least_rows(features, shape(weights[1])[2], _BREAK_EVEN_OF_EXPERTS)
         _require_rows(math.prod(shape(experts)), least * typical(count))
     elif layers := _layers_of(node):
-        x, weights = source(node), layers.weights
+        x, weights = source(node), list(layers.weights)
         if layers.activation is None:
             weights = list(filter(_is_wide, weights)) or weights
             _require_worth(
@@ -188,7 +188,7 @@ def _lower_layers(node: Node, layers: _Layers, keeps_weights: bool) -> None:
         return new
 
     is_group = calls(node, *_GROUPS)
-    results = {y.args[1]: y for y in node.users} if is_group else {0: node}
+    results: dict[Any, Node] = {y.args[1]: y for y in node.users} if is_group else {0: node}
     narrow = [i for i, each in enumerate(layers.weights) if is_group and not _is_wide(each)]
     wide = [i for i in range(len(layers.weights)) if i not in narrow]
     out_dtype = (value(node)[0] if is_group else value(node)).dtype
@@ -217,7 +217,7 @@ def _lower_layers(node: Node, layers: _Layers, keeps_weights: bool) -> None:
 
 
 def _lower_norm(result: Node, stand_in: torch.dtype) -> tuple[Node, Node] | None:
-    """If only the layer reads the norm that makes its input: a stand-in for that, and its blocks."""
+    """If only the layer reads the norm that makes its input: a stand-in, and its blocks."""
     is_item = calls(result, operator.getitem) and result.args[1] == 0
     norm = source(result) if is_item else result
     if not calls(norm, *_NORMS) or len(result.users) > 1:
