@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ort_bridge import _cuda
 from ort_bridge._every_token import with_every_token
-from ort_bridge._format import DOMAIN, contains, has_our_nodes
+from ort_bridge._format import DOMAIN, has_our_nodes
 from ort_bridge._library import register_custom_ops, why_no_gpu_kernels
 from ort_bridge._optional import require
 
@@ -60,8 +60,7 @@ def open_session(path: Model, device: str, options: Mapping[str, Any]) -> Any:
         if reason is None:
             if cuda_options.get("enable_cuda_graph", "0") not in ("0", "false", "False"):
                 path = with_every_token(path, session_options)
-            layout = {"prefer_nhwc": "1"} if contains(path, b"Conv2dNhwc") else {}
-            if session := _on_cuda(onnxruntime, path, session_options, layout | cuda_options):
+            if session := _on_cuda(onnxruntime, path, session_options, cuda_options):
                 return session
             reason = _cuda.why_provider_failed(onnxruntime)
         if named[0] != "auto" or cuda_options:

@@ -2,7 +2,7 @@
 
 Each convolution gets a transpose before and after it. The one after it then moves down through the
 operators that work in either layout, until it meets its inverse. ONNX Runtime cancels those
-around a pooling itself, with `prefer_nhwc`.
+around a pooling itself, if it is given `prefer_nhwc`.
 """
 
 from typing import Any

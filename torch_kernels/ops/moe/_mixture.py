@@ -60,7 +60,9 @@ def route(experts: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     choices = torch.arange(given.shape[0], device=given.device)
     # With distinct keys, any runtime's sort is stable.
     order = (bins * given.shape[0] + choices).sort().indices
-    ends = (bins.unsqueeze(1) <= torch.arange(count, device=given.device)).long().sum(0)
+    # The further choice counts for none. ONNX Runtime on CUDA cannot sum over an empty axis.
+    padded = torch.cat([bins, bins.new_full([1], count)])
+    ends = (padded.unsqueeze(1) <= torch.arange(count, device=given.device)).long().sum(0)
     places = order.scatter(0, order, choices).view(experts.shape)
     return order // max(experts.shape[1], 1), places, ends
 
