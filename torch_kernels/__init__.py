@@ -74,7 +74,7 @@ if TYPE_CHECKING or importlib.util.find_spec("torch") is not None:
     from torch_kernels.ops.fp8 import _experts  # noqa: F401 (it registers the ops on blocks)
     from torch_kernels.ops.fp8.quantize import quantize
     from torch_kernels.ops.fp8.scaled_gemm import scaled_gemm
-    from torch_kernels.ops.gemm import _linear_norm  # noqa: F401 (it registers its op)
+    from torch_kernels.ops.gemm import linear_norm  # noqa: F401 (it registers its op)
     from torch_kernels.ops.gemm.gated_mlp import gated_mlp
     from torch_kernels.ops.gemm.linear import linear
     from torch_kernels.ops.gemm.matmul import gemm

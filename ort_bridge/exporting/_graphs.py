@@ -16,6 +16,7 @@ from ort_bridge.exporting._packing import attach_weights, pack_weights
 from ort_bridge.exporting._prefix import name_prefixes
 from ort_bridge.rewriting.channels_last import keep_channels_last
 from ort_bridge.rewriting.editor import Editor
+from ort_bridge.rewriting.folded_norms import fold_norm
 from ort_bridge.rewriting.narrow_floats import widen_bfloat16
 from ort_bridge.rewriting.patterns.views import gather_of_rows
 from torch_kernels.decode._export import Exportable
@@ -42,7 +43,7 @@ def to_onnx(
         # our attention would be traced as SDPA.
         with contextlib.nullcontext() if original is model else plain_attention(), torch.no_grad():
             program = _translate(rewritten(original, skip_padding), args, options)
-        Editor(program.model).apply(gather_of_rows)
+        Editor(program.model).apply(gather_of_rows, fold_norm)
         keep_channels_last(program.model)
         pack_weights(program.model)
         name_prefixes(program.model)

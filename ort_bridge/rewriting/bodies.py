@@ -136,6 +136,11 @@ def _add_norm(op: _Writer, x: str, residual: str, **options: Any) -> list[str]:
     return [_norm(op, total, **options), total]
 
 
+def _linear_norm(op: _Writer, eps: float, centered: int, **given: Any) -> str:
+    weight, bias = given.pop("norm_weight", None), given.pop("norm_bias", None)
+    return _norm(op, _linear(op, **given), eps, 1, weight, bias, centres=bool(centered))
+
+
 def _rotated(op: _Writer, x: str, cos: str, sin: str, size: int, interleaved: int) -> str:
     count = shape_of(op.given["cos"])[-1]
     features, part = np.arange(count), op.Slice(x, [0], [count], [3])
@@ -250,6 +255,7 @@ _BODIES: dict[str, Callable[..., Any]] = {
     "gelu": lambda op, x, approximate: _activated(op, x, activations.GELU + approximate),
     "layer_norm": functools.partial(_norm, centres=True),
     "linear": _linear,
+    "linear_norm": _linear_norm,
     "mlp": _mlp,
     "multi_head_attention": _multi_head_attention,
     **{f"multi_linear_{count}": _multi_linear for count in (2, 3, 4)},

@@ -23,6 +23,7 @@ from ort_bridge._session import open_session
 from ort_bridge.rewriting.bodies import body_of
 from ort_bridge.rewriting.channels_last import keep_channels_last
 from ort_bridge.rewriting.editor import Editor
+from ort_bridge.rewriting.folded_norms import fold_norm
 from ort_bridge.rewriting.functions import attach, refuse_runtimes_without_overloads
 from ort_bridge.rewriting.narrow_floats import widen_bfloat16
 from ort_bridge.rewriting.patterns import (
@@ -185,6 +186,8 @@ def _rewrite(model: ir.Model, narrow: ir.DataType | None) -> None:
     keep_channels_last(model, narrow)
     if narrow is not None:
         narrow_floats(model, narrow)
+    Editor(model).apply(fold_norm)
+    if narrow is not None:
         widen_bfloat16(model)
     passes.CommonSubexpressionEliminationPass()(model)
     passes.IdentityEliminationPass()(model)

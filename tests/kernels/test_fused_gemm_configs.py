@@ -150,14 +150,14 @@ def test_norm(config, dtype):
         x, weight = operand(m, k, False, dtype), operand(n, k, mean > 0, dtype)
         residual, (bias, scale, shift) = random(m, n, dtype=dtype) + mean, random(3, n, dtype=dtype)
         for rest in (bias, residual, scale, shift, 1e-5, True), (*[None] * 4, 0.5, False):
-            check(config, "_linear_norm", pytorch_linear_norm, x, weight, *rest)
+            check(config, "linear_norm", pytorch_linear_norm, x, weight, *rest)
 
 
 def test_a_norms_graph_reads_no_sums_of_its_last_replay():
     args = operand(9000, 64, False), operand(1024, 64, False), *[None] * 4, 1e-5, True
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        out = torch.ops.Kernels._linear_norm(*args)
+        out = torch.ops.Kernels.linear_norm(*args)
     for factor in 1, 4, 0.125:
         args[0].copy_(args[0].flip(0) * factor)
         graph.replay()
-        assert out.equal(torch.ops.Kernels._linear_norm(*args))
+        assert out.equal(torch.ops.Kernels.linear_norm(*args))

@@ -1,4 +1,4 @@
-"""`_linear_norm`."""
+"""`linear_norm`."""
 
 import torch.nn.functional as F
 
@@ -23,12 +23,11 @@ SAMPLES = {
 
 OPS = (
     Op(
-        "_linear_norm",
+        "linear_norm",
         pytorch_linear_norm,
         "gemm_sm90",
         SAMPLES,
         ("layer_norm",),
         mapped_in_one_call=(),
-        differentiable=False,
     ),
 )

@@ -94,6 +94,31 @@ def test_other_dtypes(exported, dtype, source, target):
     assert ("MultiHeadAttention" in added) == (exported == torch.half or dtype is not None)
 
 
+@pytest.mark.parametrize("is_exported", [False, True])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.ort_cuda)])
+def test_norms_fold_into_the_layers_before_them(is_exported, source, target, device):
+    class PostNorm(torch.nn.TransformerEncoderLayer):
+        def forward(self, x):
+            x = self.norm1(x + self.self_attn.out_proj(x))
+            return self.norm2(x + self.linear2(self.activation(self.linear1(x))))
+
+    model, x = PostNorm(768, 12, 64, activation="gelu").eval().half(), torch.randn(2, 9, 768).half()
+    for parameter in (*model.norm1.parameters(), *model.norm2.parameters()):
+        torch.nn.init.normal_(parameter)
+    shapes = ({1: "length"},)
+    if is_exported:
+        ort_bridge.export(model, (x,), target, dynamic_shapes=shapes)
+    else:
+        torch.onnx.export(model, (x,), source, dynamic_shapes=shapes, verbose=False)
+        ort_bridge.optimize(source, target)
+    types = [node.op_type for node in onnx.load(target).graph.node]
+    assert (types.count("LinearNorm"), types.count("LayerNorm")) == (2, 0)
+    session = ort_bridge.create_session(target, device)
+    x = torch.randn(2, 2200 if device == "cuda" else 20, 768).half()
+    (found,) = session.run(None, {session.get_inputs()[0].name: x.numpy()})
+    np.testing.assert_allclose(found, model.float()(x.float()).detach(), rtol=0.02, atol=0.02)
+
+
 def test_a_file_from_the_hub_without_torch(target):
     require_download(name := "Xenova/all-MiniLM-L6-v2")
     path = huggingface_hub.hf_hub_download(name, "onnx/model.onnx")

@@ -173,4 +173,4 @@ def test_in_inference_a_norm_joins_the_layer_before_it(trains, keeps_sum, count)
     inputs, targets = make_inputs([(2, 5, 16), (16, 16), (8, 16), (16, 8), (16,)]), []
     inputs = [x.detach().requires_grad_(trains) for x in inputs]
     torch.testing.assert_close(compiled(block, compiler=keep)[0](*inputs), block(*inputs))
-    assert targets.count(torch.ops.Kernels._linear_norm.default) == count
+    assert targets.count(torch.ops.Kernels.linear_norm.default) == count

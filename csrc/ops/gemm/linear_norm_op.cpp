@@ -1,4 +1,4 @@
-// The row `_linear_norm`: the norm of a layer's output and a residual, whose sum is never stored.
+// The row `linear_norm`: the norm of a layer's output and a residual, whose sum is never stored.
 #include "kernels/common/error.h"
 #include "kernels/gemm/plan/planner.h"
 #include "ops/core/matrices.h"
@@ -66,7 +66,7 @@ const char* launch(const Call& call) {
 }
 
 constexpr Op kRows[] = {
-    {signature("_linear_norm", kParameters, 1), kHopper, infer, supports, launch}};
+    {signature("linear_norm", kParameters, 1), kHopper, infer, supports, launch}};
 
 const Registration kRegistration(kRows);
 

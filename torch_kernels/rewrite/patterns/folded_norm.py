@@ -38,7 +38,7 @@ def fold_norms(module: fx.GraphModule) -> None:
                 first = graph.call_function(ours.linear.default, args), own["w2"], own["b2"]
             scales = given["weight"], given.get("bias"), given["eps"], calls(norm, ours.layer_norm)
             fused = graph.call_function(
-                ours._linear_norm.default, (*first, own["residual"], *scales)
+                ours.linear_norm.default, (*first, own["residual"], *scales)
             )
         fused.meta = norm.meta
         norm.replace_all_uses_with(fused)

@@ -1,9 +1,12 @@
 """A linear layer with the norm that follows it, for inference."""
 
+import functools
+
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_kernels.ops._core._registration import register_backward
+from torch_kernels.ops._core._batching import map_reference
+from torch_kernels.ops._core._registration import register
 from torch_kernels.ops._core._row import NativeRow
 from torch_kernels.ops.gemm.linear import linear_row
 
@@ -24,5 +27,9 @@ def _reference(
     return F.rms_norm(total, [total.shape[-1]], norm_weight, eps)
 
 
-linear_norm_row = NativeRow("_linear_norm", _reference)
-register_backward(linear_norm_row)
+linear_norm_row = NativeRow("linear_norm", _reference)
+register(
+    linear_norm_row,
+    autocast=lambda cast, *args: (*map(cast, args[:6]), *args[6:]),
+    vmap=functools.partial(map_reference, linear_norm_row),
+)
