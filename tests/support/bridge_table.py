@@ -96,7 +96,7 @@ def has_route(op, dtype, on_hopper):
         return dtype != torch.float32
     if op.name == "scaled_gemm":
         return on_hopper
-    return op.name not in ("grouped_gemm", "moe", "conv2d", "conv2d_nhwc") or (
+    return op.name not in ("grouped_gemm", "moe", "conv2d", "conv2d_nhwc", "linear_norm") or (
         on_hopper and dtype != torch.float32
     )
 
