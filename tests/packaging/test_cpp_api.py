@@ -140,6 +140,6 @@ def test_example_is_right_and_prints_the_benchmarks(example):
 
 def test_the_manual_lists_the_block_sizes_that_are_built():
     tiles = (ROOT / "csrc/kernels/gemm/plan/tiles.h").read_text()
-    sizes = re.findall(r"\{Kind::\w+, +(\d+), +(\d+),.*kPlain", tiles)
+    sizes = re.findall(r"\{Kind::\w+, +(\d+), +(\d+),.*(?:kPlain|kEitherWay)", tiles)
     built = {f"{m}x{n}x64" for m, n in sizes}
     assert set(re.findall(r"`(\d+x\d+x\d+)`", (ROOT / "docs/cpp.md").read_text())) == built

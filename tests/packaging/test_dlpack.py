@@ -169,7 +169,8 @@ class TestValues:
 
 
 PUBLIC_OPS = [op for op in NATIVE_OPS if not op.name.startswith("_")]
-HOPPER_ONLY = ("grouped_gemm", "scaled_gemm", "conv2d", "conv2d_nhwc")  # cuBLASLt serves none.
+# cuBLASLt serves none.
+HOPPER_ONLY = ("grouped_gemm", "scaled_gemm", "conv2d", "conv2d_nhwc", "linear_norm")
 
 
 def test_the_module_has_exactly_the_public_ops():

@@ -50,7 +50,7 @@ constexpr unsigned kGradients = kActivationGradient | kGateGradient;
 // One pipeline stage is a row of the swizzle deep.
 constexpr int kBlockK = kRowBytes / kOperandBytes;
 
-// Those two forms may trim a tile's columns by up to three of these steps.
+// kPlain and kTransposed may trim a tile's columns by up to three of these steps.
 constexpr int kTrimStep = 16, kMostTrim = 3 * kTrimStep;
 constexpr int kMostStages = 16;
 
