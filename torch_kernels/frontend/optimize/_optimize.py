@@ -53,8 +53,8 @@ def optimize(
         model: Any module, or a pipeline that holds modules. It is also the result.
         fused_loss: For a transformers language model. Given `labels` in training mode, it then
             computes its loss without forming the logits, and returns `logits=None`.
-        precision: With `"fp8"`, calls under `torch.no_grad()` round the inputs and the weights of
-            linear layers to FP8. That changes the results by more than any other rewrite.
+        precision: With `"fp8"`, linear layers round their operands to FP8; in training only the
+            large ones. That changes the results by more than any other rewrite.
         skip_padding: By default padded tokens are not computed wherever no result can show that.
             True skips them also where results would, which are then zeros, and False nowhere.
         options: Those of `torch.compile`: `mode`, `dynamic`, `fullgraph` and `options`.

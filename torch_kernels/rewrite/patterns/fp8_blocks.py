@@ -80,7 +80,7 @@ def mark(graph: Graph, node: Node) -> None:
     if graph.precision != "fp8" or graph.target is Target.DECODE:
         return
     if calls(node, ours.moe):
-        (x, experts), weights = operands(node)[:2], operands(node)[3:5]
+        (x, experts), weights = operands(node)[:2], list(operands(node)[3:5])
         count, _, features = shape(weights[0])
         fp8.require_kernel(graph, node, is_asked=True)
         if dtype(node) not in HALVES or not 0 < count <= _MOST_EXPERTS:
