@@ -1,7 +1,8 @@
 """Compares ways to scale FP8, by a pretrained decoder's predictions and gradients. Needs no GPU."""
 
+import argparse
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -52,7 +53,9 @@ class _Layer(torch.autograd.Function):
         return None, ctx.product(rows.T, x.T), ctx.product(rows, weight.T).view(*grad.shape[:2], -1)
 
 
-def main() -> None:
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.fp8_scales", description=__doc__)
+    parser.parse_args(argv)
     text = " ".join(word for topic in _TOPICS for word in topics[topic].split())
     tokens = transformers.AutoTokenizer.from_pretrained(_MODEL)(text)["input_ids"]
     windows = torch.tensor(tokens[: _WINDOWS * _LENGTH]).view(_WINDOWS, -1)
