@@ -294,3 +294,25 @@ def test_the_cpu_rounds_too():
     assert_near([out := model(x)], [expected])
     out.sum().backward()
     assert calls.names().count("gemm") == 2
+
+
+@pytest.mark.slow
+def test_lora_under_the_trainer(tmp_path):
+    peft, transformers = map(pytest.importorskip, ("peft", "transformers"))
+    sizes = {"hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(vocab_size=64, num_hidden_layers=1, **sizes)
+    lora = peft.LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM")
+    stock = peft.get_peft_model(transformers.LlamaForCausalLM(config), lora)
+    backend = Backend(Target.HOPPER, recording(calls := Calls()), "fp8")
+    ours = optimize_with(copy.deepcopy(stock), backend)
+    rows = [{"input_ids": x, "labels": x} for x in torch.randint(64, (4, 32))]
+    arguments = transformers.TrainingArguments(
+        tmp_path, max_steps=8, learning_rate=5e-3, bf16=True, use_cpu=True, save_strategy="no"
+    )
+    found, expected = (
+        transformers.Trainer(model, arguments, train_dataset=rows).train().training_loss
+        for model in (ours, stock)
+    )
+    assert "gemm" in calls.names()
+    assert expected < 4  # It starts above log(64).
+    assert found == pytest.approx(expected, rel=0.02)
