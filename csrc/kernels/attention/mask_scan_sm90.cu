@@ -191,7 +191,7 @@ MaskStates MaskScan::launch(const Queue& queue, void* memory) const {
   const int64_t per_head = int64_t{strips_} * blocks_;
   const MaskStates states{static_cast<uint8_t*>(memory), batches_ > 1 ? heads_ * per_head : 0,
                           heads_ > 1 ? per_head : 0, strips_ > 1 ? blocks_ : 0};
-  if (is_one_tile(problem_) && !problem_.packing) {
+  if (is_one_tile(problem_)) {
     tk::launch<mark_mixed>(queue, {1, 1}, states);
     return states;
   }

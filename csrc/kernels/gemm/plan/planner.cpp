@@ -24,8 +24,16 @@ constexpr int kMostSplitRounds = 6;
 
 // A band of this many rows of `a` stays in L2 while `b` streams past, up to a K of about 8192.
 constexpr int kBandRows = 1024;
-// A group is split into equal bands, which are a quarter lower than their limit on average.
-constexpr int kTallestGroupBand = 2048;
+constexpr int64_t kResidentBytes = 6 << 20;
+
+int band_rows(const Workload& workload) {
+  // A group is split into equal bands, which are a quarter lower than their limit on average. Rows
+  // in FP8 are half as long.
+  if (workload.row_groups > 0 || (workload.form & (kAllBlocks | kScaled))) return 2 * kBandRows;
+  // If all of `b` stays in L2, whole rows are written one after the other.
+  const Extents& extents = workload.extents;
+  return extents.n * extents.k <= kResidentBytes / kOperandBytes ? 1 : kBandRows;
+}
 
 FormBit form_of(const FusedGemm& gemm) {
   if (gemm.is_in_blocks) {
@@ -93,8 +101,7 @@ void for_each_persistent(const Workload& workload, const Device& device, Config 
                          Function&& function) {
   const int available = workload.workers(config, device);
   if (available == 0) return;
-  const int band_rows = workload.row_groups > 0 ? kTallestGroupBand : kBandRows;
-  config.swizzle = band_rows / (config.tile().m * config.cluster_m);
+  config.swizzle = std::max(band_rows(workload) / (config.tile().m * config.cluster_m), 1);
   // With a small tile, a prefetch delays the first loads by more than it gains.
   config.prefetch = config.tile().n >= 192 ? 2 : 0;
   function(config);

@@ -27,9 +27,13 @@ class Staging {
 
   // Stores `sums` as T, through `map` unless that is null. With a map, the last chunks are still in
   // flight on return, and floats may be added to what is there.
-  template <class T>
+  //
+  // transform(values) changes each chunk on its way, and `sums` is then lost. Its code stands once:
+  // as a pass over all sums, a GELU would spend half its time on instruction-cache misses.
+  template <class T, class Transform = std::nullptr_t>
   TK_DEVICE void store(Sums& sums, const Matrix& matrix, const CUtensorMap* map,
-                       const WarpOrigin& origin, bool accumulates = false) {
+                       const WarpOrigin& origin, bool accumulates = false,
+                       Transform transform = nullptr) {
     static_assert(kChunkCount<T> % kBatch == 0);
     if (kBuffers > 1 && map == nullptr) wait_for_stores<0>();
     const int lane = lane_index();
@@ -38,8 +42,24 @@ class Staging {
       uint8_t* buffers = buffer(next_buffer_);
       next_buffer_ += kBatch;
       const auto chunk = [&](int i) { return MatrixChunk<T>{buffers + i * kChunkBytes, lane}; };
-      wait_for_stores<kBuffers / kBatch - 1>();
-      with_values<T, kBatch>(sums, first, [&](int i, float* values) { chunk(i).write(values); });
+      if constexpr (std::is_null_pointer_v<Transform>) {
+        wait_for_stores<kBuffers / kBatch - 1>();
+        with_values<T, kBatch>(sums, first, [&](int i, float* values) { chunk(i).write(values); });
+      } else {
+#pragma unroll 1
+        for (int i = 0; i < kBatch; ++i) {
+          auto& front = reinterpret_cast<float (&)[MatrixChunk<T>::kValues]>(sums.values);
+          with_values<T, 1>(sums, first + i, [&](int, float* values) {
+#pragma unroll
+            for (int j = 0; j < MatrixChunk<T>::kValues; ++j) {
+              asm volatile("mov.f32 %0, %1;" : "=f"(front[j]) : "f"(values[j]));
+            }
+          });
+          transform(front);
+          wait_for_stores<kBuffers / kBatch - 1>();
+          chunk(i).write(front);
+        }
+      }
       if (map != nullptr) {
         cute::tma_store_fence();
         __syncwarp();

@@ -57,6 +57,17 @@ class PlainEpilogue::Warp {
           sums, epilogue.preactivation,
           params_.preactivation_is_aligned ? &params_.preactivation_map : nullptr, origin);
     }
+    const CUtensorMap* map = params_.out_is_aligned ? &params_.out_map : nullptr;
+    if (epilogue.activation != TK_ACTIVATION_NONE && !epilogue.addend &&
+        epilogue.out.dtype != DType::kFloat32) {
+      return staging_.template store<Element>(
+          sums, epilogue.out, map, origin, false, [&](auto& values) {
+            dispatch_activation<Element>(epilogue.activation, [&](auto function) {
+#pragma unroll
+              for (float& value : values) value = function.value(value);
+            });
+          });
+    }
     dispatch_activation<Element>(epilogue.activation, [&](auto function) {
       sums.for_each([&](float& value) { value = function.value(value); });
     });
@@ -71,9 +82,8 @@ class PlainEpilogue::Warp {
       });
     }
     with_type(epilogue.out, [&](auto tag) {
-      staging_.template store<decltype(tag.value)>(
-          sums, epilogue.out, params_.out_is_aligned ? &params_.out_map : nullptr, origin,
-          params_.accumulates);
+      staging_.template store<decltype(tag.value)>(sums, epilogue.out, map, origin,
+                                                   params_.accumulates);
     });
   }
 
