@@ -58,6 +58,10 @@ SAMPLES = {
         *_options((2, 2), (3, 3), activation=RELU),
     ),
     "pointwise": lambda t: (channels_last(t(3, 24, 5, 4)), _filters(t, 40, 24, 1, 1)),
+    "strided_pointwise": lambda t: (
+        *(channels_last(t(3, 24, 5, 8)), _filters(t, 40, 24, 1, 1), None, None),
+        *_options((2, 3)),
+    ),
     "pointwise_wide_bias": lambda t: (
         *(channels_last(t(3, 24, 5, 4)), _filters(t, 40, 24, 1, 1)),
         t(40, dtype=t.wide),
@@ -95,6 +99,22 @@ NHWC_SAMPLES = {
     name: _nhwc(name) for name in ("everything", "resnet", "rgb_stem", "pointwise", "empty_batch")
 }
 
+
+def pytorch_pointwise_backward(grad, x, weight, stride_h, stride_w, needs_x, needs_weight):
+    _, pull = torch.func.vjp(lambda x, w: F.conv2d(x, w, None, (stride_h, stride_w)), x, weight)
+    pairs = zip(pull(grad), (needs_x, needs_weight), strict=True)
+    return tuple(each if need else x.new_empty(0) for each, need in pairs)
+
+
+BACKWARD_SAMPLES = {
+    "strided": lambda t: (t(2, 9, 3, 2), t(2, 16, 5, 4), t(9, 16, 1, 1), 2, 3, True, True),
+    "frozen": lambda t: (
+        *(channels_last(t(2, 8, 5, 4)), t(2, 16, 5, 4), t(8, 16, 1, 1)),
+        *(1, 1, True, False),
+    ),
+    "empty": lambda t: (t(0, 8, 5, 4), t(0, 16, 5, 4), t(8, 16, 1, 1), 1, 1, True, True),
+}
+
 OPS = (
     Op(
         "conv2d",
@@ -112,5 +132,13 @@ OPS = (
         NHWC_SAMPLES,
         ("everything",),
         mapped_in_one_call=(),
+    ),
+    Op(
+        "_conv2d_pointwise_backward",
+        pytorch_pointwise_backward,
+        "gemm_sm90",
+        BACKWARD_SAMPLES,
+        (),
+        differentiable=False,
     ),
 )

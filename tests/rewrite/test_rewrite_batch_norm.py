@@ -116,3 +116,28 @@ def test_on_the_kernels(name):
     assert_accurate(*(each[:-1] for each in results))
     assert results[0][-1] == results[1][-1]  # num_batches_tracked
     assert_findings(backend.graphs[0], case)
+
+
+@pytest.mark.parametrize("compiler", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_the_statistics_are_updated_together(compiler, device):
+    class Network(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norms = torch.nn.ModuleList(torch.nn.BatchNorm1d(8) for _ in range(6))
+            self.layer = torch.nn.Linear(8, 8)
+
+        def forward(self, x):
+            for norm in self.norms:
+                x = self.layer(norm(x).relu())
+            return x * self.norms[0].num_batches_tracked
+
+    def compile_after_looking(module, inputs):
+        gathered.extend(len(x.args[0]) for x in module.graph.nodes if "foreach" in str(x.target))
+        return torch._dynamo.lookup_backend(compiler)(module, inputs)
+
+    stock, gathered, x = Network().to(device), [], torch.randn(16, 8, device=device)
+    ours, _ = compiled(model := copy.deepcopy(stock), compiler=compile_after_looking)
+    for _ in range(2):
+        torch.testing.assert_close(ours(x), stock(x), rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(model.state_dict(), stock.state_dict())
+    assert sorted(gathered) == [5, 12]

@@ -332,3 +332,13 @@ def test_on_the_kernels(name):
     assert_accurate(actual, stock, case.function(*map(to_float64, inputs)))
     assert [x.stride() for x in tree_leaves(actual)] == [x.stride() for x in tree_leaves(stock)]
     assert_findings(backend.graphs[0], case)
+
+
+@pytest.mark.parametrize("kernel", [W, POINT], ids=["3x3", "1x1"])
+def test_a_channels_last_convolution_before_a_trained_norm_is_taken(kernel):
+    def layer(x, w):
+        x = x.contiguous(memory_format=torch.channels_last)
+        return F.batch_norm(conv(x, w), None, None, training=True).relu()
+
+    case = Case(layer, (X, kernel.shape), ["batch_norm: training + relu", "conv2d"])
+    check_compiled(case, compiler="aot_eager")

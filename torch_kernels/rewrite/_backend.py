@@ -34,6 +34,7 @@ from torch_kernels.rewrite.padding._skipping import PADDING, TOO_SMALL, Options,
 from torch_kernels.rewrite.padding._stream import run_closed, take_stream
 from torch_kernels.rewrite.patterns import fp8_blocks
 from torch_kernels.rewrite.patterns.folded_norm import fold_norms
+from torch_kernels.rewrite.patterns.updates import gather_updates
 
 # In a node's `meta`: the caller gets this output, but does not read its padded positions.
 UNSEEN = "has_unseen_padding"
@@ -144,6 +145,7 @@ class Backend:
         # A CUDA graph for each block would copy its inputs.
         if not settings.get(CUDA_GRAPHS) and (split := compile_by_block(module, inputs, compiler)):
             return split
+        gather_updates(module)
         return compile_by_bucket(module, inputs, compiler)
 
     def _report_failure(self, findings: list[Finding], error: Exception) -> None:

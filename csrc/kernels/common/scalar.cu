@@ -30,4 +30,8 @@ void copy_bytes(const Queue& queue, void* target, const void* source, size_t byt
   check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDeviceToDevice, stream), "copying");
 }
 
+void clear_bytes(const Queue& queue, void* target, size_t bytes) {
+  check(cudaMemsetAsync(target, 0, bytes, static_cast<cudaStream_t>(queue.stream)), "clearing");
+}
+
 }  // namespace tk

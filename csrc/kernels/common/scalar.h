@@ -10,4 +10,6 @@ void store_scalar(const Queue& queue, void* address, DType dtype, float value);
 
 void copy_bytes(const Queue& queue, void* target, const void* source, size_t bytes);
 
+void clear_bytes(const Queue& queue, void* target, size_t bytes);
+
 }  // namespace tk

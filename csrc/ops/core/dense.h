@@ -24,9 +24,9 @@ class DenseLayout {
     sequence.copy(tensor, staged);
   }
 
- private:
   Tensor temporary_like(Sequence& sequence, const Tensor& tensor) const;
 
+ private:
   TkOutput model_;
 };
 

@@ -42,6 +42,25 @@ int Arguments::index_of(std::string_view name) const {
   throw Error(TK_INTERNAL_ERROR, concat("it has no parameter ", name));
 }
 
+int Arguments::at_least(int lowest, int index) const {
+  const int64_t value = integer(index);
+  if (value < lowest || value > INT32_MAX) {
+    reject(op_.parameters[index].name, " is ", value, ", but needs to be from ", lowest,
+           " to 2^31 - 1");
+  }
+  return value;
+}
+
+int Arguments::choice(int index, std::initializer_list<const char*> names) const {
+  const int64_t value = integer(index);
+  if (value >= 0 && static_cast<size_t>(value) < names.size()) return value;
+  std::string known;
+  for (const char* const& name : names) {
+    known += concat(known.empty() ? "" : ", ", &name - names.begin(), " (", name, ")");
+  }
+  reject(op_.parameters[index].name, " is ", value, ", but needs one of ", known);
+}
+
 std::optional<DType> Arguments::optional_dtype(int index) const {
   if (values_[index].dtype.bits == 0) return std::nullopt;
   return from_dlpack(values_[index].dtype, op_.parameters[index].name);

@@ -44,6 +44,7 @@ class Arguments {
   // The parameters after the first `count` get their defaults.
   Arguments(const Signature& op, const TkValue* values, int count);
 
+  int count() const { return op_.parameter_count; }
   // For rows that share parameters, but not their positions.
   int index_of(std::string_view name) const;
 
@@ -56,6 +57,10 @@ class Arguments {
     return integer(index) == TK_ABSENT_FLOAT ? std::nullopt : std::optional(real(index));
   }
   int64_t integer(int index) const { return values_[index].integer; }
+  // Refuses one below `lowest`, or past 32 bits.
+  int at_least(int lowest, int index) const;
+  // An index into `names`.
+  int choice(int index, std::initializer_list<const char*> names) const;
   std::optional<DType> optional_dtype(int index) const;
   TkActivation activation(int index) const;
   DLDevice device() const { return tensor(0).device; }

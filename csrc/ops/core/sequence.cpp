@@ -46,8 +46,14 @@ Tensor Sequence::copy_of(const Tensor& tensor) {
   return target;
 }
 
-void Sequence::fill(const Tensor& target, [[maybe_unused]] float value) {
+void Sequence::fill(const Tensor& target, float value) {
   if (target.shape.is_empty()) return;
+  if ([[maybe_unused]] const size_t bytes = target.span() * size_of(target.dtype);
+      value == 0 && target.span() == target.shape.count()) {
+    if constexpr (kWithCuda) {
+      return launch([&](const Queue& queue) { clear_bytes(queue, target.data, bytes); });
+    }
+  }
   Tensor scalar = target;
   scalar.data = reserve(size_of(target.dtype));
   std::fill_n(scalar.strides, scalar.rank(), 0);

@@ -110,6 +110,10 @@ int compare_dimensions(std::initializer_list<const Tensor*> inputs, int first, i
 
 }  // namespace
 
+int64_t Shape::count() const {
+  return std::accumulate(sizes, sizes + rank, int64_t{1}, std::multiplies());
+}
+
 bool Shape::is_empty() const { return std::find(sizes, sizes + rank, 0) != sizes + rank; }
 
 bool Shape::broadcasts_to(const Shape& target) const {
@@ -124,13 +128,15 @@ bool Shape::operator==(const Shape& other) const {
   return std::equal(sizes, sizes + rank, other.sizes, other.sizes + other.rank);
 }
 
+int64_t Tensor::span() const {
+  int64_t elements = 1;
+  for (int dim = 0; dim < rank(); ++dim) elements += strides[dim] * (shape[dim] - 1);
+  return elements;
+}
+
 bool Tensor::overlaps(const Tensor& other) const {
   const auto last = [](const Tensor& tensor) {
-    int64_t offset = 0;
-    for (int dim = 0; dim < tensor.rank(); ++dim) {
-      offset += tensor.strides[dim] * (tensor.shape[dim] - 1);
-    }
-    return tensor.data + offset * size_of(tensor.dtype);
+    return tensor.data + (tensor.span() - 1) * size_of(tensor.dtype);
   };
   return !shape.is_empty() && !other.shape.is_empty() && data <= last(other) &&
          other.data <= last(*this);

@@ -18,6 +18,7 @@ struct Shape {
   // Counts from the last dimension, which is 0; a missing dimension has size 1.
   int64_t from_end(int back) const { return back < rank ? sizes[rank - 1 - back] : 1; }
   void append(int64_t size) { sizes[rank++] = size; }
+  int64_t count() const;
   bool is_empty() const;
   bool broadcasts_to(const Shape& target) const;
   bool operator==(const Shape& other) const;
@@ -32,6 +33,8 @@ struct Tensor {
   int64_t strides[TK_MAX_RANK];
 
   int rank() const { return shape.rank; }
+  // From its first element to its last, both included. It is not empty.
+  int64_t span() const;
   // Whether the ranges of addresses that they span meet.
   bool overlaps(const Tensor& other) const;
   // Counts as Shape::from_end does; a dimension that is missing or has size 1 has stride 0.

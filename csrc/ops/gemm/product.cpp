@@ -39,6 +39,12 @@ class Slices {
  public:
   Slices(const Product& product, const Tensor& out, const Tensor* preactivation) {
     const Axes axes(product);
+    for (const Tensor* output : {&out, preactivation}) {
+      if (output && axes.has_columns && output->stride_from_end(0) > 1) {
+        reject(output->name, " has stride ", output->stride_from_end(0),
+               " in its last dimension, but needs 1");
+      }
+    }
     const std::array<const Tensor*, kSlots> tensors = {&product.a,     &product.b,    product.bias,
                                                        product.addend, preactivation, &out};
     // The strides of one output dimension; -1 where a tensor does not run along it.
@@ -93,19 +99,15 @@ class Slices {
     first_.epilogue.activation = product.activation;
   }
 
-  template <class Function>
-  void for_each(Function&& function) const {
-    visit(first_, loops_.count() - 1, function);
-  }
+  void multiply(Sequence& sequence) const { visit(first_, loops_.count() - 1, sequence); }
 
  private:
-  template <class Function>
-  void visit(const GemmProblem& start, int loop, Function& function) const {
-    if (loop < kBatchRank) return function(start);
+  void visit(const GemmProblem& start, int loop, Sequence& sequence) const {
+    if (loop < kBatchRank) return sequence.multiply(start);
     GemmProblem slice = start;
     const auto slots = matrices(slice);
     for (int64_t step = 0; step < loops_[loop].size; ++step) {
-      visit(slice, loop - 1, function);
+      visit(slice, loop - 1, sequence);
       for (int slot = 0; slot < kSlots; ++slot) {
         Matrix& matrix = *slots[slot];
         matrix.data =
@@ -170,20 +172,12 @@ Support Product::support(const TkOutput& output, const Device& device) const {
 }
 
 void Product::run(Sequence& sequence, const Tensor& out, const Tensor* preactivation) const {
-  for (const Tensor* output : {&out, preactivation}) {
-    if (output && Axes(*this).has_columns && output->stride_from_end(0) > 1) {
-      reject(output->name, " has stride ", output->stride_from_end(0),
-             " in its last dimension, but needs 1");
-    }
-  }
-  Slices(*this, out, preactivation).for_each([&](const GemmProblem& slice) {
-    sequence.multiply(slice);
-  });
+  Slices(*this, out, preactivation).multiply(sequence);
 }
 
 const char* Product::launch(const Call& call, const Tensor* preactivation) const {
-  return Sequence::run(call,
-                       [&](Sequence& sequence) { run(sequence, call.outputs[0], preactivation); });
+  const Slices slices(*this, call.outputs[0], preactivation);
+  return Sequence::run(call, [&](Sequence& sequence) { slices.multiply(sequence); });
 }
 
 }  // namespace tk

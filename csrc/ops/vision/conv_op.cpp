@@ -36,15 +36,6 @@ constexpr Parameter kParameters[] = {required("x", TK_TENSOR),
                                      optional("activation", TK_INT),
                                      optional("residual_first", TK_BOOL)};
 
-int64_t at_least(int64_t lowest, const Arguments& arguments, int index) {
-  const int64_t value = arguments.integer(index);
-  if (value < lowest || value > INT32_MAX) {
-    reject(kParameters[index].name, " is ", value, ", but needs to be from ", lowest,
-           " to 2^31 - 1");
-  }
-  return value;
-}
-
 // A call's tensors, with the channels as their second dimension.
 struct Images {
   Images(const Arguments& arguments, bool is_nhwc)
@@ -68,9 +59,9 @@ struct Images {
 WindowAxis moving(WindowAxis axis, const Arguments& arguments, const Images& images, int side) {
   const Tensor &x = images.x, &weight = images.weight;
   axis.taps = weight.shape[2 + side];
-  axis.step = at_least(1, arguments, kStride + side);
-  axis.padding = at_least(0, arguments, kPadding + side);
-  axis.dilation = at_least(1, arguments, kDilation + side);
+  axis.step = arguments.at_least(1, kStride + side);
+  axis.padding = arguments.at_least(0, kPadding + side);
+  axis.dilation = arguments.at_least(1, kDilation + side);
   const int64_t padded = axis.size + 2 * axis.padding;
   if (padded == 0 || axis.taps - 1 > (padded - 1) / axis.dilation) {
     reject("x has shape ", x.shape, ", but needs room for the window of weight, of shape ",
@@ -89,7 +80,7 @@ Convolution describe(const Arguments& arguments, const Images& images) {
     reject("weight has shape ", weight.shape, ", but needs 4 dimensions, none of them empty");
   }
   require_same_dtype(weight, x);
-  const int64_t groups = at_least(1, arguments, kGroups);
+  const int64_t groups = arguments.at_least(1, kGroups);
   if (x.shape[1] % groups != 0 || weight.shape[0] % groups != 0) {
     reject("groups is ", groups, ", but needs to divide the ", x.shape[1], " input and ",
            weight.shape[0], " output channels");

@@ -109,6 +109,11 @@ def _forward(
     activation: int = NONE,
 ) -> Any:
     needs = ctx.needs_input_grad
+    if activation == NONE and needs[1] and needs[2] and (bias is None or bias.ndim == 1):
+        # The usual call, whose tensors tell the rest. An attribute would cost 3% of its time.
+        ctx.save_for_backward(x, weight)
+        return linear_row.redispatch(keyset, x, weight, bias, residual)
+
     ctx.problem = x.dtype, x.stride(), weight.stride(), bias is not None and bias.ndim, activation
     if activation == NONE or not any(needs[1:4]):
         ctx.save_for_backward(x if needs[2] else None, weight if needs[1] else None)
@@ -131,12 +136,12 @@ def _backward(ctx: Any, needs: Sequence[bool], grad: Tensor) -> Gradients:
     if not (needs_x or needs_weight or needs_bias):
         return None, None, None, grad_residual
 
-    dtype, x_strides, weight_strides, bias_rank, activation = ctx.problem
+    x, weight, *others = ctx.saved_tensors
+    problem = getattr(ctx, "problem", None) or (x.dtype, x.stride(), weight.stride(), 1, NONE)
+    dtype, x_strides, weight_strides, bias_rank, activation = problem
     grad = grad.to(dtype)
-    if activation == NONE:
-        x, weight = ctx.saved_tensors
-    else:
-        x, weight, bias, preactivation = ctx.saved_tensors
+    if activation != NONE:
+        bias, preactivation = others
         if torch.is_grad_enabled():
             args = x, weight, bias, None, activation
             grads = differentiate_reference(_reference, args, (*needs[:3], False, False), grad)

@@ -1,6 +1,6 @@
 """Convolutions, with the batch norm, the activation and the residual after them.
 
-Only for inference. Our op's gradients are PyTorch's, and Inductor fuses more around its own.
+In training Inductor fuses more around its own, so only those before a batch norm are taken.
 """
 
 from typing import Any, NamedTuple
@@ -29,7 +29,7 @@ from torch_kernels.rewrite.graph._nodes import (
     source,
     value,
 )
-from torch_kernels.rewrite.patterns._formats import replace_images
+from torch_kernels.rewrite.patterns._formats import is_channels_last, replace_images
 from torch_kernels.rewrite.patterns.activation import activation_of
 from torch_kernels.rewrite.patterns.batch_norm import BatchNorm, batch_norm_of
 from torch_kernels.rewrite.patterns.linear import check_unquantised
@@ -123,6 +123,16 @@ def bias(graph: Graph, node: Node) -> None:
         _fuse(graph, node, conv)
 
 
+def trained(graph: Graph, node: Node) -> None:
+    """Such networks wait for the host, where cuDNN takes several times as long as our launches."""
+    conv = convolution_of(node) if calls(node, aten.conv2d) else None
+    if not conv or not needs_gradient(node) or not graph.target.has_inductor:
+        return
+    if conv.bias is None and batch_norm_of(sole_user(node)) and is_channels_last(conv.x):
+        _require_shape(graph, node, conv)
+        replace_images(graph, node, graph.call(ours.conv2d.default, *conv))
+
+
 def folds_together(graph: Graph, node: Node) -> None:
     """Inductor computes a list op's operands in its kernel. Else each layer would launch two."""
     if not graph.target.has_inductor or not _separate_folds(node):
@@ -147,9 +157,13 @@ def left(graph: Graph, node: Node) -> None:
 
 def require_kernel(graph: Graph, node: Node, conv: Convolution) -> None:
     """Declines unless the kernel serves the convolution at `node` well."""
+    _require_shape(graph, node, conv)
+    _check_inference(graph, node)
+
+
+def _require_shape(graph: Graph, node: Node, conv: Convolution) -> None:
     graph.require("conv2d", node)
     check_unquantised(conv.weight)
-    _check_inference(graph, node)
     if conv.groups != 1:
         raise Declined("the kernel needs groups = 1")
     filters, channels = shape(conv.weight)[:2]
