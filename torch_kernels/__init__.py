@@ -13,17 +13,21 @@ from torch_kernels._native import core_library_path, include_dir, library_path
 __version__ = "0.1.0"
 
 __all__ = [
+    "adaptive_avg_pool2d",
     "add_layer_norm",
     "add_modulated_norm",
     "add_rms_norm",
     "attention",
+    "avg_pool2d",
     "batch_norm",
     "cached_attention",
     "conv2d",
     "core_library_path",
+    "ctc_loss",
     "cutile",
     "decode_attention_",
     "decode_linear",
+    "deform_conv2d",
     "dequantize",
     "explain",
     "flash_attention",
@@ -31,14 +35,17 @@ __all__ = [
     "gather_rows",
     "gelu",
     "gemm",
+    "grid_sample",
     "grouped_gemm",
     "include_dir",
+    "interpolate",
     "layer_norm",
     "library_path",
     "linear",
     "linear_cross_entropy",
     "load_quantized",
     "log_probabilities",
+    "max_pool2d",
     "mlp",
     "modulated_norm",
     "moe",
@@ -56,6 +63,7 @@ __all__ = [
     "scaled_gemm",
     "triton",
     "unpad_indices",
+    "warp_affine",
     "write_cache",
     "write_cache_",
 ]
@@ -83,6 +91,7 @@ if TYPE_CHECKING or importlib.util.find_spec("torch") is not None:
     from torch_kernels.ops.gemv.decode import decode_linear
     from torch_kernels.ops.gemv.dequantize import dequantize
     from torch_kernels.ops.gemv.quantized import quantized_linear
+    from torch_kernels.ops.loss.ctc import ctc_loss
     from torch_kernels.ops.loss.function import linear_cross_entropy, log_probabilities
     from torch_kernels.ops.moe.function import moe
     from torch_kernels.ops.moe.grouped_gemm import grouped_gemm
@@ -94,6 +103,10 @@ if TYPE_CHECKING or importlib.util.find_spec("torch") is not None:
     from torch_kernels.ops.sampling import sample
     from torch_kernels.ops.vision.batch_norm import batch_norm
     from torch_kernels.ops.vision.conv import conv2d
+    from torch_kernels.ops.vision.deform_conv import deform_conv2d
+    from torch_kernels.ops.vision.grid_sample import grid_sample, warp_affine
+    from torch_kernels.ops.vision.max_pool import max_pool2d
+    from torch_kernels.ops.vision.resample import adaptive_avg_pool2d, avg_pool2d, interpolate
     from torch_kernels.triton import flash_attention
 
 if not TYPE_CHECKING:

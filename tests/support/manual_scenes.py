@@ -74,6 +74,14 @@ SCENES = {
         Scene("", "scores.shape == (512, 512) and up.weight.grad.any()"),
         Scene("", "session.get_outputs()[0].shape == [512, 768]", _SLOW, continues=True),
     ],
+    "docs/vision.md": [
+        Scene("images = randn(2, 3, 8, 8)", "allclose(turned, larger.rot90(1, (2, 3)), atol=1e-5)"),
+        Scene(
+            "logits, targets = randn(9, 2, 5), torch.randint(1, 5, (2, 3))\n"
+            "input_lengths, target_lengths = [9, 8], [3, 2]",
+            "allclose(loss, F.ctc_loss(logits.log_softmax(2), targets, [9, 8], [3, 2]))",
+        ),
+    ],
     "docs/attention.md": [
         Scene(
             _HEADS + "k_cache, v_cache, filled = k, v, torch.tensor([16, 9])\n"

@@ -104,6 +104,6 @@ def _as_function(row: Row) -> Callable[..., Any]:
     names = [parameter.name for parameter in row.op._schema.arguments]
 
     def reference(*args: Any) -> Any:
-        return run_reference(row.reference, dict(zip(names, args, strict=True)))
+        return run_reference(row.portable, dict(zip(names, args, strict=True)))
 
     return reference

@@ -34,6 +34,8 @@ class Row(abc.ABC):
 
     `fallback` takes its place for real tensors that no kernel serves and no autodiff follows. It
     may loop over sizes and work in place, to save memory.
+
+    `portable` takes its place in ONNX and TVM, where those lack one of its ops or compute another.
     """
 
     def __init__(
@@ -42,6 +44,7 @@ class Row(abc.ABC):
         self.name = name
         self.reference = reference
         self.fallback = fallback or reference
+        self.portable = reference
         self.op = _find(name)
         # The positions of the arguments whose new values are its first outputs.
         self.written: list[int] = []
@@ -75,8 +78,10 @@ class NativeRow(Row):
         fallback: Callable[..., Any] | None = None,
         *,
         is_opaque: bool = False,
+        portable: Callable[..., Any] | None = None,
     ) -> None:
         super().__init__(name, reference, fallback)
+        self.portable = portable or reference
         self.is_opaque = is_opaque or name.startswith("_")
         stem = name.removeprefix("_")
         self._reference_op = _find(f"_{stem}_reference")

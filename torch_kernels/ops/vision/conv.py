@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_kernels._torch_compat import DispatchKeySet, suggest_memory_format
+from torch_kernels._torch_compat import DispatchKeySet
 from torch_kernels.ops._core._autograd import Derivative, Gradients, differentiate_reference
 from torch_kernels.ops._core._batching import (
     batch_first,
@@ -17,7 +17,7 @@ from torch_kernels.ops._core._batching import (
     map_reference,
     sample_rank,
 )
-from torch_kernels.ops._core._registration import Cast, register
+from torch_kernels.ops._core._registration import Cast, register, register_backward
 from torch_kernels.ops._core._row import NativeRow
 from torch_kernels.ops._core._sharding import broadcast_labels, sharding_rule
 from torch_kernels.ops._core._sharding_plan import Labels, Rule
@@ -29,18 +29,18 @@ from torch_kernels.ops.activation import (
     activation_backward,
     activation_code,
 )
+from torch_kernels.ops.gemm._layer import absent
 from torch_kernels.ops.vision._channels import laid_out
-
-_Sizes = int | Sequence[int]
+from torch_kernels.ops.vision._images import Sizes, is_channels_last, pair
 
 
 def conv2d(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    stride: _Sizes = 1,
-    padding: _Sizes | str = 0,
-    dilation: _Sizes = 1,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
     groups: int = 1,
     *,
     activation: Activation | None = None,
@@ -66,7 +66,7 @@ def conv2d(
         sums = F.conv2d(x, weight, bias, stride, padding, dilation, groups)
         return _epilogue(sums, residual, code, residual_first)
 
-    stride, dilation = _pair("stride", stride), _pair("dilation", dilation)
+    stride, dilation = pair("conv2d", "stride", stride), pair("conv2d", "dilation", dilation)
     is_batched = x.dim() != 3
     if not is_batched:
         if residual is not None and residual.dim() > 3:
@@ -77,17 +77,9 @@ def conv2d(
         x = x.unsqueeze(0)
     if isinstance(padding, str):
         x, padding = _named_padding(padding, x, weight, stride, dilation)
-    window = *stride, *_pair("padding", padding), *dilation, groups
+    window = *stride, *pair("conv2d", "padding", padding), *dilation, groups
     out: Tensor = conv_row.op(x, weight, bias, residual, *window, code, residual_first)
     return out if is_batched else out.squeeze(0)
-
-
-def _pair(name: str, sizes: _Sizes) -> tuple[int, int]:
-    if not isinstance(sizes, Sequence):
-        return sizes, sizes
-    if len(sizes) not in (1, 2):
-        raise RuntimeError(f"conv2d: {name} is {list(sizes)}, but needs one number or two")
-    return sizes[0], sizes[-1]
 
 
 def _named_padding(
@@ -133,9 +125,15 @@ class ConvCall(NamedTuple):
         )
 
     @property
+    def is_pointwise(self) -> bool:
+        """Whether it is a linear layer on pixels."""
+        window = *self.weight.shape[2:], self.groups, self.padding_h, self.padding_w
+        return window == (1, 1, 1, 0, 0)
+
+    @property
     def is_channels_last(self) -> bool:
         """Whether the output is."""
-        return torch.channels_last in map(suggest_memory_format, (self.x, self.weight))
+        return is_channels_last(self.x) or is_channels_last(self.weight)
 
     @property
     def has_wide_bias(self) -> bool:
@@ -205,16 +203,30 @@ def _backward(ctx: Any, needs: Sequence[bool], grad: Tensor) -> Gradients:
         else:
             grad = activation_backward.reference(grad, preactivation, call.activation)
 
-    grads = [None, None, None]
-    if any(needs[:3]):
+    found: Sequence[Tensor | None] = [None] * 3
+    if call.is_pointwise and is_channels_last(x) and not needs[2]:
+        steps = call.stride_h, call.stride_w
+        found = *_pointwise_backward.op(grad.to(x.dtype), x, weight, *steps, *needs[:2]), None
+    elif any(needs[:3]):
         options = *call.window, False, [0, 0], call.groups, needs[:3]
         found = torch.ops.aten.convolution_backward(
             grad.to(x.dtype), x, weight, weight.shape[:1], *options
         )
-        grads = [each if need else None for each, need in zip(found, needs, strict=False)]
+    grads = [each if need else None for each, need in zip(found, needs, strict=False)]
     if needs[2] and ctx.has_wide_bias:
         grads[2] = grad.sum((0, 2, 3), dtype=torch.float32)
     return *grads, grad if needs_early else grad_late
+
+
+def _pointwise_backward_reference(
+    grad: Tensor, x: Tensor, weight: Tensor, stride_h: int, stride_w: int, *needs: bool
+) -> tuple[Tensor, Tensor]:
+    options = [stride_h, stride_w], [0, 0], [1, 1], False, [0, 0], 1, [*needs, False]
+    grad_x, grad_weight, _ = torch.ops.aten.convolution_backward(grad, x, weight, None, *options)
+    return (
+        laid_out(grad_x, True) if needs[0] else absent(x),
+        laid_out(grad_weight, False) if needs[1] else absent(x),
+    )
 
 
 def _autocast(
@@ -240,6 +252,9 @@ def _vmap(info: Any, dims: Sequence[int | None], *args: Any) -> tuple[Any, Any]:
 conv_row = NativeRow("conv2d", _reference)
 register(conv_row, derivative=Derivative(_forward, _backward), autocast=_autocast, vmap=_vmap)
 
+_pointwise_backward = NativeRow("_conv2d_pointwise_backward", _pointwise_backward_reference)
+register_backward(_pointwise_backward)
+
 
 def _nhwc_reference(*args: Any) -> Tensor:
     """Exports use this op, because ONNX has no strides to make an image channels-last with."""
@@ -260,7 +275,7 @@ def _conv2d_rule(*args: Any) -> Rule:
     # Blocks of channels would have to be split along with `groups`, which is not a tensor.
     channels = ["n", *["k"] * (call.activation == NONE)] if call.groups == 1 else []
     inputs: list[Labels] = [("batch", "k", None, None), ("n", "k", None, None), ("n",)]
-    like = call.x if suggest_memory_format(call.x) == torch.channels_last else call.weight
+    like = call.x if is_channels_last(call.x) else call.weight
     return Rule(
         [*inputs, broadcast_labels(call.residual, out)],
         [out],
