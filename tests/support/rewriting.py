@@ -87,8 +87,8 @@ def check_exported(case):
     return findings
 
 
-def check_on_kernels(case):
-    inputs = make_inputs(case.inputs, torch.bfloat16, "cuda")
+def check_on_kernels(case, dtype=torch.bfloat16):
+    inputs = make_inputs(case.inputs, dtype, "cuda")
     wide = [to_float64(x).requires_grad_(x.requires_grad) for x in inputs]
     function, backend = compiled(case.function, compiler="aot_eager")
     ours, theirs = (outputs_and_gradients(each, inputs) for each in (function, case.function))

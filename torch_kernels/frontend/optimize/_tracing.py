@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_kernels._torch_compat import dynamo_config, maybe_mark_dynamic
+from torch_kernels.frontend.optimize._ctc import computes_ctc, restore_ctc, use_our_ctc
 from torch_kernels.frontend.optimize._encoder import has_fast_path, hide_fast_path
 from torch_kernels.frontend.optimize._replay import Replay
 from torch_kernels.frontend.transformers._models import logger_methods, needless_hooks
@@ -58,6 +59,7 @@ class TracingSettings:
         )
         self._guards_hooks = guard_hooks
         self._has_fast_path = has_fast_path(model)
+        self._computes_ctc = computes_ctc(model)
         self._recurrences = {
             each: each.stock if each.has_kernel else Replay(each.stock)
             for each in ([] if fullgraph else recurrences(model))
@@ -74,6 +76,7 @@ class TracingSettings:
         hides_layers = self._has_fast_path and torch.backends.mha.get_fastpath_enabled()
         was_in_call, this_thread.is_in_optimized_call = this_thread.is_in_optimized_call, True
         hidden = [each for each, runs in self._recurrences.items() if each.hide(runs)]
+        has_our_ctc = self._computes_ctc and use_our_ctc()
         try:
             if hides_layers:
                 hide_fast_path(True)
@@ -84,6 +87,8 @@ class TracingSettings:
                 revert()
             if hides_layers:
                 hide_fast_path(False)
+            if has_our_ctc:
+                restore_ctc()
             for recurrence in hidden:
                 recurrence.restore()
 
