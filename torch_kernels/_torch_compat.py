@@ -118,6 +118,7 @@ _PLACES = {
     "onnx_capture_strategies": "torch.onnx._internal.exporter._capture_strategies",
     "onnx_dynamic_shapes": "torch.onnx._internal.exporter._dynamic_shapes",
     "onnx_flags": "torch.onnx._internal.exporter._flags",
+    "onnx_call_op": "torch.onnx._internal.exporter._torchlib.ops.hop.call_op",
     "SymbolicMax": "torch.utils._sympy.functions.Max",
     "SymbolicMin": "torch.utils._sympy.functions.Min",
 }

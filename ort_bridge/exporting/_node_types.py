@@ -91,7 +91,7 @@ def node_type_of(row: Row) -> NodeType:
     schema = row.op._schema
     name = schema.name.rpartition("::")[2]
     is_in_core = isinstance(row, NativeRow)
-    return NodeType(name, parameters_of(schema), len(schema.returns), row.reference, is_in_core)
+    return NodeType(name, parameters_of(schema), len(schema.returns), row.portable, is_in_core)
 
 
 def node_arguments(row: Row, args: Sequence[Any]) -> Sequence[Any]:

@@ -154,6 +154,14 @@ def _index(x: Tensor, index: Any) -> Tensor:
     )
 
 
+def _take_last(x: Tensor, indices: Sequence[Any]) -> Tensor:
+    """`_unsafe_index` along the last dimension, as a Gather too."""
+    *outer, index = indices
+    assert outer == [None] * (x.dim() - 1)
+    taken = x.index_select(len(outer), index.contiguous().view(index.numel()))
+    return taken.view(*x.shape[:-1], *index.shape)
+
+
 def _any(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """ONNX Runtime does not reduce an empty tensor along an axis that is counted from the end."""
     return x.any() if dim is None else x.any(dim % x.dim(), keepdim)
@@ -172,7 +180,9 @@ def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
     """ONNX takes an absent bound for the largest finite number."""
     if not x.is_floating_point() or isinstance(min, Tensor) or isinstance(max, Tensor):
         return x.clamp(min, max)
-    return x.clamp(-math.inf if min is None else min, math.inf if max is None else max)
+    # The exporter makes a tensor of an integer bound, and then fails beside a float one.
+    low, high = -math.inf if min is None else min, math.inf if max is None else max
+    return x.clamp(torch.sym_float(low), torch.sym_float(high))
 
 
 def _new_zeros(x: Tensor, size: Any, *, dtype: torch.dtype | None = None) -> Tensor:
@@ -206,6 +216,7 @@ _REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
     torch.native_batch_norm: _batch_norm,
     Tensor.gather: _gather,
     Tensor.__getitem__: _index,
+    torch.ops.aten._unsafe_index: _take_last,
     Tensor.any: _any,
     Tensor.clamp: _clamp,
     Tensor.amax: _amax,

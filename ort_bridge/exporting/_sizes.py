@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from ort_bridge.exporting._call import Call, Operand, Symbol
+from torch_kernels.ops.vision._images import Sliding
 
 # What a symbol is traced with. It has many divisors, as a number of query heads needs to.
 _TRACED_SIZE = 120
@@ -40,8 +41,10 @@ def sizes_to_trace(call: Call) -> list[int]:
 
 
 def _accepted(call: Call, sizes: list[int]) -> Iterator[list[int]]:
-    """`sizes` if the op accepts them, or else with a residual that has the sizes of the output."""
-    if _output_shape(call, sizes) is not None:
+    """`sizes` if the op accepts them, or else with a residual or offsets that fit the output."""
+    if call.node_type.op_name == "deform_conv2d":
+        yield from _with_offsets_fitted(call, sizes)
+    elif _output_shape(call, sizes) is not None:
         yield sizes
     elif residual := _optional_residual(call):
         arguments = tuple(None if each is residual else each for each in call.arguments)
@@ -53,6 +56,19 @@ def _accepted(call: Call, sizes: list[int]) -> Iterator[list[int]]:
         # Tracing would make a constant of a size of 1.
         if 1 not in fitted and _output_shape(call, fitted) is not None:
             yield fitted
+
+
+def _with_offsets_fitted(call: Call, sizes: list[int]) -> Iterator[list[int]]:
+    x, _, weight, _, _, *steps = call.bind(call.examples(sizes))
+    fitted = list(sizes)
+    for side in 0, 1:
+        stride, padding, dilation = steps[side::2]
+        window = Sliding(weight.shape[2 + side], stride, padding, dilation, rounds_up=False)
+        for operand in filter(None, map(call.operands.get, ("offset", "mask"))):
+            if isinstance(symbol := operand.shape[2 + side], Symbol):
+                fitted[symbol.index] = window.positions(x.shape[2 + side])
+    if all(size > 1 for size in fitted) and _output_shape(call, fitted) is not None:
+        yield fitted
 
 
 def _optional_residual(call: Call) -> Operand | None:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ort_bridge._format import DOMAIN
 from ort_bridge.exporting._call import Call, Symbol
+from ort_bridge.exporting._log_sums import LOG_SUMS_TRANSLATION
 from ort_bridge.exporting._portable import exact_translations, run_portably
 from ort_bridge.exporting._prefix import PREFIX_TRANSLATION
 from ort_bridge.exporting._sizes import sizes_to_trace
@@ -77,7 +78,7 @@ def _trace(calls: Sequence[Call], opset: int) -> list[onnx.FunctionProto]:
     program = torch.onnx.export(
         exported,
         opset_version=opset,
-        custom_translation_table=exact_translations() | PREFIX_TRANSLATION,
+        custom_translation_table=exact_translations() | PREFIX_TRANSLATION | LOG_SUMS_TRANSLATION,
         optimize=False,
         verbose=False,
     )

@@ -8,8 +8,10 @@ from tests.op_table import (
     attention,
     batch_norm,
     convolution,
+    ctc,
     fp8,
     grouped,
+    images,
     layers,
     moe,
     norms,
@@ -40,6 +42,8 @@ FAMILIES = {
     "norms": norms.OPS,
     "attention": attention.OPS,
     "matrices": (*grouped.OPS, *moe.OPS, *fp8.OPS, *convolution.OPS, *batch_norm.OPS),
+    "images": images.OPS,
+    "ctc": ctc.OPS,
 }
 BASIC_OPS = products.OPS
 FUSED_OPS = tuple(op for op in OPS if op not in BASIC_OPS)
@@ -78,6 +82,14 @@ _MORE_SAMPLES = {
     "quantize": ("per_tensor", "zero_row"),
     "conv2d": ("resnet", "odd_dilated", "empty_batch"),
     "batch_norm": ("wide_parameters", "plain", "odd_volume"),
+    "max_pool2d": ("dilated", "empty"),
+    "avg_pool2d": ("counted", "gaps"),
+    "adaptive_avg_pool2d": ("wide",),
+    "interpolate": ("nearest", "nearest_exact", "bicubic_corners", "smooth_bicubic", "empty"),
+    "grid_sample": ("reflected", "nearest_border", "no_points"),
+    "warp_affine": ("sized",),
+    "deform_conv2d": ("grouped", "plain"),
+    "ctc_loss": ("impossible", "concatenated"),
 }
 
 

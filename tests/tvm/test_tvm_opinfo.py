@@ -11,6 +11,7 @@ import torch
 from tests.support.opinfo_samples import OPINFOS, Together, choose, sampled_cases, special_cases
 from tests.support.opinfo_table import DECOMPOSED, PRIMITIVE
 from tests.support.tvm_models import TARGETS
+from torch_kernels.ops.loss.ctc import log_sums
 from torch_kernels.rewrite.padding._own_counts import prefix
 from tvm_bridge.importing._convert import trace
 from tvm_bridge.importing.decompositions import decompose
@@ -24,6 +25,7 @@ ALL_SAMPLES = os.environ.get("TORCH_KERNELS_ALL_SAMPLES") == "1"
 OPS_IN_A_TEST, CASES_IN_A_MODEL = 8, 40
 # OpInfo has none of these. Their tests are in test_tvm_import_faults.py and test_tvm_padding.py.
 WITHOUT_OPINFO = {aten._assert_async, aten._assert_scalar.default, aten.silu_backward, prefix}
+WITHOUT_OPINFO |= {log_sums}  # The samples of `ctc_loss` reach it.
 
 
 def parts(table, *dtypes):

@@ -63,10 +63,8 @@ def cubic(x: Tensor, steps: Tensor, scale: Any, aligns_corners: bool) -> Tensor:
 def _antialiased(radius: int, x: Tensor, steps: Tensor, scale: Any, _: bool) -> Tensor:
     """The filter is stretched over all the elements that one output stands for."""
     if isinstance(scale, Tensor):
-        stretch, widest = (
-            scale.clamp(min=1),
-            x.shape[-1] // torch.sym_max(steps.shape[0] - 1, 1) + 1,
-        )
+        stretch: Any = scale.clamp(min=1)
+        widest = x.shape[-1] // torch.sym_max(steps.shape[0] - 1, 1) + 1
     else:
         stretch, widest = max(scale, 1), math.ceil(scale or 1)
     centres, support = ((steps + 0.5) * scale).unsqueeze(1), radius * stretch

@@ -9,6 +9,7 @@ from typing import Any
 
 from tvm_bridge.importing.primitives import (
     _indexing,
+    _log_sums,
     _movement,
     _ordering,
     _pointwise,
@@ -17,7 +18,7 @@ from tvm_bridge.importing.primitives import (
     _reductions,
 )
 
-_MODULES = _indexing, _movement, _ordering, _pointwise, _pooling, _products, _reductions
+_MODULES = _indexing, _log_sums, _movement, _ordering, _pointwise, _pooling, _products, _reductions
 
 # By overload, or by packet where the overloads differ only in which operands are tensors.
 PRIMITIVES: dict[Any, Callable[..., Any]] = {
