@@ -19,6 +19,13 @@ ORT_BINDING = f"libtorch_kernels_ort{_LIBRARY_SUFFIX}"
 TVM_BINDING = f"libtorch_kernels_tvm{_LIBRARY_SUFFIX}"
 DLPACK_MODULE = f"dlpack{sysconfig.get_config_var('EXT_SUFFIX')}"
 
+# Compiled where it is installed, against that TensorFlow: the binding and its private headers.
+_TENSORFLOW_SOURCES = (
+    "bindings/tensorflow/binding.cpp",
+    "ops/core/binding_api.h",
+    "kernels/common/host.h",
+)
+
 _HOST_FLAGS = ("-fPIC", "-fvisibility=hidden", "-fvisibility-inlines-hidden")
 # psabi objects to vectors as parameters, though only inlined functions have them.
 _WARNINGS = ("-Wall", "-Wextra", "-Wno-psabi", "-Wno-missing-field-initializers")
@@ -52,6 +59,7 @@ class Targets:
             Path("lib", TVM_BINDING): self._tvm_binding(core),
             Path(DLPACK_MODULE): self._dlpack_module(core),
             **{header.relative_to("csrc"): header for header in headers},
+            **{Path("lib/src", name): Path("csrc", name) for name in _TENSORFLOW_SOURCES},
             Path("include/dlpack/dlpack.h"): self._dlpack_include / "dlpack/dlpack.h",
         }
 

@@ -125,7 +125,7 @@ def input_names(op_name: str) -> list[str]:
 
 def support(op_name: str, arguments: Mapping[str, Any], arch: int) -> tuple[int, str | None]:
     """The backend for a call on such a GPU, and why not a better one. A bad call is an error."""
-    return _ask("tk_private_call_support", op_name, _values(op_name, arguments), arch)
+    return _ask("tk_private_call_support", op_name, pack(op_name, arguments), arch)
 
 
 def dtype_support(op_name: str, dtype: str, arch: int) -> tuple[int, str | None]:
@@ -137,7 +137,25 @@ def bind(op_name: str, arguments: Mapping[str, Any], *outputs: View) -> functool
     """A function that queues the call on the default stream, with no scratch memory."""
     results = (_DLTensor * len(outputs))(*(_tensor(op_name, each) for each in outputs))
     op, context = ctypes.pointer(rows()[op_name]), ctypes.pointer(_Context())
-    return functools.partial(_call, "tk_run", op, _values(op_name, arguments), results, context)
+    return functools.partial(_call, "tk_run", op, pack(op_name, arguments), results, context)
+
+
+def pack(op_name: str, arguments: Mapping[str, Any]) -> Any:
+    """As `TkValue`s. An argument that is missing or None has its default. A string is a dtype."""
+
+    def value(parameter: Any) -> Any:
+        argument = arguments.get(parameter.name.decode())
+        if argument is None:
+            return parameter.default
+        if isinstance(argument, View):
+            return _Value(tensor=ctypes.pointer(_tensor(op_name, argument)))
+        if isinstance(argument, str):
+            return _Value(dtype=_dtype(op_name, argument))
+        is_real = parameter.kind in (_FLOAT, _OPTIONAL_FLOAT)
+        return _Value(real=argument) if is_real else _Value(integer=argument)
+
+    values = list(map(value, _parameters(op_name)))
+    return (_Value * len(values))(*values)
 
 
 @functools.cache
@@ -161,24 +179,6 @@ def _ask(function: str, op_name: str, subject: Any, arch: int) -> tuple[int, str
 def _parameters(op_name: str) -> list[Any]:
     op = rows()[op_name]
     return list(op.parameters[: op.parameter_count])
-
-
-def _values(op_name: str, arguments: Mapping[str, Any]) -> Any:
-    """An argument that is missing or None has its default. A string is a dtype."""
-
-    def value(parameter: Any) -> Any:
-        argument = arguments.get(parameter.name.decode())
-        if argument is None:
-            return parameter.default
-        if isinstance(argument, View):
-            return _Value(tensor=ctypes.pointer(_tensor(op_name, argument)))
-        if isinstance(argument, str):
-            return _Value(dtype=_dtype(op_name, argument))
-        is_real = parameter.kind in (_FLOAT, _OPTIONAL_FLOAT)
-        return _Value(real=argument) if is_real else _Value(integer=argument)
-
-    values = list(map(value, _parameters(op_name)))
-    return (_Value * len(values))(*values)
 
 
 def _dtype(op_name: str, dtype: str) -> _DLDataType:
