@@ -19,6 +19,7 @@ from torch_kernels.ops._core._row import NativeRow
 aten = torch.ops.aten
 
 _NO_REDUCTION = 0
+_DEFAULTS: tuple[Any, ...] = 0, False, False
 Lengths = Tensor | Sequence[int] | int
 
 # For the exporters, each of which has its runtime's loop for it. The result starts with `first`.
@@ -81,9 +82,10 @@ def _on_device(name: str, given: Lengths, scores: Tensor, most: int) -> Tensor:
 
 
 def _checked(
-    scores: Tensor, targets: Tensor, frames: Tensor, labels: Tensor, from_logits: bool
+    tensors: Sequence[Tensor], from_logits: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Log-probabilities, padded targets and lengths that are safe to read by; and the bad rows."""
+    scores, targets, frames, labels = tensors
     log_probs = scores.to(torch.promote_types(scores.dtype, torch.float32))
     width, frames, labels = targets.shape[-1], frames.long(), labels.long()
     is_bad, starts = (labels < 0) | (labels > width), torch.zeros_like(labels)
@@ -107,8 +109,8 @@ def _checked(
 
 
 def _reference(*args: Any) -> Tensor:
-    blank, zero_infinity, from_logits = *args[4:], *(0, False, False)[len(args) - 4 :]
-    *tensors, is_bad = _checked(*args[:4], from_logits)
+    blank, zero_infinity, from_logits = args[4:] + _DEFAULTS[len(args) - 4 :]
+    *tensors, is_bad = _checked(args[:4], from_logits)
     with without_autocast():
         losses: Tensor = aten.ctc_loss.Tensor(*tensors, blank, _NO_REDUCTION, zero_infinity)
     return losses * losses.new_ones(()).where(~is_bad, math.nan)
@@ -116,8 +118,8 @@ def _reference(*args: Any) -> Tensor:
 
 def _backward_reference(*args: Any) -> Tensor:
     scores, grad = args[0], args[4]
-    blank, zero_infinity, from_logits = *args[5:], *(0, False, False)[len(args) - 5 :]
-    *tensors, is_bad = _checked(*args[:4], from_logits)
+    blank, zero_infinity, from_logits = args[5:] + _DEFAULTS[len(args) - 5 :]
+    *tensors, is_bad = _checked(args[:4], from_logits)
     saved = aten._ctc_loss.Tensor(*tensors, blank, zero_infinity)
     # PyTorch's is already the gradient before the log-softmax.
     found = aten._ctc_loss_backward.Tensor(grad, *tensors, *saved, blank, zero_infinity)
@@ -126,7 +128,7 @@ def _backward_reference(*args: Any) -> Tensor:
 
 def _portable(*args: Any) -> Tensor:
     blank, zero_infinity, from_logits = args[4:]
-    log_probs, targets, frames, labels, is_bad = _checked(*args[:4], from_logits)
+    log_probs, targets, frames, labels, is_bad = _checked(args[:4], from_logits)
     classes = torch.stack([torch.full_like(targets, blank), targets], 2).flatten(1)
     states = torch.arange(classes.shape[1], device=classes.device)
     may_skip = (classes != classes.index_select(1, (states - 2).clamp(min=0))) & (states % 2 == 1)
@@ -138,7 +140,7 @@ def _portable(*args: Any) -> Tensor:
     last = 2 * labels.unsqueeze(1)
     final = final.where((states == last) | (states == last - 1), never)
     peak = final.amax(1, keepdim=True).clamp(min=-1e300)
-    losses = -((final - peak).exp().sum(1).log() + peak.squeeze(1)).to(log_probs.dtype)
+    losses: Tensor = -((final - peak).exp().sum(1).log() + peak.squeeze(1)).to(log_probs.dtype)
     losses = losses.where(losses != math.inf, 0) if zero_infinity else losses
     return losses.where(~is_bad, math.nan)
 

@@ -51,13 +51,13 @@ def deform_conv2d(
 class _Corner(NamedTuple):
     """One of the four pixels around each point, as `(batch, parts, 1, taps * positions)`."""
 
-    index: Tensor
+    pixel: Tensor
     is_inside: Tensor
     weights: tuple[Tensor, Tensor]
     slopes: tuple[int, int]
 
     def values(self, planes: Tensor) -> Tensor:
-        index = self.index.expand(-1, -1, planes.shape[2], -1)
+        index = self.pixel.expand(-1, -1, planes.shape[2], -1)
         return planes.gather(3, index).where(self.is_inside, 0)
 
 
@@ -103,7 +103,8 @@ def _columns_reference(
     samples: Any = sum(each.values(planes) * each.weights[0] * each.weights[1] for each in corners)
     samples = samples * _factors(mask, offset, weight, wide.dtype)
     sizes = weight.shape[2] * weight.shape[3], offset.shape[2] * offset.shape[3]
-    return samples.reshape(*x.shape[:2], *sizes).permute(0, 3, 2, 1).to(x.dtype).contiguous()
+    columns: Tensor = samples.reshape(*x.shape[:2], *sizes)
+    return columns.permute(0, 3, 2, 1).to(x.dtype).contiguous()
 
 
 def _columns_backward_reference(
@@ -123,7 +124,7 @@ def _columns_backward_reference(
     for corner in _corners(wide, offset, weight, *steps):
         (down, across), (slope_y, slope_x) = corner.weights, corner.slopes
         terms = (grad * (down * across * factors)).where(corner.is_inside, 0)
-        of_x = of_x.scatter_add(3, corner.index.expand_as(terms), terms)
+        of_x = of_x.scatter_add(3, corner.pixel.expand_as(terms), terms)
         shares = slope_y * across * factors, slope_x * down * factors, down * across
         products = (grad * corner.values(planes)).sum(2, keepdim=True)
         of_points = of_points + torch.stack(shares) * products

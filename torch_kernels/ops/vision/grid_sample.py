@@ -86,7 +86,7 @@ def _options(name: str, mode: str, padding: str, align_corners: bool | None) -> 
 
 def _centres(size: int, like: Tensor, align_corners: bool) -> Tensor:
     steps = 2 * torch.arange(size, dtype=like.dtype, device=like.device) + (1 - size)
-    return steps / torch.sym_max(size - int(align_corners), 1)
+    return steps.div(torch.sym_max(size - int(align_corners), 1))
 
 
 def _affine_grid(theta: Tensor, sides: Sequence[int], align_corners: bool) -> Tensor:
@@ -129,7 +129,7 @@ def _backward_reference(
     wide, options = widened(x), (*given, *_DEFAULTS[len(given) :])
     grid, dtype = positions.to(wide.dtype), positions.dtype
     if positions.dim() == 3:
-        grid, dtype = _affine_grid(grid, grad.shape[2:], options[2]), wide.dtype
+        grid, dtype = _affine_grid(grid, grad.shape[2:], bool(options[2])), wide.dtype
     of_x, of_grid = aten.grid_sampler_2d_backward(
         widened(grad), wide, grid, *options, [needs_x, True]
     )

@@ -43,9 +43,8 @@ def max_pool2d(
     """`torch.nn.functional.max_pool2d`. The first of equal values wins, but the last NaN."""
     if return_indices or not input.is_floating_point():
         # PyTorch's own gradient of this form is a gather too.
-        return F.max_pool2d(
-            input, kernel_size, stride, padding, dilation, ceil_mode, return_indices
-        )
+        given: Any = kernel_size, stride, padding, dilation, ceil_mode, return_indices
+        return F.max_pool2d(input, *given)
     window = window_of("max_pool2d", kernel_size, stride, padding)
     return on_batch(_row.op, input, *window, *pair("max_pool2d", "dilation", dilation), ceil_mode)
 
@@ -75,7 +74,7 @@ class _Window(NamedTuple):
 
     @property
     def sides(self) -> list[Sliding]:
-        return [Sliding(*self[side:8:2], self.ceil_mode) for side in (0, 1)]
+        return [Sliding._make((*self[side:8:2], self.ceil_mode)) for side in (0, 1)]
 
     @property
     def choice_dtype(self) -> torch.dtype:

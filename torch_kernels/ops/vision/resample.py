@@ -56,7 +56,8 @@ def avg_pool2d(
     """`torch.nn.functional.avg_pool2d`."""
     options = ceil_mode, count_include_pad
     if not input.is_floating_point() or divisor_override == 0:
-        return F.avg_pool2d(input, kernel_size, stride or (), padding, *options, divisor_override)
+        given: Any = kernel_size, stride or (), padding, *options, divisor_override
+        return F.avg_pool2d(input, *given)
     window = window_of("avg_pool2d", kernel_size, stride, padding)
     return on_batch(_average.op, input, *window, *options, divisor_override or 0)
 
@@ -142,7 +143,7 @@ class _Average(NamedTuple):
 
     @property
     def sides(self) -> list[Sliding]:
-        return [Sliding(*self[side:6:2], 1, self.ceil_mode) for side in (0, 1)]
+        return [Sliding._make((*self[side:6:2], 1, self.ceil_mode)) for side in (0, 1)]
 
     def portable(self, x: Tensor) -> Tensor:
         (down, across), counts, divisor = self.sides, self.count_include_pad, self.divisor_override
