@@ -80,6 +80,8 @@ def test_trl_takes_the_same_steps(name, method, tmp_path):
     assert {"moe", "attention"} <= ops_in(profile)
 
 
+# By default, a compiled checkpoint on a GPU draws from generators of its own.
+@torch._functorch.config.patch(graphsafe_rng_functionalization=False)
 def test_trainer_repeats_a_step_with_attention_dropout(device, on_hopper, tmp_path):
     accelerate = pytest.importorskip("accelerate")
     start, inputs = tiny("llama", attention_dropout=0.5).bfloat16(), batch(length=70)

@@ -65,7 +65,9 @@ def test_sizes_that_repeat_are_replayed(autocasts):
         assert_close(ours[0], stock[0])
         # Each call's share of a gradient is summed by itself.
         for found, expected in zip(ours[1], stock[1], strict=True):
-            assert (found - expected).norm() <= (0.02 if autocasts else 1e-5) * expected.norm()
+            assert (found - expected).norm() <= (0.02 if autocasts else 1e-5) * expected.norm(), (
+                options
+            )
         assert (scan.calls == before) == is_replayed
 
 

@@ -36,7 +36,9 @@ def pytorch_add_rms_norm(x, residual, *args):
 
 
 def pytorch_modulated_norm(x, scale=None, shift=None, eps=1e-6, offset=1.0, centered=True):
-    out = (F.layer_norm if centered else F.rms_norm)(x, x.shape[-1:], eps=eps)
+    norm = F.layer_norm if centered else F.rms_norm
+    # On a GPU, the tangent of a layer norm in half precision would be float32.
+    out = norm(x.to(torch.promote_types(x.dtype, torch.float32)), x.shape[-1:], eps=eps).to(x.dtype)
     out = out if scale is None else out * (offset + scale)
     return (out if shift is None else out + shift).to(x.dtype)
 

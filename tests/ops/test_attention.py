@@ -36,7 +36,7 @@ def test_the_function_passes_its_options(device):
         (1, 300, 32, "attention_sm90"),
         (300, 300, 32, "flash_attention"),
         (300, 128, 64, "flash_attention"),
-        (140, 140, 256, "flash_attention"),
+        (140, 140, 256, "attention_sm90"),
     ],
 )
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])

@@ -240,7 +240,8 @@ class TestDropout:
         with mode():
             difference, _ = self.weights(compiled, device)
         assert difference.any()
-        assert not any("Kernels" in name for name in graphs[0])
+        calls, seeds = (sum(x in name for name in graphs[0]) for x in ("Kernels", "randint"))
+        assert calls == seeds
 
     def test_vmap_follows_its_randomness(self):
         def mapped(randomness):

@@ -98,19 +98,19 @@ def cached(t, lengths, *sizes):
 
 
 VENDOR_CALLS = {
-    "wide_heads": lambda t: (operands(t, 2, 4, 2, 70, 90, 256), {"is_causal": True}),
+    "wide_heads": lambda t: (operands(t, 2, 4, 2, 70, 90, 264), {"is_causal": True}),
     "odd_heads": lambda t: (operands(t, 2, 3, 1, 20, 70, 13), {}),
     "negative_scale": lambda t: (operands(t, 1, 2, 2, 9, 11, 16), {"scale": -0.5}),
     "transposed_mask": lambda t: ((*operands(t, 2, 2, 2, 9, 11, 16), t(11, 9).T), {}),
     "mask_of_queries": lambda t: ((*operands(t, 2, 2, 2, 9, 11, 13), t(9, 1) > 0), {}),
-    "long_rows": lambda t: (operands(t, 1, 2, 1, 3, 300_000, 136), {"scale": 0.01}),
-    "chunks_of_queries": lambda t: (operands(t, 1, 2, 1, 6000, 6001, 136), {"is_causal": True}),
+    "long_rows": lambda t: (operands(t, 1, 2, 1, 3, 300_000, 264), {"scale": 0.01}),
+    "chunks_of_queries": lambda t: (operands(t, 1, 2, 1, 6000, 6001, 264), {"is_causal": True}),
     "chunks_of_heads": lambda t: (
-        (*operands(t, 2, 6, 3, 2500, 2600, 136), t(2, 6, 1, 2600) > 0),
+        (*operands(t, 2, 6, 3, 2500, 2600, 264), t(2, 6, 1, 2600) > 0),
         {"window": (300, 0), "lower_right": True},
     ),
-    "chunks_of_a_cache": lambda t: cached(t, [90_000, 0, 77], 3, 6, 3, 2, 100_000, 136),
-    "chunks_of_queries_on_a_cache": lambda t: cached(t, [5000, 300], 2, 2, 1, 6000, 6001, 136),
+    "chunks_of_a_cache": lambda t: cached(t, [90_000, 0, 77], 3, 6, 3, 2, 100_000, 264),
+    "chunks_of_queries_on_a_cache": lambda t: cached(t, [5000, 300], 2, 2, 1, 6000, 6001, 264),
 }
 
 

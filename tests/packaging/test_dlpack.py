@@ -170,7 +170,7 @@ class TestValues:
 
 PUBLIC_OPS = [op for op in NATIVE_OPS if not op.name.startswith("_")]
 # cuBLASLt serves none.
-HOPPER_ONLY = ("grouped_gemm", "scaled_gemm", "conv2d", "conv2d_nhwc", "linear_norm")
+HOPPER_ONLY = ("grouped_gemm", "scaled_gemm", "conv2d", "conv2d_nhwc", "linear_norm", "moe")
 
 
 def test_the_module_has_exactly_the_public_ops():

@@ -43,8 +43,11 @@ _GRADIENTS = _MASK + 1
 
 def why_unserved(call: Call) -> str | None:
     """Why the kernels cannot train `call`, which may be traced."""
-    if call.softcap and call.attn_mask is not None and call.attn_mask.requires_grad:
-        return "the kernels give a mask no gradient under a softcap"
+    if call.attn_mask is not None and call.attn_mask.requires_grad:
+        if call.softcap:
+            return "the kernels give a mask no gradient under a softcap"
+        if call.attn_mask.dtype != call.q.dtype:
+            return "the kernels' gradient of a mask has only the precision of q"
     if call.lacks_seed:
         call = call._replace(seed=_support.Operand(torch.int64, ()))  # type: ignore[arg-type]
     if reason := _support.why_no_gpu(call.q.device):

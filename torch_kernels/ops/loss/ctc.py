@@ -23,8 +23,8 @@ _DEFAULTS: tuple[Any, ...] = 0, False, False
 Lengths = Tensor | Sequence[int] | int
 
 # For the exporters, each of which has its runtime's loop for it. The result starts with `first`.
-# Each next row is the frame's emission plus the log-sum of three of the last row's states: the same,
-# the one before it, and the one before that plus `skips`.
+# Each next row is the frame's emission plus the log-sum of three of the last row's states: the
+# same, the one before it, and the one before that plus `skips`.
 _library = torch.library.Library("Kernels", "FRAGMENT")
 _library.define("_ctc_log_sums(Tensor first, Tensor skips, Tensor emissions) -> Tensor")
 _library.impl("_ctc_log_sums", lambda *args: args[2].new_empty(args[2].shape), "Meta")

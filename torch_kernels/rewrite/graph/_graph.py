@@ -122,7 +122,8 @@ class Graph:
             each.meta.get("needs_gradient") or (is_tensor(each) and needs_gradient(each))
             for each in node.all_input_nodes
         )
-        node.meta["needs_gradient"] = self.mode.has_grad and any(trained)
+        is_recorded = self.mode.has_grad and op is not torch.ops.aten.detach.default
+        node.meta["needs_gradient"] = is_recorded and any(trained)
         self.modes[node] = self.mode
         self._pending.append(node)
         return node

@@ -134,6 +134,8 @@ def spelled_out(graph: Graph, node: Node) -> None:
     is_rounded = masking.mask and dtype(masking.mask) not in (torch.bool, dtype(node))
     if is_rounded and any(graph.mode.autocast):
         raise Declined("autocast would round its float32 mask")
+    if is_rounded and trains_bias:
+        raise Declined("the kernels' gradient of a mask has only the precision of q")
     options = {"scale": scores.scale, "dropout_p": dropout, "softcap": scores.softcap}
     flat = sinks and graph.call(aten.reshape.default, sinks, [-1])
     out = _attend(graph, node, q, k, v, masking, sinks=flat, **options)

@@ -121,14 +121,17 @@ __global__ void __launch_bounds__(kThreads) gather_taps(const __grid_constant__ 
         continue;
       }
       step = min(step, kAtOnce);
+      float terms[kLength] = {};  // Added up apart, they are rounded less.
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         const Tap tap = sorted.taps[at + min(i, step - 1)];
         const auto values = channels.load(plane + tap.offset);
 #pragma unroll
         for (int k = 0; k < kLength; ++k)
-          sums[0][k] = fma_if(i < step, tap.weight, values[k], sums[0][k]);
+          terms[k] = fma_if(i < step, tap.weight, values[k], terms[k]);
       }
+#pragma unroll
+      for (int k = 0; k < kLength; ++k) sums[0][k] += terms[k];
     }
     if constexpr (kTakesChunks) {
       *partial(own) = round_to<float>(sums[0]);
