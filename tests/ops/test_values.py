@@ -59,7 +59,9 @@ def test_grad_modes_give_the_same_bits(case, dtype, device):
 def test_our_kernel_runs(case, device, on_hopper):
     args = case.args(device, torch.bfloat16)
     launched = c_api.kernel_launched_by(lambda: case.ours(*args))
-    if case.sample in case.op.unserved or (case.op.needs_hopper and not on_hopper):
+    if case.op.name == "deform_conv2d" and not on_hopper and args[0].numel():
+        assert launched == "sample_points", "only the product is PyTorch's"
+    elif case.sample in case.op.unserved or (case.op.needs_hopper and not on_hopper):
         assert launched == "", "PyTorch's own product is the fallback"
     elif all(tensor.numel() for tensor in tensors(args)):
         assert launched.startswith(case.op.kernel)

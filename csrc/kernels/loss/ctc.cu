@@ -8,7 +8,6 @@
 #include "kernels/common/packed.cuh"
 #include "kernels/common/scratch.h"
 #include "kernels/loss/ctc.h"
-#include "kernels/sm90/warp.cuh"
 
 namespace tk::ctc {
 namespace {
@@ -55,7 +54,9 @@ struct alignas(16) Pair {
 struct Sequence {
   int frames, labels;
   int64_t first_label, first_pair;
-  Probability total;  // of all paths
+  bool is_bad = false;  // a length or a label is out of range
+
+  TK_DEVICE bool is_walked() const { return !is_bad && labels <= frames; }
 };
 
 struct Params : Problem {
@@ -65,6 +66,8 @@ struct Params : Problem {
         all_pairs(is_concatenated ? int64_t{width} + sequences : int64_t{sequences} * most_pairs),
         norms(layout.take<float2>(normalizes ? size_t{1} * frames * sequences : 0)),
         found(layout.take<Sequence>(sequences)),
+        totals(layout.take<Probability>(sequences)),
+        emissions(layout.take<float>(frames * all_pairs)),
         slots(layout.take<int2>(grad_scores.data ? all_pairs : 0)),
         paths(layout.take<Pair>(grad_scores.data ? 2 * frames * all_pairs : 0)) {}
 
@@ -72,8 +75,10 @@ struct Params : Problem {
   int64_t all_pairs;
   float2* norms;  // of each row: its largest score, and the log of its sum beside that
   Sequence* found;
-  int2* slots;  // of each label: its class, and the first label that has the same
-  Pair* paths;  // by direction, frame and pair. Backwards they lack the frame's own factor.
+  Probability* totals;  // of each sequence's paths
+  float* emissions;  // by frame: the log-probabilities of a sequence's labels, and then the blank's
+  int2* slots;       // of each label: its class, and the first label that has the same
+  Pair* paths;       // by direction, frame and pair. Backwards they lack the frame's own factor.
 };
 
 TK_DEVICE int64_t integer(const Strided& tensor, int64_t first, int64_t second = 0) {
@@ -88,34 +93,19 @@ TK_DEVICE T* row_of(const Strided& tensor, int frame, int sequence) {
          sequence * tensor.strides[1];
 }
 
-// A warp for each row.
-template <class T>
-__global__ void __launch_bounds__(kRowThreads) ctc_norms(const __grid_constant__ Params params) {
-  const int row = (blockIdx.x * int64_t{kRowThreads} + threadIdx.x) / kLanes;
-  let_next_kernel_start();
-  wait_for_previous_kernel();
-  if (row >= params.frames * params.sequences) return;
-  const T* scores = row_of<T>(params.scores, row / params.sequences, row % params.sequences);
-  const auto reduced = [&](float value, auto term, auto combine) {
-#pragma unroll 8
-    for (int i = threadIdx.x % kLanes; i < params.classes; i += kLanes) {
-      value = combine(value, term(static_cast<float>(scores[i * params.scores.strides[2]])));
-    }
-    for (int distance = 1; distance < kLanes; distance *= 2) {
-      value = combine(value, __shfl_xor_sync(~0u, value, distance));
-    }
-    return value;
-  };
-  const float peak =
-      reduced(-INFINITY, [](float x) { return x; }, [](float x, float y) { return fmaxf(x, y); });
-  const float sum =
-      reduced(0, [&](float x) { return expf(x - peak); }, [](float x, float y) { return x + y; });
-  if (threadIdx.x % kLanes == 0) params.norms[row] = {peak, logf(sum)};
+// The class of label `i`, or past the last one, the blank's.
+TK_DEVICE int class_at(const Params& params, int index, const Sequence& sequence, int i) {
+  return i < sequence.labels ? integer(params.targets, index, sequence.first_label + i)
+                             : params.blank;
 }
 
-// For the whole block. Its total is NaN if a length or a label is out of range, and else zero.
-TK_DEVICE Sequence read_sequence(const Params& params, int index) {
+// A block for each sequence.
+__global__ void __launch_bounds__(kRowThreads)
+    ctc_sequences(const __grid_constant__ Params params) {
   __shared__ unsigned long long before;
+  const int index = blockIdx.x;
+  let_next_kernel_start();
+  wait_for_previous_kernel();
   const int64_t frames = integer(params.input_lengths, index);
   const int64_t labels = integer(params.target_lengths, index);
   bool is_bad = frames < 0 || frames > params.frames || labels < 0 || labels > params.width;
@@ -133,53 +123,90 @@ TK_DEVICE Sequence read_sequence(const Params& params, int index) {
     const int64_t label = integer(params.targets, index, first + i);
     is_bad = label < 0 || label >= params.classes;
   }
-  if (__syncthreads_or(is_bad)) return {params.frames, 0, 0, 0, {NAN, 0}};
-  return {static_cast<int>(frames), static_cast<int>(labels), first,
-          params.is_concatenated ? first + index : int64_t{index} * params.most_pairs,
-          Probability::zero()};
+  is_bad = __syncthreads_or(is_bad);
+  if (threadIdx.x > 0) return;
+  Sequence sequence{params.frames, 0, first,
+                    params.is_concatenated ? first + index : int64_t{index} * params.most_pairs,
+                    is_bad};
+  if (!is_bad) {
+    sequence.frames = frames;
+    sequence.labels = labels;
+  }
+  params.found[index] = sequence;
 }
 
-template <class T, int kPairs>
+// A warp for each row. It gathers what the walk reads, while the row is in L1.
+template <class T>
+__global__ void __launch_bounds__(kRowThreads)
+    ctc_emissions(const __grid_constant__ Params params) {
+  const int row = (blockIdx.x * int64_t{kRowThreads} + threadIdx.x) / kLanes;
+  const int frame = row / params.sequences, index = row % params.sequences;
+  const int lane = threadIdx.x % kLanes;
+  // If the next kernel started early, its few blocks would crowd onto the first SMs with room.
+  wait_for_previous_kernel();
+  if (frame >= params.frames) return;
+  const Sequence sequence = params.found[index];
+  const T* scores = row_of<T>(params.scores, frame, index);
+  const auto score = [&](int i) -> float { return scores[i * params.scores.strides[2]]; };
+  const auto reduced = [&](float value, auto term, auto combine) {
+#pragma unroll 8
+    for (int i = lane; i < params.classes; i += kLanes) value = combine(value, term(score(i)));
+    for (int distance = 1; distance < kLanes; distance *= 2) {
+      value = combine(value, __shfl_xor_sync(~0u, value, distance));
+    }
+    return value;
+  };
+  float peak = 0, log_sum = 0;
+  if (params.normalizes) {
+    peak =
+        reduced(-INFINITY, [](float x) { return x; }, [](float x, float y) { return fmaxf(x, y); });
+    log_sum = logf(reduced(
+        0, [&](float x) { return expf(x - peak); }, [](float x, float y) { return x + y; }));
+    if (lane == 0) params.norms[row] = {peak, log_sum};
+  }
+  if (!sequence.is_walked() || frame >= sequence.frames) return;
+  float* emissions = params.emissions + frame * params.all_pairs + sequence.first_pair;
+#pragma unroll 4
+  for (int i = lane; i <= sequence.labels; i += kLanes) {
+    emissions[i] = score(class_at(params, index, sequence, i)) - peak - log_sum;
+  }
+}
+
+template <int kPairs>
 TK_DEVICE Probability walk_frames(const Params& params, int index, const Sequence& sequence,
                                   bool is_reversed) {
-  // Scores are read a batch of frames ahead: a wait for one load is a wait for all.
+  // Emissions are read a batch of frames ahead: a wait for one load is a wait for all.
   constexpr int kBatch = 8 / kPairs;
   __shared__ Probability passed[2][kMostThreads + 1], last[2];
   const int labels = sequence.labels, first = threadIdx.x * kPairs;
-  const auto class_at = [&](int i) -> int {
-    const int position = is_reversed ? labels - 1 - i : i;
-    const bool exists = i >= 0 && i < labels;
-    return exists ? integer(params.targets, index, sequence.first_label + position) : params.blank;
+  const auto position_of = [&](int i) {
+    return i < 0 || i >= labels ? labels : is_reversed ? labels - 1 - i : i;
   };
   const auto frame_at = [&](int step) {
     step = min(step, sequence.frames - 1);
     return is_reversed ? sequence.frames - 1 - step : step;
   };
-  const T* columns[kPairs];
+  int positions[kPairs];
   bool may_skip[kPairs];
 #pragma unroll
   for (int i = 0; i < kPairs; ++i) {
-    columns[i] =
-        row_of<T>(params.scores, 0, index) + class_at(first + i) * params.scores.strides[2];
-    may_skip[i] = class_at(first + i) != class_at(first + i - 1);
+    positions[i] = position_of(first + i);
+    may_skip[i] = class_at(params, index, sequence, positions[i]) !=
+                  class_at(params, index, sequence, position_of(first + i - 1));
   }
 
-  // What all states share of a frame is read by one lane of each warp.
-  T next_scores[kBatch][kPairs], next_blank;
-  float2 next_norm{};
+  // A frame's blank is read by one lane of each warp.
+  float next_logs[kBatch][kPairs], next_blank;
   const auto fetch = [&](int start) {
+    const auto row = [&](int slot) {
+      return params.emissions + frame_at(start + slot) * params.all_pairs + sequence.first_pair;
+    };
     if (start >= sequence.frames) return;
 #pragma unroll
     for (int k = 0; k < kBatch * kPairs; ++k) {
-      next_scores[k / kPairs][k % kPairs] =
-          columns[k % kPairs][frame_at(start + k / kPairs) * params.scores.strides[0]];
-      // An SM can wait for too few scattered loads to hide DRAM.
-      sm90::prefetch_to_l2(columns[k % kPairs] +
-                           frame_at(start + 2 * kBatch + k / kPairs) * params.scores.strides[0]);
+      next_logs[k / kPairs][k % kPairs] = row(k / kPairs)[positions[k % kPairs]];
     }
-    const int frame = frame_at(start + threadIdx.x % kBatch);
-    next_blank = row_of<T>(params.scores, frame, index)[params.blank * params.scores.strides[2]];
-    if (params.normalizes) next_norm = params.norms[frame * params.sequences + index];
+    next_blank = row(threadIdx.x % kBatch)[labels];
   };
   fetch(0);
 
@@ -198,15 +225,11 @@ TK_DEVICE Probability walk_frames(const Params& params, int index, const Sequenc
 #pragma unroll 1
   for (int start = 0; start < sequence.frames; start += kBatch) {
     const auto of_frame = [](float value, int slot) { return __shfl_sync(~0u, value, slot); };
-    const Probability blanks =
-        Probability::from_log(static_cast<float>(next_blank) - next_norm.x - next_norm.y);
+    const Probability blanks = Probability::from_log(next_blank);
     float logs[kBatch][kPairs];
 #pragma unroll
-    for (int k = 0; k < kBatch * kPairs; ++k) {
-      logs[k / kPairs][k % kPairs] = static_cast<float>(next_scores[k / kPairs][k % kPairs]) -
-                                     of_frame(next_norm.x, k / kPairs) -
-                                     of_frame(next_norm.y, k / kPairs);
-    }
+    for (int k = 0; k < kBatch * kPairs; ++k)
+      logs[k / kPairs][k % kPairs] = next_logs[k / kPairs][k % kPairs];
     fetch(start + kBatch);
 #pragma unroll
     for (int slot = 0; slot < kBatch; ++slot, paths += pitch) {
@@ -238,34 +261,32 @@ TK_DEVICE Probability walk_frames(const Params& params, int index, const Sequenc
 }
 
 TK_DEVICE void find_slots(const Params& params, int index, const Sequence& sequence) {
-  const auto class_at = [&](int i) -> int {
-    return integer(params.targets, index, sequence.first_label + i);
-  };
   for (int i = threadIdx.x; i < sequence.labels; i += blockDim.x) {
+    const int own = class_at(params, index, sequence, i);
     int slot = 0;
-    while (class_at(slot) != class_at(i)) ++slot;
-    const bool is_blank = class_at(i) == params.blank;
-    params.slots[sequence.first_pair + i] = {class_at(i), is_blank ? sequence.labels : slot};
+    while (class_at(params, index, sequence, slot) != own) ++slot;
+    params.slots[sequence.first_pair + i] = {own, own == params.blank ? sequence.labels : slot};
   }
 }
 
-template <class T, int kPairs>
+template <int kPairs>
 __global__ void __launch_bounds__(kMostThreads) ctc_paths(const __grid_constant__ Params params) {
   const int index = blockIdx.x % params.sequences, role = blockIdx.x / params.sequences;
   let_next_kernel_start();
   wait_for_previous_kernel();
-  Sequence sequence = read_sequence(params, index);
-  if (sequence.total.digits == 0 && sequence.labels <= sequence.frames) {
+  const Sequence sequence = params.found[index];
+  Probability total = sequence.is_bad ? Probability{NAN, 0} : Probability::zero();
+  if (sequence.is_walked()) {
     if (role == 2) return find_slots(params, index, sequence);
     // Whole warps without a state leave, and a barrier then waits for the others alone.
     if (threadIdx.x / kLanes * kLanes * kPairs > sequence.labels) return;
-    sequence.total = walk_frames<T, kPairs>(params, index, sequence, role == 1);
+    total = walk_frames<kPairs>(params, index, sequence, role == 1);
   }
   if (threadIdx.x > 0 || role > 0) return;
-  params.found[index] = sequence;
+  params.totals[index] = total;
   if (params.grad_scores.data) return;
-  const auto loss = static_cast<float>(
-      0 - (log(double{sequence.total.digits}) + sequence.total.exponent * 0.6931471805599453));
+  const auto loss =
+      static_cast<float>(0 - (log(double{total.digits}) + total.exponent * 0.6931471805599453));
   *row_of<float>(params.losses, index, 0) = params.zeroes_infinity && loss == INFINITY ? 0 : loss;
 }
 
@@ -279,7 +300,7 @@ __global__ void __launch_bounds__(kRowThreads) ctc_gradient(const __grid_constan
   let_next_kernel_start();
   wait_for_previous_kernel();
   const Sequence sequence = params.found[index];
-  const Probability total = sequence.total;
+  const Probability total = params.totals[index];
   const int labels = sequence.labels;
   const bool is_infinite = total.digits == 0;
   const bool is_zero = frame >= sequence.frames || (is_infinite && params.zeroes_infinity);
@@ -335,17 +356,18 @@ void run(const Queue& queue, const Problem& problem, void* scratch) {
   const Params params(problem, layout);
   const int64_t rows = int64_t{problem.frames} * problem.sequences;
   const bool differentiates = problem.grad_scores.data != nullptr;
+  launch<ctc_sequences>(queue, {problem.sequences, kRowThreads}, params);
   with_type(problem.scores.dtype, [&](auto tag) {
     using T = typename decltype(tag)::Type;
-    if (problem.normalizes && rows > 0) {
-      launch<ctc_norms<T>>(queue, {ceil_div(rows * kLanes, kRowThreads), kRowThreads}, params);
+    if (rows > 0) {
+      launch<ctc_emissions<T>>(queue, {ceil_div(rows * kLanes, kRowThreads), kRowThreads}, params);
     }
     // A gradient's blocks go forwards, go backwards, and match the labels.
     const int64_t blocks = int64_t{problem.sequences} * (differentiates ? 3 : 1);
     with_index<2>(params.most_pairs > kMostThreads, [&](auto is_long) {
       constexpr int kPairs = is_long ? (kMostLabels + 1) / kMostThreads : 1;
       const int threads = round_up(ceil_div(params.most_pairs, kPairs), kLanes);
-      launch<ctc_paths<T, kPairs>>(queue, {blocks, threads}, params);
+      launch<ctc_paths<kPairs>>(queue, {blocks, threads}, params);
     });
     if (differentiates) {
       const int shared_bytes = params.most_pairs * sizeof(unsigned);
