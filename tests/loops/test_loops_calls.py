@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.support.loop_kernels import (
+    ALSO_ON_OPENCL,
     assert_as_python,
     raises_at,
     run_on,
@@ -33,6 +34,7 @@ def verdict(compiled, *args, device="cuda"):
     return variant_of(compiled, *args).judge(device)(shapes)
 
 
+@ALSO_ON_OPENCL
 def test_an_index_out_of_bounds_is_an_error_before_anything_is_written(device):
     x, out = torch.ones(5, device=device), torch.zeros(5, device=device)
     for shift, index in (1, 5), (-6, -6):
@@ -78,6 +80,7 @@ def test_an_index_that_the_host_cannot_decide_still_writes_nothing():
     assert not out.any()
 
 
+@ALSO_ON_OPENCL
 def test_an_index_from_data_is_checked_as_the_kernel_runs(device):
     table, out = np.arange(12.0).reshape(4, 3), np.zeros((2, 3))
     assert_as_python(gather, table, np.array([3, -4]), out, device=device)
@@ -88,6 +91,7 @@ def test_an_index_from_data_is_checked_as_the_kernel_runs(device):
     assert_as_python(gather, table, np.array([1, 1]), out, device=device)
 
 
+@ALSO_ON_OPENCL
 def test_a_bad_store_stays_inside_its_tensor(device):
     @kernel
     def count(values, divisor, bins):
@@ -122,6 +126,7 @@ def test_a_new_size_compiles_nothing(builds):
     assert len(builds) == 1
 
 
+@ALSO_ON_OPENCL
 def test_strided_offset_and_negated_tensors(device):
     memory = torch.arange(6000.0, device=device)
     for x in memory[1:1001], memory[::6], memory[:1].expand(1000), torch._neg_view(memory[:1000]):
@@ -143,6 +148,7 @@ def test_numpy_views_and_mixed_libraries():
     np.testing.assert_array_equal(unaligned, 2 * x)
 
 
+@ALSO_ON_OPENCL
 def test_one_tensor_as_two_arguments_behaves_as_in_python(device):
     x = torch.ones(2000, device=device)
     shifted(x, 0, x)

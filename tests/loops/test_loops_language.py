@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tests.support.loop_kernels import (
+    ALSO_ON_OPENCL,
     assert_as_python,
     define,
     raises_at,
@@ -36,6 +37,7 @@ def integer_operators(a, b, out):
         out[i, 8] = (i - 5) // 3 * 100 + (i - 5) % -3 + int((i - 20) / 8) + round(i / 2)
 
 
+@ALSO_ON_OPENCL
 def test_integers_are_pythons_and_wrap_at_64_bits(device):
     a, b = pairs([0, 1, -1, 2, 3, -7, 9, 2**40 + 1, 2**63 - 1, -(2**63)], np.int64)
     assert_as_python(integer_operators, a, b, np.zeros((len(a), 9), np.int64), device=device)
@@ -53,6 +55,7 @@ def float_operators(a, b, out):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@ALSO_ON_OPENCL
 def test_floats_with_nans_infinities_and_signed_zeros(device, dtype):
     a, b = pairs(SPECIAL, dtype)
     assert_as_python(float_operators, a, b, np.zeros((len(a), 10), dtype), device=device)
@@ -70,6 +73,7 @@ CALLS = [
 
 
 @pytest.mark.parametrize(("dtype", "rtol"), [(np.float32, 1e-5), (np.float64, 1e-13)])
+@ALSO_ON_OPENCL
 def test_math_functions(device, dtype, rtol, tmp_path):
     stores = "".join(f"\n        out[i, {n}] = {call}" for n, call in enumerate(CALLS))
     text = f"def f(a, out):\n    for i in range(len(a)):\n        x = a[i]{stores}"
@@ -96,6 +100,7 @@ def changing_locals(x, out, start, step, flag=False):
     out[-1] = rows[0] + x.ndim
 
 
+@ALSO_ON_OPENCL
 def test_locals_and_ranges(device):
     x = np.arange(7, dtype=np.float32)
     for scalars in (0, 1, False), (6, -2, True), (9, 1, False), (1, 5, True):
@@ -200,6 +205,7 @@ def test_precision_sets_the_type_of_sums():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@ALSO_ON_OPENCL
 def test_halves_round_as_pytorch_does(device, dtype):
     @kernel
     def product(a, b, out):

@@ -7,7 +7,13 @@ import pytest
 import torch
 
 import tvm_bridge
-from tests.support.loop_kernels import assert_as_python, define, run_on, simulated_gpu
+from tests.support.loop_kernels import (
+    ALSO_ON_OPENCL,
+    assert_as_python,
+    define,
+    run_on,
+    simulated_gpu,
+)
 from tvm_bridge import KernelError, kernel, precision
 from tvm_bridge.loops import _tune
 
@@ -69,6 +75,7 @@ def test_more_ones_than_float32_can_count(device):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@ALSO_ON_OPENCL
 def test_long_sums_keep_infinities_and_nans(device, dtype):
     for special in [np.inf], [-np.inf, 1], [np.inf, -np.inf], [np.nan], [np.finfo(dtype).max] * 9:
         x = np.concatenate([np.ones(99), special, np.ones(99)]).astype(dtype)
@@ -79,6 +86,7 @@ def test_long_sums_keep_infinities_and_nans(device, dtype):
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 @pytest.mark.parametrize("types", [{}, {"accumulate": "fp64"}], ids=str)
+@ALSO_ON_OPENCL
 def test_a_scatter_is_rounded_once(device, dtype, types):
     x, places = torch.rand(20_000).to(dtype), torch.randint(-3, 3, [20_000])
     x[:4], places[:4] = torch.tensor([6e4, 6e4, -6e4, -6e4]), 0  # Beyond float16, and back.
@@ -107,6 +115,7 @@ def product(a, b, out):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float64], ids=str)
+@ALSO_ON_OPENCL
 def test_the_sums_of_a_register_tile(device, dtype):
     a, b = torch.full((9, 20_001), 0.1, dtype=dtype), torch.ones(20_001, 35, dtype=dtype)
     runs = [product]
@@ -203,6 +212,7 @@ def integers_beside_floats(k, x, out, wide):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@ALSO_ON_OPENCL
 def test_an_integer_stays_exact_beside_floats(device, dtype):
     k = np.int64([2**24 + 1, 2**40 + 1, -(2**60) - 1, 7, 2**53 + 1, 2**62 + 3, 5])
     x = dtype([2**24, 1.5, 3, -2.5, 1, 2, 0])

@@ -6,7 +6,7 @@ import os
 import numpy as np
 import pytest
 
-from tests.support.loop_kernels import copies, define, run_on, simulated_gpu
+from tests.support.loop_kernels import NEEDS_OPENCL, copies, define, run_on, simulated_gpu
 from tests.support.random_kernels import Generator
 from tvm_bridge import KernelError, kernel, optimize_hint
 
@@ -70,6 +70,15 @@ def test_the_gpus_threads_one_by_one(seed, tmp_path):
         return simulated_gpu(compiled, *args, backwards=seed % 4 > 0)
 
     check(10_000 + seed, tmp_path / "program.py", "cpu", prepare)
+
+
+@NEEDS_OPENCL
+@pytest.mark.parametrize("seed", range(SEEDS // 4))
+def test_on_opencl(seed, tmp_path):
+    def prepare(compiled, args):
+        return kernel(compiled, target="opencl")
+
+    check(20_000 + seed, tmp_path / "program.py", "cpu", prepare)
 
 
 @pytest.mark.gpu

@@ -12,6 +12,7 @@ import tvm_ffi
 
 from examples import python_kernels as examples
 from tests.support.loop_kernels import (
+    ALSO_ON_OPENCL,
     HOPPER,
     assert_as_python,
     define,
@@ -193,6 +194,7 @@ SCHEDULES = {
 
 
 @pytest.mark.parametrize("name", SCHEDULES)
+@ALSO_ON_OPENCL
 def test_schedules(name, device):
     compiled, calls = SCHEDULES[name]
     for args in calls:

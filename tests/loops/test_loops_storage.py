@@ -26,8 +26,8 @@ from tvm_bridge.loops import _cache, _kernel
 from tvm_bridge.runtime import _saved
 
 ROOT = Path(__file__).parents[2]
-# `axpy.save(path, {"kind": "llvm"})`, by the first release that could.
-VERSION_1 = ROOT / "tests/fixtures/tvm/kernel_version_1.tvmlib"
+# `axpy.save(path, {"kind": "llvm"})`, in each earlier format.
+EARLIER_FORMATS = [ROOT / f"tests/fixtures/tvm/kernel_version_{n}.tvmlib" for n in (1, 2)]
 
 
 def axpy(x, out, a=2.0):
@@ -209,7 +209,7 @@ def test_saving_for_other_dtypes_and_machines(tmp_path, monkeypatch):
     tvm_bridge.load(path)(x.copy(), x, 2)
     assert x.tolist() == [0, 3, 6]
     monkeypatch.setattr(_saved, "KERNEL_FORMAT_VERSION", 0)
-    with pytest.raises(ValueError, match="has format version 2, but this release reads up to 0"):
+    with pytest.raises(ValueError, match="has format version 3, but this release reads up to 0"):
         tvm_bridge.load(path)
     monkeypatch.undo()
     if not torch.cuda.is_available():
@@ -232,8 +232,9 @@ def test_save_says_which_types_it_guessed(tmp_path):
 @pytest.mark.skipif(
     (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="the file is machine code"
 )
-def test_version_1_still_loads():
-    loaded, out = tvm_bridge.load(VERSION_1), np.ones(2, np.float32)
+@pytest.mark.parametrize("path", EARLIER_FORMATS, ids=lambda path: path.stem)
+def test_earlier_formats_still_load(path):
+    loaded, out = tvm_bridge.load(path), np.ones(2, np.float32)
     loaded(np.float32([1, 2]), out)
     assert out.tolist() == [3, 5]
     with pytest.raises(IndexError, match="index 1 is out of bounds for dimension 0 of x"):

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import importlib.util
+import os
 import runpy
 import textwrap
 from pathlib import Path
@@ -24,9 +26,25 @@ from tvm_bridge.loops._statements import (
     with_blocks,
 )
 from tvm_bridge.loops.codegen._tiles import derived
+from tvm_bridge.loops.vendors._opencl import find_device
 from tvm_bridge.runtime._targets import machine_for, resolve_target
 
 HOPPER = {"kind": "cuda", "arch": "sm_90"}
+# Where the variable names a driver, as in CI, the tests fail rather than skip.
+NEEDS_OPENCL = pytest.mark.skipif(
+    "OCL_ICD_VENDORS" not in os.environ
+    and not (importlib.util.find_spec("pyopencl") and find_device()),
+    reason="needs pyopencl and an OpenCL driver",
+)
+ALSO_ON_OPENCL = pytest.mark.parametrize(
+    "device",
+    [
+        "cpu",
+        pytest.param("cuda", marks=pytest.mark.gpu),
+        pytest.param("opencl", marks=NEEDS_OPENCL),
+    ],
+    indirect=True,
+)
 
 
 def define(path, text):

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import pytest
 
+from tests.support.loop_kernels import NEEDS_OPENCL
+
 
 class Scene(NamedTuple):
     """
@@ -278,6 +280,7 @@ SCENES = {
         Scene("once = out.clone()", "allclose(out, 2 * once, atol=1e-5)", _SLOW, continues=True),
         Scene("", "x.grad is not None", _SLOW, continues=True),
         Scene("", "'of the roofline' in printed()", _SLOW, continues=True),
+        Scene("", "out.tolist() == [0, 2, 4]", (*_SLOW, NEEDS_OPENCL)),
     ],
     "docs/rope.md": [
         Scene(_HEADS + "cos, sin = randn(2, 16, 8)", "q.shape == k.shape == v.shape"),

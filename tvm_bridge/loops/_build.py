@@ -25,7 +25,8 @@ _CUDA = 2  # As DLPack numbers devices.
 
 
 def device_of(target: Target) -> str:
-    return "cuda" if target.kind.name == "cuda" else "cpu"
+    """Whose schedule it takes. Every GPU takes CUDA's."""
+    return "cpu" if target.kind.name == "llvm" else "cuda"
 
 
 def function_name(role: str) -> str:
@@ -117,7 +118,7 @@ def _lower(mod: tvm.IRModule) -> tvm.IRModule:
         mod = step(mod)
     for name, function in mod.functions_items():
         # The compiler may move accesses through a restricted pointer across a barrier.
-        if function.attrs["target"].kind.name == "cuda" and _has_barrier(function):
+        if device_of(function.attrs["target"]) == "cuda" and _has_barrier(function):
             mod[name] = function.without_attr("tirx.noalias")
     # LLVM's backend has no type for an inlined kernel's bfloat16 parameters. No other function
     # gets the pass for that, which fails on a test of an address's alignment.

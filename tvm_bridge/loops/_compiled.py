@@ -17,6 +17,9 @@ from tvm_bridge.loops._arguments import CPU, Array, Call, describe_call
 from tvm_bridge.loops._expressions import Expr
 from tvm_bridge.loops._statements import Parameter
 from tvm_bridge.loops.analysis._bounds import LIMITS, Contract, Verdict
+from tvm_bridge.loops.vendors._code import DeviceCode
+from tvm_bridge.loops.vendors._opencl import OpenCLRunner
+from tvm_bridge.loops.vendors._rocm import RocmRunner
 from tvm_bridge.runtime._errors import Site, read_report
 from tvm_bridge.runtime._machine import Machine
 from tvm_bridge.runtime._saved import KERNEL_FORMAT_VERSION, write_library
@@ -138,13 +141,24 @@ def shapes_and_scalars(call: Call) -> list[Any]:
 
 
 class CompiledKernel:
-    def __init__(self, module: Any, interface: Interface, machine: Machine) -> None:
-        self.module, self.interface, self.machine = module, interface, machine
-        device = "cpu" if machine.gpu is None else "cuda"
+    """With `code`, which is for OpenCL or ROCm, `module` and `machine` are only the host's."""
+
+    def __init__(
+        self, module: Any, interface: Interface, machine: Machine, code: DeviceCode | None = None
+    ) -> None:
+        self.module, self.interface, self.machine, self.code = module, interface, machine, code
+        device = "cpu" if machine.gpu is None and code is None else "cuda"
         self.judge = Judge(interface.parameters, interface.contract, interface.sites, device)
         self._fast, self._general = (module[name] for name in interface.functions)
         first_names = {x.name: x.same_as or x.name for x in interface.parameters}
         self._written = {first_names[name] for name in interface.written}
+
+    @functools.cached_property
+    def _runner(self) -> OpenCLRunner | RocmRunner:
+        """Made at the first call, as saving needs no device."""
+        assert self.code is not None
+        runner = RocmRunner if self.code.architecture else OpenCLRunner
+        return runner(self.interface.name, self.code)
 
     def run(self, call: Call) -> None:
         sizes = shapes_and_scalars(call)
@@ -162,6 +176,8 @@ class CompiledKernel:
             scratch = _zeros(call, [1 + workspace.scratch_words], "int64")
         arguments = [call.device[1], ctypes.c_void_p(scratch.address) if scratch else _NULL]
         copies, outputs = [], []
+        read: list[Array] = []
+        written = [scratch] if scratch else []
         for parameter, value in zip(self.interface.parameters, call.values, strict=True):
             if parameter.rank is None:
                 arguments.append(float(value) if parameter.dtype == "float" else int(value))
@@ -172,6 +188,7 @@ class CompiledKernel:
                     copies.append((value if is_written else None, array))
                 outputs += [value.value] if is_written and value.is_torch else []
                 arguments += [ctypes.c_void_p(array.address), *array.shape]
+                (written if is_written else read).append(array)
         residuals = []
         for name in workspace.residuals[not verdict.is_fast]:
             residuals.append(_zeros(call, call.arrays()[name].shape, "float64"))
@@ -179,7 +196,10 @@ class CompiledKernel:
 
         if outputs:
             sys.modules["torch"].autograd.graph.increment_version(outputs)
-        with on_stream(call):
+        # The host never reads a residual back.
+        with (
+            self._runner.running(call, read + residuals, written) if self.code else on_stream(call)
+        ):
             (self._fast if verdict.is_fast else self._general)(*arguments)
         if scratch and verdict.may_fail and (report := int(scratch.value[0])):
             raise self.judge.exception(*read_report(report), sizes)
@@ -193,6 +213,7 @@ class CompiledKernel:
             "signature": dataclasses.replace(self.interface, sites=sites).to_json(),
             "kernel_format_version": KERNEL_FORMAT_VERSION,
             **call_form,
+            **(self.code.to_json() if self.code else {}),
         }
         write_library(self.module, self.machine, metadata, path)
 
@@ -233,7 +254,8 @@ class SavedKernel:
     """What `Kernel.save` wrote. It takes tensors of any size, with the dtypes it was saved for."""
 
     def __init__(self, module: Any, machine: Machine, metadata: Mapping[str, Any]) -> None:
-        self._compiled = CompiledKernel(module, Interface.from_json(metadata["signature"]), machine)
+        interface, code = Interface.from_json(metadata["signature"]), DeviceCode.among(metadata)
+        self._compiled = CompiledKernel(module, interface, machine, code)
         self._precision = metadata["input_dtype"], None
         kind, empty = inspect.Parameter.KEYWORD_ONLY, inspect.Parameter.empty
         self._names = [each.name for each in self._compiled.interface.parameters]
@@ -246,7 +268,7 @@ class SavedKernel:
         self._checked_gpus: set[int] = set()
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
-        interface, machine = self._compiled.interface, self._compiled.machine
+        interface = self._compiled.interface
         named = dict(zip(self._names, args, strict=False))
         if len(args) > len(self._names) or named.keys() & kwargs.keys():
             raise TypeError(f"{interface.name} takes each of ({', '.join(self._names)}) once")
@@ -258,6 +280,12 @@ class SavedKernel:
                     f"{interface.name}: {given.name} is {_in_words(given)}, but the kernel was "
                     f"saved for {_in_words(saved)}"
                 )
+        if self._compiled.code is None:  # Its runner checks the device.
+            self._check_device(call)
+        self._compiled.run(call)
+
+    def _check_device(self, call: Call) -> None:
+        interface, machine = self._compiled.interface, self._compiled.machine
         if (call.device == CPU) != (machine.gpu is None):
             raise ValueError(
                 f"{interface.name} was saved for {machine.gpu or 'the CPU'}, but the tensors are "
@@ -266,7 +294,6 @@ class SavedKernel:
         if call.device != CPU and call.device[1] not in self._checked_gpus:
             machine.check_gpu(call.device[1])
             self._checked_gpus.add(call.device[1])
-        self._compiled.run(call)
 
 
 def _in_words(parameter: Parameter) -> str:

@@ -14,9 +14,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
-from tvm.target import Target
 
-from tvm_bridge.loops._arguments import CPU, Call, describe_call
+from tvm_bridge.loops._arguments import Call, describe_call
 from tvm_bridge.loops._build import build, device_of
 from tvm_bridge.loops._compiled import bind, is_captured, shapes_and_scalars
 from tvm_bridge.loops._statements import Parameter
@@ -24,9 +23,16 @@ from tvm_bridge.loops._variant import Pass, Variant
 from tvm_bridge.loops.frontend._hints import Annotated, Settings
 from tvm_bridge.loops.frontend._source import UNDEFINED, Source
 from tvm_bridge.loops.frontend._variables import Variables
+from tvm_bridge.loops.vendors._build import device_source
+from tvm_bridge.loops.vendors._targets import (
+    check_choice,
+    is_other_vendors,
+    kind_for,
+    resolve_kernel_target,
+    target_of,
+)
 from tvm_bridge.runtime._errors import KernelError
-from tvm_bridge.runtime._machine import gpu_architecture
-from tvm_bridge.runtime._targets import TargetLike, resolve_target
+from tvm_bridge.runtime._targets import TargetLike
 
 if TYPE_CHECKING:
     from torch_kernels.benchmark import Roofline
@@ -40,44 +46,61 @@ _IN_CUDA_GRAPHS: set[Variant] = set()
 
 
 @overload
-def kernel(function: Callable[..., Any], *, passes: Sequence[Pass] = ()) -> "Kernel": ...
+def kernel(
+    function: Callable[..., Any], *, passes: Sequence[Pass] = (), target: str | None = None
+) -> "Kernel": ...
 @overload
-def kernel(*, passes: Sequence[Pass] = ()) -> Callable[[Callable[..., Any]], "Kernel"]: ...
-def kernel(function: Callable[..., Any] | None = None, *, passes: Sequence[Pass] = ()) -> Any:
+def kernel(
+    *, passes: Sequence[Pass] = (), target: str | None = None
+) -> Callable[[Callable[..., Any]], "Kernel"]: ...
+def kernel(
+    function: Callable[..., Any] | None = None,
+    *,
+    passes: Sequence[Pass] = (),
+    target: str | None = None,
+) -> Any:
     """Compiles a function of `range` loops over tensors, which stores its results in them.
 
     Args:
         function: It may already have `optimize_hint` and `precision`.
         passes: TVM passes, or functions from an `IRModule` to one. They get the scheduled TIR.
+        target: Where calls run: "llvm", "cuda", "opencl", "rocm" or "auto". By default, where the
+            tensors are.
 
     Raises:
         KernelError: The function is outside the language. The message has its file and line.
     """
     if not isinstance(passes, Sequence) or not all(map(callable, passes)):
         raise TypeError(f"kernel: passes is {passes!r}, but needs to be a list of TVM passes")
+    check_choice("kernel", target)
     if function is None:
-        return functools.partial(kernel, passes=passes)
+        return functools.partial(kernel, passes=passes, target=target)
     if isinstance(function, Kernel):
-        return Kernel(function.function, function.settings, [*function._passes, *passes])
+        passes, target = [*function._passes, *passes], target or function._target
+        return Kernel(function.function, function.settings, passes, target)
     if isinstance(function, Annotated):
-        return Kernel(function.function, function.settings, passes)
-    return Kernel(function, Settings(), passes)
+        return Kernel(function.function, function.settings, passes, target)
+    return Kernel(function, Settings(), passes, target)
 
 
 class Kernel:
     """Call it as the function, with torch tensors or NumPy arrays, and Python numbers.
 
-    It is compiled once for each device and each set of dtypes, whatever the sizes.
+    It is compiled once for each device and each set of dtypes, whatever the sizes. A call
+    takes `target` as `kernel` does, unless the function has a parameter of that name.
 
     Attributes:
         function: The plain Python function.
     """
 
-    def __init__(self, function: Any, settings: Settings, passes: Sequence[Pass]) -> None:
+    def __init__(
+        self, function: Any, settings: Settings, passes: Sequence[Pass], target: str | None = None
+    ) -> None:
         self._source = Source(function)
         Variables(self._source)  # Refuses a name that may be unset now, rather than at a call.
         functools.update_wrapper(self, function, updated=())
         self.function, self.settings, self._passes = function, settings, tuple(passes)
+        self._target = target
         self._lock = threading.RLock()
         self._instance: Any = UNDEFINED
         # By a key for the globals, with the least recently used first, and then by the types.
@@ -103,7 +126,7 @@ class Kernel:
         return str(self.function.__qualname__)
 
     def with_settings(self, settings: Settings) -> "Kernel":
-        return Kernel(self.function, settings, self._passes).__get__(self._instance)
+        return Kernel(self.function, settings, self._passes, self._target).__get__(self._instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         torch = sys.modules.get("torch")
@@ -116,8 +139,12 @@ class Kernel:
         if self._source.instance and self._instance is UNDEFINED and args:
             self.__get__(args[0])._call(args[1:], kwargs)
             return
+        target = None
+        if "target" in kwargs and "target" not in self._source.parameters:
+            kwargs = dict(kwargs)
+            target = kwargs.pop("target")
         call = self._describe(args, kwargs)
-        self._run(self._variant(call.parameters), call)
+        self._run(self._variant(call.parameters), call, target)
 
     def _describe(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
         source, precision = self._source, self.settings.precision
@@ -142,42 +169,60 @@ class Kernel:
             variant = variants.setdefault(parameters, variant)
         return variant
 
-    def _run(self, variant: Variant, call: Call) -> None:
+    def _kind(self, call: Call, target: str | None = None) -> str:
+        return kind_for(self._source.name, call, self._target if target is None else target)
+
+    def _native_kind(self, call: Call, method: str) -> str:
+        if (kind := self._kind(call)) not in ("llvm", "cuda"):
+            raise NotImplementedError(
+                f"{self._source.name}: {method} is for llvm and cuda, not {kind}"
+            )
+        return kind
+
+    def _run(self, variant: Variant, call: Call, target: str | None = None) -> None:
+        kind = self._kind(call, target)
         if variant.has_constants and is_captured(call):
             _IN_CUDA_GRAPHS.add(variant)
-        if variant.tuned and (tuned := variant.tuned.get(tuning_key(call))):
+        if variant.tuned and kind != "opencl" and (tuned := variant.tuned.get(tuning_key(call))):
             tuned(call)
             return
-        if call.device not in variant.compiled:
+        if (key := (kind, call.device)) not in variant.compiled:
             with self._lock:
-                if call.device not in variant.compiled:
-                    variant.compiled[call.device] = variant.load_or_build(target_of(call))
-        variant.compiled[call.device].run(call)
+                if key not in variant.compiled:
+                    variant.compiled[key] = variant.load_or_build(target_of(kind, call))
+        variant.compiled[key].run(call)
 
     def source(self, *args: Any, target: TargetLike | None = None, tir: bool = False) -> str:
-        """The code for arguments like these: CUDA C++ for a GPU, and LLVM IR for a CPU.
+        """The code for arguments like these: CUDA C++, LLVM IR, or OpenCL C for OpenCL and ROCm.
 
         Args:
             args: As for a call, by position. Nothing runs.
-            target: As for `tvm_bridge.compile`; by default, the device of the arguments.
+            target: As for `save`; by default, where a call would run.
             tir: Gives the scheduled TIR instead, after the kernel's `passes`.
         """
         call = self._describe(args, {})
-        resolved = target_of(call) if target is None else resolve_target(target)
+        resolved = (
+            target_of(self._kind(call), call) if target is None else resolve_kernel_target(target)
+        )
         mod, _ = self._variant(call.parameters).lowered(resolved)
         if tir:
             return str(mod.script())
+        if is_other_vendors(resolved):
+            return device_source(mod, resolved)
         module = build(mod, resolved)
         if device_of(resolved) == "cuda":
             return "\n".join(str(each.inspect_source()) for each in module.imports)
         return str(module.inspect_source("ll"))
 
-    def save(self, path: str | os.PathLike[str], target: TargetLike = "auto", *args: Any) -> None:
+    def save(
+        self, path: str | os.PathLike[str], target: TargetLike | None = None, *args: Any
+    ) -> None:
         """Compiles ahead of time, into one library for `tvm_bridge.load`.
 
         Args:
             path: It keeps its old content if this fails.
-            target: As for `tvm_bridge.compile`.
+            target: As for `tvm_bridge.compile`, or "opencl", "rocm" or one such as
+                `{"kind": "rocm", "mcpu": "gfx942"}`. By default the kernel's own, or else "auto".
             args: Arguments with the dtypes to compile for, of any size and on any device. Without
                 them, tensors are float32, or as `precision` says.
         """
@@ -187,7 +232,9 @@ class Kernel:
             for name, each in self._source.signature.parameters.items()
             if isinstance(each.default, int | float)
         }
-        compiled = variant.build(resolve_target(target))
+        compiled = variant.build(
+            resolve_kernel_target(self._target or "auto" if target is None else target)
+        )
         call_form = {"defaults": defaults, "input_dtype": self.settings.precision.input}
         compiled.save(Path(path), call_form)
 
@@ -235,6 +282,7 @@ class Kernel:
         from tvm_bridge.loops._profile import profile
 
         call = self._describe(args, {})
+        self._native_kind(call, "profile")
         variant = self._variant(call.parameters)
         return profile(variant, call, functools.partial(self._run, variant), roofline)
 
@@ -260,11 +308,10 @@ class Kernel:
 
         call = self._describe(args, {})
         variant = self._variant(call.parameters)
+        target = target_of(self._native_kind(call, "tune"), call)
         variant.tuned.pop(tuning_key(call), None)
         default = functools.partial(self._run, variant)
-        result, tuned = tune(
-            variant, call, target_of(call), default, num_trials, time_limit, log_file
-        )
+        result, tuned = tune(variant, call, target, default, num_trials, time_limit, log_file)
         if result.is_used:
             variant.tuned[tuning_key(call)] = tuned
         return result
@@ -281,9 +328,3 @@ def _identity(value: Any) -> Any:
 
 def tuning_key(call: Call) -> tuple[Any, ...]:
     return call.device, repr(shapes_and_scalars(call))
-
-
-def target_of(call: Call) -> Target:
-    if call.device == CPU:
-        return resolve_target("llvm")
-    return resolve_target({"kind": "cuda", "arch": gpu_architecture(call.device[1])})

@@ -28,6 +28,9 @@ from tvm_bridge.loops.codegen._schedule import schedule, with_nests
 from tvm_bridge.loops.frontend._hints import Settings
 from tvm_bridge.loops.frontend._parse import parse
 from tvm_bridge.loops.frontend._source import Source
+from tvm_bridge.loops.vendors._build import build_apart
+from tvm_bridge.loops.vendors._code import DeviceCode
+from tvm_bridge.loops.vendors._targets import is_other_vendors
 from tvm_bridge.runtime._targets import machine_for
 
 Pass = Callable[[tvm.IRModule], tvm.IRModule]
@@ -39,7 +42,7 @@ class Variant:
     """
     Attributes:
         has_constants: Whether it was made for the values of some globals.
-        compiled: By device, once it has been called there.
+        compiled: By kind of target and device, once it has been called there.
         tuned: What runs instead, by device and by the call's shapes and scalars.
     """
 
@@ -55,7 +58,7 @@ class Variant:
         accumulator = settings.precision.accumulator(each.dtype for each in parameters)
         self.program = parse(source, parameters, outer_values, accumulator)
         self.has_constants = any(isinstance(x, _CONSTANTS) for x in outer_values.values())
-        self.compiled: dict[tuple[str, int], CompiledKernel] = {}
+        self.compiled: dict[tuple[str, tuple[str, int]], CompiledKernel] = {}
         self.tuned: dict[Any, Callable[[Any], None]] = {}
 
     @functools.cached_property
@@ -99,7 +102,7 @@ class Variant:
 
     def build(self, target: Target) -> CompiledKernel:
         mod, workspace = self.lowered(target)
-        return self._package(build(mod, target), workspace, target)
+        return self._package(*_compile(mod, target), workspace, target)
 
     def load_or_build(self, target: Target) -> CompiledKernel:
         # Nothing but its result tells what a pass does.
@@ -109,16 +112,26 @@ class Variant:
         kernel = [ast.dump(self.source.definition), self.program.parameters, target]
         key = _cache.key_for(kernel, code)
         if found := _cache.read(key):
-            return self._package(found[0], Workspace.from_json(found[1]), target)
+            module, facts = found
+            return self._package(
+                module, DeviceCode.among(facts), Workspace.from_json(facts), target
+            )
         mod, workspace = lowered or self.lowered(target)
-        module = build(mod, target)
-        _cache.write(key, module, machine_for(target), vars(workspace))
-        return self._package(module, workspace, target)
+        module, device_code = _compile(mod, target)
+        facts = vars(workspace) | (device_code.to_json() if device_code else {})
+        _cache.write(key, module, machine_for(target), facts)
+        return self._package(module, device_code, workspace, target)
 
     def interface(self, workspace: Workspace) -> Interface:
         name, parameters, sites = self.program.name, self.program.parameters, self.program.sites
         written = tuple(self.source.written)
         return Interface(name, parameters, written, sites, self.contract, FUNCTIONS, workspace)
 
-    def _package(self, module: Any, workspace: Workspace, target: Target) -> CompiledKernel:
-        return CompiledKernel(module, self.interface(workspace), machine_for(target))
+    def _package(
+        self, module: Any, code: DeviceCode | None, workspace: Workspace, target: Target
+    ) -> CompiledKernel:
+        return CompiledKernel(module, self.interface(workspace), machine_for(target), code)
+
+
+def _compile(mod: tvm.IRModule, target: Target) -> tuple[Any, DeviceCode | None]:
+    return build_apart(mod, target) if is_other_vendors(target) else (build(mod, target), None)

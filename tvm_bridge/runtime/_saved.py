@@ -33,8 +33,9 @@ from tvm_bridge.runtime._targets import exact_cuda_math
 
 # From version 2 on, a model may call `_checks`. From 3 on, a file may have attachments.
 FORMAT_VERSION = 3
-# Of the metadata and the calling convention of a kernel that was written as Python loops.
-KERNEL_FORMAT_VERSION = 2
+# Of the metadata and the calling convention of a kernel that was written as Python loops. From
+# version 3 on, its metadata may hold code for OpenCL or ROCm.
+KERNEL_FORMAT_VERSION = 3
 
 _MAGIC = b"TKTVMLIB"
 _OBJECT_HEADERS = 2**14

@@ -50,7 +50,7 @@ def resolve_target(target: TargetLike = "auto") -> Target:
 
 def machine_for(target: Target) -> Machine:
     is_cuda = target.kind.name == "cuda"
-    host = target.host if is_cuda else target
+    host = target if target.kind.name == "llvm" else target.host
     triple = host.attrs.get("mtriple", codegen.llvm_get_system_triple())
     is_native = triple == codegen.llvm_get_system_triple()
     processor = platform.machine() if is_native else triple.partition("-")[0]

@@ -1,0 +1,1 @@
+"""OpenCL and ROCm, for which TVM's wheel has no runtime: we launch their kernels ourselves."""
