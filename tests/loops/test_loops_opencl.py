@@ -120,6 +120,15 @@ def test_constants_divisions_and_subnormals_are_exact(dtype):
     assert_as_python(exact, x, np.zeros((1000, 4), dtype))
 
 
+def test_a_constant_over_an_element():
+    @kernel(target="opencl")
+    def divide(k, out):
+        for i in range(len(k)):
+            out[i] = 7 // k[i] + 7 % k[i]
+
+    assert_as_python(divide, np.array([-3, -1, 2]), np.zeros(3, int))
+
+
 def test_inputs_that_start_at_one_address_and_empty_ones():
     @kernel(target="opencl")
     def join(a, b, c, out):

@@ -76,6 +76,8 @@ def is_index_into(index: Any, length: Any) -> Any:
 def in_unsigned(node: Any, left: Any, right: Any) -> Any:
     """Reinterprets, as TVM's analyser would raise for a cast of a negative constant."""
     dtype = dtype_of(left)
+    if node is tirx.Sub and isinstance(left, tirx.IntImm) and isinstance(right, tirx.IntImm):
+        return number(left.value - right.value, dtype)  # TVM raises for 0 less an unsigned one.
 
     def bits(value: Any) -> Any:
         if isinstance(value, tirx.IntImm) and value.value >= 0:
