@@ -215,9 +215,9 @@ def test_halves_round_as_pytorch_does(device, dtype):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("while x[0]: pass", "a while loop is not allowed"),
-        ("break", "break is not allowed"),
-        ("return x", "return is not allowed"),
+        ("while True: pass", "this loop never ends"),
+        ("return x", "a kernel returns nothing"),
+        ("out[i] = round(x[i], ndigits=1)", "round takes no keyword arguments"),
         ("print(i)", "value is not used"),
         ("y = [1, 2]", "a list is not allowed"),
         ("x = out", "x is a tensor, and cannot be rebound"),

@@ -7,12 +7,17 @@ import numpy as np
 import pytest
 
 from tests.support.loop_kernels import copies, define, run_on, simulated_gpu
-from tests.support.random_kernels import Generator
+from tests.support.random_kernels import ControlGenerator, Generator
 from tvm_bridge import KernelError, kernel, optimize_hint
 
 # For a longer search: TORCH_KERNELS_SEEDS=2000 pytest tests/loops/test_loops_properties.py
 SEEDS = int(os.environ.get("TORCH_KERNELS_SEEDS", "24"))
 CALLS = 4
+
+
+def programs(count):
+    plain = [(Generator, seed) for seed in range(count)]
+    return plain + [(ControlGenerator, seed) for seed in range(count // 3)]
 
 
 class Elements:
@@ -41,8 +46,7 @@ def compile_program(generator, path, args, prepare):
     return function, prepare(kernel(function))
 
 
-def check(seed, path, device, prepare):
-    generator = Generator(seed)
+def check(generator, path, device, prepare):
     calls = [generator.arguments() for _ in range(CALLS)]
     print(generator.hints, generator.text, sep="\n")
     function, run = compile_program(generator, path, calls[0], lambda x: prepare(x, calls[0]))
@@ -59,20 +63,21 @@ def check(seed, path, device, prepare):
                 np.testing.assert_array_equal(found, wanted)
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
-def test_on_the_cpu(seed, tmp_path):
-    check(seed, tmp_path / "program.py", "cpu", lambda compiled, args: compiled)
+@pytest.mark.parametrize(("kind", "seed"), programs(SEEDS))
+def test_on_the_cpu(kind, seed, tmp_path):
+    check(kind(seed), tmp_path / "program.py", "cpu", lambda compiled, args: compiled)
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
-def test_the_gpus_threads_one_by_one(seed, tmp_path):
+@pytest.mark.parametrize(("kind", "seed"), programs(SEEDS))
+def test_the_gpus_threads_one_by_one(kind, seed, tmp_path):
     def prepare(compiled, args):
         return simulated_gpu(compiled, *args, backwards=seed % 4 > 0)
 
-    check(10_000 + seed, tmp_path / "program.py", "cpu", prepare)
+    check(kind(10_000 + seed), tmp_path / "program.py", "cpu", prepare)
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("kind", [Generator, ControlGenerator])
 @pytest.mark.parametrize("seed", range(12))
-def test_on_the_gpu(seed, tmp_path):
-    check(10_000 + seed, tmp_path / "program.py", "cuda", lambda compiled, args: compiled)
+def test_on_the_gpu(kind, seed, tmp_path):
+    check(kind(10_000 + seed), tmp_path / "program.py", "cuda", lambda compiled, args: compiled)

@@ -200,5 +200,102 @@ class Generator:
         return f"{operand(self.random.randint(0, 1))} {relation} {operand(0)}"
 
 
+class ControlGenerator(Generator):
+    """Adds `while`, `break`, `continue`, `return`, a loop's `else`, and calls of functions."""
+
+    def __init__(self, seed):
+        self.functions, self.depth, self.in_function = {}, 0, False
+        super().__init__(seed)
+        # Every program stores something, even if its loops hold only jumps.
+        self.text = "".join(self.functions.values()) + self.text + "    row[-1] += 1\n"
+
+    def loop(self, sizes):
+        self.depth += 1
+        lines = super().loop(sizes)
+        self.depth -= 1
+        return lines + self.orelse()
+
+    def orelse(self):
+        return ["else:", *indented(self.block())] if self.random.random() < 0.15 else []
+
+    def statement(self):
+        has_room = self.depth < 3
+        return self.pick(
+            (6, super().statement),
+            (2, self.jump),
+            (has_room, self.repeat),
+            (has_room, self.search),
+        )()
+
+    def jump(self):
+        # Most are in the innermost loops, so that the outer ones stay parallel.
+        word = self.pick(
+            (4 * bool(self.depth), "continue"),
+            (3 * max(self.depth - 0.8, 0), "break"),
+            (0.3, "return"),
+        )
+        lines = [*(self.store() if self.random.random() < 0.4 else []), word]
+        for _ in range(self.pick((3, 1), (1, 2))):
+            lines = [f"if {self.condition(1)}:", *indented(lines)]
+        return lines
+
+    def repeat(self):
+        name, is_endless = next(self.names), self.random.random() < 0.3
+        test = f"{name} < 3 and {self.condition(0)}"
+        head = [f"if not ({test}):", "    break"] * is_endless
+        self.depth += 1
+        body = indented([*head, f"{name} += 1", *self.block()])
+        self.depth -= 1
+        loop = [f"{name} = 0", f"while {is_endless or test}:", *body, *self.orelse()]
+        return [*loop, f"counts[{self.index('W')}] += {name}"] if self.oddness else loop
+
+    def search(self):
+        """Its result has no value before the loop."""
+        name, found = next(self.names), next(self.names)
+        return [
+            f"for {name} in range(W):",
+            f"    if v[{name}] > {self.number(0)}:",
+            f"        {found} = {self.random.choice((name, f'v[{name}]'))}",
+            "        break",
+            "else:",
+            f"    {found} = -1",
+            f"out[{self.index('H')}, {self.index('W')}] = {found}",
+        ]
+
+    def number(self, depth):
+        if self.in_function and not depth:
+            return self.random.choice(("x", "x", "y", "0.75", "(m / 4)"))
+        if not depth or self.random.random() > 0.15:
+            return super().number(depth)
+        rest = self.pick((1, ""), (1, f", {self.number(0)}"), (1, f", m={self.integer(0)}"))
+        return f"{self.function()}({self.number(depth - 1)}{rest})"
+
+    def integer(self, depth):
+        if self.in_function and not depth:
+            return self.random.choice(("m", "m", "3", "-5"))
+        return super().integer(depth) if not self.in_function else f"(7 // m + {self.integer(0)})"
+
+    def function(self):
+        """The name of one that is finished, so none is recursive."""
+        if self.functions and (len(self.functions) > 2 or self.random.random() < 0.5):
+            return self.random.choice(list(self.functions))
+        was_in_function, self.in_function = self.in_function, True
+
+        def leave():
+            return [f"if {self.condition(0)}:", f"    return {self.number(1)}"]
+
+        def count():
+            return ["for j in range(m % 4):", *indented(["x += j / 4", *leave()])]
+
+        def reduce():
+            return ["while abs(x) > 2:", *indented(["x = x // 2", *leave()])]
+
+        steps = self.random.choices((leave, count, reduce), k=self.random.randint(0, 2))
+        body = [*(line for step in steps for line in step()), f"return {self.number(1)}"]
+        name, self.in_function = f"g{next(self.names)}", was_in_function
+        self.functions[name] = "\n    ".join([f"def {name}(x, y=0.5, *, m=2):", *body]) + "\n"
+        return name
+
+
 def indented(lines):
     return [f"    {line}" for line in lines]

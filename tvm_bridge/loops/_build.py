@@ -42,9 +42,9 @@ def index_type(device: str, *, is_fast: bool) -> str | None:
 
 
 def scratch_words(program: Program) -> int:
-    """How many it needs beyond the one for errors."""
+    """How many it needs beyond the one for errors. Code that reads that one always gets some."""
     elements = (*loads_in(program.body), *stores_in(program.body))
-    return max((x.args[0].data for x in elements if x.tensor == SCRATCH), default=0)
+    return max((x.args[0].data or 1 for x in elements if x.tensor == SCRATCH), default=0)
 
 
 def workspace_of(fast: Program, general: Program) -> Workspace:

@@ -16,19 +16,31 @@ from tvm_bridge.loops._build import (
     pointer_type,
     scratch_words,
 )
-from tvm_bridge.loops._expressions import RESIDUAL, ZERO, Type, constant, counter, load, size
+from tvm_bridge.loops._expressions import RESIDUAL, ZERO, constant, counter, load, size
 from tvm_bridge.loops._op import KernelOp, is_overwritten
-from tvm_bridge.loops._statements import SCRATCH, Block, Parameter, Program, Store, as_loops, scalar
+from tvm_bridge.loops._statements import (
+    SCRATCH,
+    Block,
+    Parameter,
+    Program,
+    Store,
+    as_loops,
+    loads_in,
+    scalar,
+)
 from tvm_bridge.loops._variant import Variant
+from tvm_bridge.loops.analysis._endless import REPORT
 from tvm_bridge.loops.codegen._arithmetic import DTYPES, number
 from tvm_bridge.loops.codegen._emit import emit, identifier
 from tvm_bridge.loops.codegen._gpu import schedule_for_gpu
+from tvm_bridge.loops.codegen._serial import warn_once
 from tvm_bridge.loops.frontend._hints import Hints
 from tvm_bridge.loops.frontend._parse import element_type
 from tvm_bridge.runtime._errors import KernelError, Site
 
 # A module is imported for any target. So the CPU's function holds the GPU's, or why there is none.
 _FOR_GPU = "torch_kernels.for_gpu"
+_SERIAL_LOOPS = "torch_kernels.serial_loops"
 _OPAQUE_PATTERN = 8  # Of TVM's OpPatternKind: never fused.
 
 
@@ -81,7 +93,8 @@ def inline(
 
     def scheduled(device: str) -> Program:
         form = variant.scheduled(device, is_fast=is_fast[device], program=program)
-        return _after_clearing_report(form, device) if may_fail else form
+        has_report = may_fail or REPORT in loads_in(form.body)
+        return _after_clearing_report(form, device) if has_report else form
 
     forms = {"cpu": scheduled("cpu")}
     try:
@@ -96,6 +109,7 @@ def inline(
         for device, form in forms.items()
     }
     function = functions["cpu"].with_attr(_FOR_GPU, for_gpu or functions["cuda"])
+    function = function.with_attr(_SERIAL_LOOPS, variant.serial_loops())
     arguments = [
         x if str(x.ty.dtype) == each.dtype else builder.emit(relax.op.astype(x, each.dtype))
         for x, each in zip(operands, tensors, strict=False)
@@ -119,7 +133,9 @@ def choose_forms(mod: tvm.IRModule, target: Target) -> None:
         chosen = function.attrs[_FOR_GPU] if target.kind.name == "cuda" else function
         if isinstance(chosen, str):
             raise KernelError(chosen)
-        mod[name] = chosen.without_attr(_FOR_GPU)
+        if chosen is not function:
+            warn_once(function.attrs[_SERIAL_LOOPS])
+        mod[name] = chosen.without_attr(_FOR_GPU).without_attr(_SERIAL_LOOPS)
 
 
 def fold_constants_but_kernels(mod: tvm.IRModule) -> tvm.IRModule:
@@ -139,7 +155,7 @@ def _hint(length: Any) -> int:
 
 
 def _after_clearing_report(program: Program, device: str) -> Program:
-    clear: Block = (Store(load(SCRATCH, Type.INT, [ZERO]), ZERO),)
+    clear: Block = (Store(REPORT, ZERO),)
     if device == "cuda":
         clear = schedule_for_gpu(dataclasses.replace(program, body=clear), Hints(), is_fast=True)
     return dataclasses.replace(program, body=(*clear, *program.body))

@@ -276,6 +276,8 @@ def _identity(value: Any) -> Any:
         return tuple(map(_identity, value))
     if isinstance(value, int | float | np.generic):
         return value
+    if isinstance(value, Source):
+        return value.fingerprint
     return id(value) if callable(value) else type(value)
 
 

@@ -1,15 +1,18 @@
 """Statements, and the program that they make."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import UnionType
 from typing import TypeAlias
 
-from tvm_bridge.loops._expressions import RESIDUAL, Expr, Type, less, negation, substitute
+from tvm_bridge.loops._expressions import RESIDUAL, Expr, Type, constant, less, negation, substitute
 from tvm_bridge.runtime._errors import Site
 
 # A kernel's own tensor of 64-bit words. The first reports an error; others pass locals on.
 SCRATCH = "_scratch"
+# The extent of a `while` loop. It is not static.
+ENDLESS = constant(math.inf)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +56,8 @@ class Loop:
     Attributes:
         carried: The name of a local that takes a value out of an iteration, if any does.
         is_parallel: Whether it is shared among the CPU's threads.
+        until: A local that ends the loop once an iteration has set it. The body is under the
+            condition that it is false, so further iterations would do nothing.
     """
 
     counter: Expr
@@ -60,6 +65,7 @@ class Loop:
     body: "Block"
     carried: str | None = None
     is_parallel: bool = False
+    until: Expr | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -220,6 +226,8 @@ def operands(statement: Statement) -> tuple[Expr, ...]:
             return (statement.condition,)
         case Launch():
             return (statement.blocks,)
+        case Loop(until=Expr() as until):
+            return statement.extent, until
     return tuple(extent for _, extent in axes_of(statement))
 
 
@@ -284,7 +292,11 @@ def map_expressions(block: Iterable[Statement], change: Callable[[Expr], Expr]) 
             case If():
                 result += guarded(change(statement.condition), statement.body, statement.orelse)
             case Loop():
-                result.append(dataclasses.replace(statement, extent=change(statement.extent)))
+                extent, until = (
+                    change(statement.extent),
+                    statement.until and change(statement.until),
+                )
+                result.append(dataclasses.replace(statement, extent=extent, until=until))
             case Nest():
                 axes = tuple((counter, change(extent)) for counter, extent in statement.axes)
                 result.append(Nest(axes, statement.body))

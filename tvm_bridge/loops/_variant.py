@@ -25,6 +25,7 @@ from tvm_bridge.loops._compiled import CompiledKernel, Interface, Judge, Workspa
 from tvm_bridge.loops._statements import Parameter, Program, residuals_in
 from tvm_bridge.loops.analysis._bounds import Contract, contract_of
 from tvm_bridge.loops.codegen._schedule import schedule, with_nests
+from tvm_bridge.loops.codegen._serial import serial_loops, warn_once
 from tvm_bridge.loops.frontend._hints import Settings
 from tvm_bridge.loops.frontend._parse import parse
 from tvm_bridge.loops.frontend._source import Source
@@ -32,7 +33,7 @@ from tvm_bridge.runtime._targets import machine_for
 
 Pass = Callable[[tvm.IRModule], tvm.IRModule]
 
-_CONSTANTS = int, float, tuple, np.generic
+_CONSTANTS = int, float, tuple, np.generic, Source
 
 
 class Variant:
@@ -71,6 +72,9 @@ class Variant:
     def scheduled(self, device: str, *, is_fast: bool, program: Program | None = None) -> Program:
         return schedule(program or self.program, self._hints, self.source, device, is_fast=is_fast)
 
+    def serial_loops(self) -> dict[str, str]:
+        return serial_loops(self.program, self._hints, self.source)
+
     def residuals(self, versions: Iterable[bool]) -> list[str]:
         """The tensors that have one, on any device. `versions` has values of `is_fast`."""
         programs = (self.scheduled("cpu", is_fast=is_fast) for is_fast in versions)
@@ -92,6 +96,8 @@ class Variant:
         """The module after the user's passes, and the memory that it needs."""
         device = device_of(target)
         fast, general = (self.scheduled(device, is_fast=flag) for flag in (True, False))
+        if device != "cpu":
+            warn_once(self.serial_loops())
         indices = index_type(device, is_fast=True)
         mod = to_module(to_function(fast, device, indices), to_function(general, device, None))
         mod = self.after_passes(mod, target)

@@ -132,6 +132,8 @@ def _chain(loop: Loop) -> list[Loop]:
 
 
 def _obstacle(chain: Sequence[Loop], loop: Loop, fixed: Sequence[Expr]) -> str | None:
+    if loop.until:
+        return "decides in each iteration whether the next one runs"
     if carried := loop.carried or chain[0].carried:
         return f"carries {carried} from one iteration to the next, or out of the loop"
     if not stores_in(loop.body):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import TypeAlias
 
 from tvm_bridge.loops._expressions import Expr, Type
-from tvm_bridge.loops._statements import Assign, Block, Loop, Store, locals_needed, walk
+from tvm_bridge.loops._statements import Assign, Block, Loop, Store, in_context, locals_needed, walk
 from tvm_bridge.loops.analysis._dependences import shared_tensors
 
 # What can hold a sum: a local, or the name of a tensor.
@@ -73,7 +73,20 @@ def sums_of(loop: Loop) -> set[Holder]:
         )
         if is_sum and holder not in found and _is_carried(holder, loop):
             found |= cycle
-    return found
+    # With other bits, `t += 0.1` would end `while t < 1` in another iteration than in Python.
+    return found.difference(*(_deciding(x) for x in walk([loop]) if isinstance(x, Loop)))
+
+
+def _deciding(loop: Loop) -> set[Holder]:
+    """The holders that the loop updates, and on which its early end depends."""
+    if loop.until is None:
+        return set()
+    depends_on: dict[Holder, set[Holder]] = collections.defaultdict(set)
+    for statement, conditions in in_context(loop.body):
+        if isinstance(statement, Assign | Store):
+            for place, value in updates((statement,)):
+                depends_on[holder_of(place)].update(*map(_sources, (value, *conditions)))
+    return _reached(depends_on, loop.until) & depends_on.keys()
 
 
 def _additions(value: Expr) -> Iterator[tuple[Expr, set[Holder]]]:

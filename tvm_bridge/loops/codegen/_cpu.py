@@ -90,7 +90,9 @@ def _schedule_nest(
 def _needs_lanes(body: Block, axis: Expr) -> bool:
     """LLVM vectorises only innermost loops. So lanes of an outer one are spelt out inside it."""
     loops = [statement for statement in walk(body) if isinstance(statement, Loop)]
-    is_in_step = all(x.extent.is_static and axis not in x.extent.leaves for x in loops)
+    is_in_step = all(
+        x.extent.is_static and axis not in x.extent.leaves and not x.until for x in loops
+    )
     return is_in_step and any(is_contiguous(element, axis) for element in loads_in(loops))
 
 

@@ -12,6 +12,7 @@ from tvm import tirx
 
 from tvm_bridge.loops._expressions import FALSE, ONE, TRUE, Expr, Type, size, terms
 from tvm_bridge.loops._statements import (
+    ENDLESS,
     SCRATCH,
     Assign,
     Barrier,
@@ -181,6 +182,8 @@ class _Emitter:
                 condition, body = self._value(statement.condition), self._block(statement.body)
                 orelse = self._block(statement.orelse) if statement.orelse else None
                 self._statements.append(tirx.IfThenElse(condition, body, orelse))
+            case Loop(until=Expr() as until):
+                self._loop_until(statement, until)
             case Loop():
                 self._loop(statement)
             case Launch():
@@ -205,6 +208,22 @@ class _Emitter:
             loop.body, {loop.counter: variable}
         )
         self._statements.append(tirx.For(variable, zero, extent, kind, body))
+
+    def _loop_until(self, loop: Loop, until: Expr) -> None:
+        goes_on = tirx.Not(self._value(until))
+        if loop.extent == ENDLESS:
+            self._statements.append(tirx.While(goes_on, self._block(loop.body)))
+            return
+        extent = self._share(self._index(loop.extent))
+        count = self._allocate(f"{loop.counter.data}_count", dtype_of(extent))
+        self._set(count, number(0, dtype_of(extent)))
+        finished = tirx.BufferLoad(count, [number(0, "int32")])
+        with self._scope() as body:
+            variable = self._share(finished, loop.counter.data)
+            body.append(self._block(loop.body, {loop.counter: variable}))
+            self._set(count, tirx.Add(variable, number(1, dtype_of(extent))))
+        goes_on = tirx.And(goes_on, tirx.LT(finished, extent))
+        self._statements.append(tirx.While(goes_on, _sequence(body)))
 
     def _launch(self, launch: Launch) -> None:
         blocks = self._share(cast(self._index(launch.blocks), "int32"), "blocks")

@@ -5,6 +5,7 @@ All else runs on one block, whose first thread does what must stay in order. Loc
 thread to other threads and kernels through the scratch tensor.
 """
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterable, Iterator
@@ -62,13 +63,13 @@ def schedule_for_gpu(program: Program, hints: Hints, *, is_fast: bool) -> Block:
     return _Scheduler(body, hints, nests).on_host(body)
 
 
-def _suits_host(statement: Statement) -> bool:
+def suits_host(statement: Statement) -> bool:
     if not contains([statement], Nest):
         return False
     if locals_read(statement) or any(value.has_load for value in operands(statement)):
         return False
     return isinstance(statement, Nest) or all(
-        _suits_host(inner) or not isinstance(statement, Loop)
+        suits_host(inner) or not isinstance(statement, Loop)
         for block in blocks_of(statement)
         for inner in block
     )
@@ -106,9 +107,9 @@ class _Scheduler:
 
     def on_host(self, block: Block) -> Block:
         result: list[Statement] = []
-        for suits_host, group in itertools.groupby(block, _suits_host):
+        for is_for_host, group in itertools.groupby(block, suits_host):
             run = tuple(group)
-            if not suits_host:
+            if not is_for_host:
                 threads = _TEAM if contains(run, Nest) else 1
                 result.append(Launch(_BLOCK, ONE, _THREAD, threads, self._on_block(run)))
                 continue
@@ -138,6 +139,10 @@ class _Scheduler:
                     decision = local(f"decision_{next(self._conditions)}", Type.BOOL)
                     result.append(Assign(decision, control.condition))
                     control = If(decision, control.body, control.orelse)
+                elif isinstance(control, Loop) and control.until:
+                    # Every thread must see the first one's flag, to leave with it.
+                    body = (*control.body, *self._fetch([control.until]), Barrier())
+                    control = dataclasses.replace(control, body=body)
                 result += [Barrier(), control]
         return tuple(result)
 

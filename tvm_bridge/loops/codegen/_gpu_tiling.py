@@ -70,7 +70,7 @@ def choose_tiling(nest: Nest, axes: Axes, hints: Hints, program: Program) -> Til
 def _automatic(body: Block, axes: Axes, hints: Hints, program: Program) -> Tiling:
     *outer, last = (axis for axis, _ in axes)
     loops = [statement for statement in walk(body) if isinstance(statement, Loop)]
-    if any(not x.extent.is_static or x.extent.leaves & {*outer, last} for x in loops):
+    if any(x.until or not x.extent.is_static or x.extent.leaves & {*outer, last} for x in loops):
         return Tiling({})
     long = [x for x, extent in axes if not (extent.is_constant and extent.data < _MAX_LANES)]
     sliding = [axis for axis in outer if axis in long and slides_along(body, axis)][-2:]

@@ -4,6 +4,7 @@ import dataclasses
 
 from tvm_bridge.loops._expressions import Expr
 from tvm_bridge.loops._statements import Loop, Nest, Program, walk
+from tvm_bridge.loops.analysis._endless import stopping_at_errors
 from tvm_bridge.loops.analysis._nests import NestFinder
 from tvm_bridge.loops.analysis._versions import fast_version, general_version
 from tvm_bridge.loops.codegen._cpu import schedule_for_cpu
@@ -29,6 +30,7 @@ def schedule(
     program: Program, hints: Hints, source: Source, device: str, *, is_fast: bool
 ) -> Program:
     program = with_nests(program, hints, source, is_fast=is_fast)
+    program = dataclasses.replace(program, body=stopping_at_errors(program.body))
     for_device = schedule_for_gpu if device == "cuda" else schedule_for_cpu
     try:
         return dataclasses.replace(program, body=for_device(program, hints, is_fast=is_fast))

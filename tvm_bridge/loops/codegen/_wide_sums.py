@@ -123,7 +123,11 @@ def _term_counts(block: Block, sums: set[Holder]) -> Iterator[Expr]:
 def _in_chunks(block: Block, totals: set[Expr]) -> Iterator[Statement]:
     """Innermost loops that only add to a total add to a part of it instead."""
     for statement in block:
-        if not isinstance(statement, Loop) or contains(statement.body, Loop | Nest):
+        if (
+            not isinstance(statement, Loop)
+            or statement.until
+            or contains(statement.body, Loop | Nest)
+        ):
             yield with_blocks(statement, lambda inner: _in_chunks(inner, totals))
             continue
         parts = {

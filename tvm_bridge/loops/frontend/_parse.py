@@ -5,7 +5,7 @@ import contextlib
 import functools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -29,26 +29,34 @@ from tvm_bridge.loops._expressions import (
     size,
 )
 from tvm_bridge.loops._statements import (
+    ENDLESS,
     Assign,
     Block,
     Check,
-    Loop,
     Parameter,
     Program,
     Statement,
     Store,
     guarded,
+    locals_assigned,
     scalar,
 )
+from tvm_bridge.loops.frontend import _calls as calls
 from tvm_bridge.loops.frontend import _mixed as mixed
 from tvm_bridge.loops.frontend import _operators as operators
+from tvm_bridge.loops.frontend._calls import Value
+from tvm_bridge.loops.frontend._jumps import Jumps, LoopFlags, ending_at, with_whole_iterations
 from tvm_bridge.loops.frontend._locals import with_carried_locals, without_unused_locals
 from tvm_bridge.loops.frontend._mixed import Mixed, Number, rounded
-from tvm_bridge.loops.frontend._source import UNDEFINED, Source, dotted_name, split_subscript
+from tvm_bridge.loops.frontend._source import (
+    DEFAULT,
+    UNDEFINED,
+    Source,
+    dotted_name,
+    split_subscript,
+)
 from tvm_bridge.loops.frontend._variables import Variables, VariableTypes
 from tvm_bridge.runtime._errors import Site
-
-_Value: TypeAlias = "Number | tuple[_Value, ...]"
 
 # A larger value is kept in its variable, so that chains of assignments do not grow exponentially.
 _MAX_INLINED_NODES = 200
@@ -70,7 +78,7 @@ def parse(
         body = parser.parse()
         if types == known:
             break
-    body = with_carried_locals(without_unused_locals(body))
+    body = with_carried_locals(tuple(with_whole_iterations(without_unused_locals(body), set())))
     sites = tuple(parser.sites)
     return Program(source.name, tuple(parameters), body, sites, accumulator is not None)
 
@@ -104,7 +112,11 @@ class _Parser:
         self._source, self._variables, self._types = source, variables, types
         self._parameters = {parameter.name: parameter for parameter in parameters}
         self._outer_values, self._accumulator = outer_values, accumulator
-        self._inlined: dict[int, _Value] = {}
+        self._inlined: dict[str, Value] = {}
+        self._jumps = Jumps(variables.suffix)
+        self._results = calls.Results(source, variables, types, self._define)
+        # In a function: the kernel's line that leads to it.
+        self._call_line: int | None = None
         self._statements: list[Statement] = []
         self._temporaries = 0
         # What holds when Python evaluates the operand at hand, which it may skip.
@@ -117,12 +129,14 @@ class _Parser:
                 value = scalar(parameter)
                 value = operators.truth(value) if parameter.dtype == "bool" else value
                 self._define(self._variables.of_parameter(position), parameter.name, value)
-        return (*self._statements, *self._block(self._source.body))
+        return (*self._statements, *ending_at(self._jumps.returned, self._block(self._source.body)))
 
     def _block(self, nodes: Iterable[ast.stmt]) -> Block:
+        self._jumps.is_reachable = True
         with self._collecting() as statements:
             for node in nodes:
-                self._statement(node)
+                if self._jumps.is_reachable:
+                    self._statement(node)
         return tuple(statements)
 
     @contextlib.contextmanager
@@ -134,15 +148,26 @@ class _Parser:
     def _statement(self, node: ast.stmt) -> None:
         match node:
             case ast.For():
-                self._loop(node)
+                self._for(node)
+            case ast.While():
+                self._while(node)
+            case ast.Break():
+                self._statements += self._jumps.break_()
+            case ast.Continue():
+                self._statements += self._jumps.continue_()
+            case ast.Return():
+                if node.value and not self._source.is_kernel:
+                    self._results.add(node, self._value(node.value), bool(self._jumps.loops))
+                self._statements += self._jumps.return_()
             case ast.If():
                 condition = self._condition(node.test)
                 if condition.is_constant:
                     # As in Python, the other branch may index what has another rank.
                     self._statements += self._block(node.body if condition.data else node.orelse)
                 else:
-                    branches = self._block(node.body), self._block(node.orelse)
-                    self._statements += guarded(condition, *branches)
+                    body, goes_on = self._block(node.body), self._jumps.is_reachable
+                    self._statements += guarded(condition, body, self._block(node.orelse))
+                    self._jumps.is_reachable |= goes_on
             case ast.Assign():
                 value = self._value(node.value)
                 if len(node.targets) > 1 or isinstance(value, tuple):
@@ -159,7 +184,7 @@ class _Parser:
                 else:
                     self._assign(node.target, new)
 
-    def _loop(self, node: ast.For) -> None:
+    def _for(self, node: ast.For) -> None:
         call = node.iter
         if not (isinstance(call, ast.Call) and self._callee(call) is range):
             raise self._source.error(call, "a kernel can loop only over range(...)")
@@ -169,26 +194,85 @@ class _Parser:
         start, stop, step = (ZERO, *bounds, ONE) if len(bounds) == 1 else (*bounds, ONE)[:3]
         self._require(call, operators.truth(step), ValueError, "the step of range is zero")
         extent = self._hold(operators.range_length(start, stop, step))
-        count = counter(f"{node.target.id}_{node.lineno - self._source.definition.lineno}")
+        count = self._counter(node, node.target.id)
         with self._collecting() as first:
             self._assign(node.target, start + step * count)
-        self._statements.append(Loop(count, extent, (*first, *self._block(node.body))))
+        flags, body = self._iteration(node)
+        self._statements += flags.loop(count, extent, (*first, *body))
+        may_stop = flags.stop in locals_assigned(body)
+        self._after_loop(node, flags, negation(flags.stop) if may_stop else TRUE)
+
+    def _while(self, node: ast.While) -> None:
+        with self._collecting() as test:
+            condition = self._condition(node.test)
+        if condition == FALSE:
+            self._statements += (*test, *self._block(node.orelse))
+            return
+        flags, body = self._iteration(node)
+        body = guarded(condition, body, [Assign(flags.ended, TRUE), Assign(flags.stop, TRUE)])
+        if flags.stop not in locals_assigned(body):
+            raise self._source.error(node, "this loop never ends")
+        self._statements += flags.loop(self._counter(node, "while"), ENDLESS, (*test, *body))
+        self._after_loop(node, flags, FALSE if condition == TRUE else flags.ended)
+
+    def _iteration(self, node: ast.For | ast.While) -> tuple[LoopFlags, Block]:
+        with self._jumps.in_loop(node.lineno - self._source.definition.lineno) as flags:
+            return flags, ending_at(flags.skip, self._block(node.body))
+
+    def _after_loop(self, node: ast.For | ast.While, flags: LoopFlags, is_complete: Expr) -> None:
+        self._jumps.is_reachable = False
+        if is_complete != FALSE:
+            self._statements += guarded(is_complete, self._block(node.orelse))
+        self._jumps.is_reachable |= flags.has_break
+
+    def _counter(self, node: ast.stmt, name: str) -> Expr:
+        line = node.lineno - self._source.definition.lineno
+        if self._call_line is None:
+            return counter(f"{name}_{line}")
+        return counter(
+            f"{self._source.name}.{name}.{line}{self._variables.suffix}_{self._call_line}"
+        )
+
+    def _inline(self, call: ast.Call, function: Source) -> Value:
+        given = calls.bind_arguments(call, self._source, function, self._value)
+        outer_values = calls.outer_values_of(dotted_name(call.func) or (), self._outer_values)
+        with self._source.calling(call):
+            variables = self._variables.of_call(call, function)
+            parser = _Parser(function, variables, self._types, (), outer_values, self._accumulator)
+            parser.sites = self.sites
+            parser._call_line = self._call_line or call.lineno - self._source.definition.lineno
+            body, result = parser._function(given)
+        self._statements += guarded(self._reached_if, body)
+        return result
+
+    def _function(self, given: Mapping[str, Value]) -> tuple[Block, Value]:
+        definition = self._source.definition
+        for position, name in enumerate(self._source.parameters):
+            node = ast.copy_location(ast.Name(name, ast.Load()), definition)
+            if (value := given.get(name)) is None:
+                value = self._constant(node, self._outer_values[DEFAULT, name])
+            value = self._held(value) if isinstance(value, tuple) else value
+            self._name(node, self._variables.of_parameter(position), value)
+        body = self.parse()
+        if self._jumps.is_reachable:
+            raise self._source.error(definition, f"{definition.name} may end without a return")
+        return body, self._results.after(body)
 
     def _hold(self, value: Expr) -> Expr:
         """Its present value, whatever is assigned or stored later."""
         if value.is_static or value.is_invariant:
             return value
         self._temporaries += 1
-        temporary = local(f"_held{self._temporaries}", value.type)
+        temporary = local(f"held_t{self._temporaries}{self._variables.suffix}", value.type)
         self._statements.append(Assign(temporary, value))
         return temporary
 
-    def _held(self, value: _Value) -> _Value:
+    def _held(self, value: Value) -> Value:
         if isinstance(value, Mixed):
             return Mixed(*map(self._hold, vars(value).values()))
         return tuple(map(self._held, value)) if isinstance(value, tuple) else self._hold(value)
 
-    def _assign(self, target: ast.expr, value: _Value) -> None:
+    def _assign(self, target: ast.expr, value: Value) -> None:
         if isinstance(target, ast.Tuple):
             count = len(value) if isinstance(value, tuple) else 1
             if not isinstance(value, tuple) or count != len(target.elts):
@@ -197,21 +281,24 @@ class _Parser:
             for each, part in zip(target.elts, value, strict=True):
                 self._assign(each, part)
         elif isinstance(target, ast.Name):
-            variable = self._variables.assigned_by(target)
-            if isinstance(value, tuple) and not self._variables.is_assigned_once(variable):
-                raise self._source.error(target, f"{target.id} holds a tuple, so it cannot change")
-            self._define(variable, target.id, value)
+            self._name(target, self._variables.assigned_by(target), value)
         elif isinstance(target, ast.Subscript) and not isinstance(value, tuple):
             self._store(target, rounded(self._number(target)), value)
         else:
             raise self._source.error(target, "only a name or one element can be given a number")
+
+    def _name(self, name: ast.Name, variable: str, value: Value) -> None:
+        if isinstance(value, tuple) and not self._variables.is_assigned_once(variable):
+            message = f"{name.id} holds a tuple, so it cannot change, or leave a `for` loop"
+            raise self._source.error(name, message)
+        self._define(variable, name.id, value)
 
     def _store(self, target: ast.Subscript, element: Expr, value: Number) -> None:
         if not self._tensor(split_subscript(target)[0]):
             raise self._source.error(target, "only an element of a tensor can be stored to")
         self._statements.append(Store(element, mixed.convert(value, element.type)))
 
-    def _define(self, variable: int, name: str, value: _Value) -> None:
+    def _define(self, variable: str, name: str, value: Value) -> None:
         if isinstance(value, tuple) or (
             self._variables.is_assigned_once(variable)
             and all(
@@ -272,14 +359,14 @@ class _Parser:
         yield
         self._reached_if = outer
 
-    def _value(self, node: ast.expr) -> _Value:
+    def _value(self, node: ast.expr) -> Value:
         try:
             value = self._expression(node)
         except operators.OperandError as error:
             raise self._source.error(node, str(error)) from None
         return value if isinstance(value, tuple) else self._kept_small(value)
 
-    def _expression(self, node: ast.expr) -> _Value:
+    def _expression(self, node: ast.expr) -> Value:
         if (path := dotted_name(node)) and path in self._outer_values:
             return self._constant(node, self._outer_values[path])
         match node:
@@ -317,7 +404,7 @@ class _Parser:
                 return self._call(node)
         raise self._source.error(node, f"{ast.unparse(node)} is not allowed in a kernel")
 
-    def _constant(self, node: ast.expr, value: Any) -> _Value:
+    def _constant(self, node: ast.expr, value: Any) -> Value:
         if isinstance(value, tuple):
             return tuple(self._constant(node, each) for each in value)
         value = value.item() if isinstance(value, np.generic) else value
@@ -330,7 +417,7 @@ class _Parser:
             raise self._source.error(node, f"{value} does not fit in 64 bits")
         return constant(value)
 
-    def _variable(self, node: ast.Name) -> _Value:
+    def _variable(self, node: ast.Name) -> Value:
         variable = self._variables.read_by(node)
         if variable in self._inlined:
             return self._inlined[variable]
@@ -372,7 +459,7 @@ class _Parser:
             self._check(self._source.site(each, IndexError, message), holds, usual, index)
         return indices
 
-    def _item(self, node: ast.Subscript) -> _Value:
+    def _item(self, node: ast.Subscript) -> Value:
         items = self._value(node.value)
         if not isinstance(items, tuple):
             raise self._source.error(node, f"{ast.unparse(node.value)} is a number, not a tensor")
@@ -419,12 +506,16 @@ class _Parser:
         return mixed.select(goes_on, rest, first)
 
     def _callee(self, node: ast.Call) -> Any:
-        if node.keywords:
-            raise self._source.error(node, "a call in a kernel takes no keyword arguments")
-        return self._outer_values.get(dotted_name(node.func) or ())
+        function = self._outer_values.get(dotted_name(node.func) or ())
+        if node.keywords and not isinstance(function, Source):
+            message = f"{ast.unparse(node.func)} takes no keyword arguments in a kernel"
+            raise self._source.error(node, message)
+        return function
 
-    def _call(self, node: ast.Call) -> Number:
+    def _call(self, node: ast.Call) -> Value:
         function, name = self._callee(node), ast.unparse(node.func)
+        if isinstance(function, Source):
+            return self._inline(node, function)
         match node.args:
             case [ast.Constant(value=str(text))] if function is float and _is_nonfinite(text):
                 return constant(float(text))

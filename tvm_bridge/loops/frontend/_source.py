@@ -1,7 +1,9 @@
-"""A kernel's Python source, and what can be told from it without arguments."""
+"""The Python source of a kernel or of a function that it calls, and what it tells by itself."""
 
 import ast
 import builtins
+import contextlib
+import functools
 import inspect
 import linecache
 import textwrap
@@ -13,17 +15,16 @@ from tvm_bridge.loops.frontend._bytecode import is_compiled_from
 from tvm_bridge.runtime._errors import KernelError, Site, describe
 
 UNDEFINED = object()
+# In the path of an outer value: what follows is a called function's, or a parameter with a default.
+CALLED, DEFAULT = "()", "="
 
 _ALLOWED = (
     *(ast.For, ast.If, ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Pass),
+    *(ast.While, ast.Break, ast.Continue, ast.Return),
     *(ast.Name, ast.Constant, ast.Attribute, ast.Subscript, ast.Slice, ast.Tuple, ast.Call),
     *(ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp),
 )
 _DESCRIPTIONS: dict[type, str] = {
-    ast.While: "a while loop",
-    ast.Break: "break",
-    ast.Continue: "continue",
-    ast.Return: "return",
     ast.Expr: "an expression whose value is not used",
     ast.List: "a list",
     ast.ListComp: "a comprehension",
@@ -43,15 +44,19 @@ class Source:
         written: Those that it stores to, in order.
     """
 
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: Any, *, is_kernel: bool = True) -> None:
+        is_bound = not is_kernel and isinstance(function, types.MethodType)
+        function = function.__func__ if is_bound else function
         if not isinstance(function, types.FunctionType):
             raise TypeError(f"kernel: {function!r} is not a Python function")
-        self._function = function
+        self._function, self._code, self.is_kernel = function, function.__code__, is_kernel
         self.name, self.file = function.__name__, function.__code__.co_filename
         self.definition = self._find_definition()
         declared = list(inspect.signature(function, follow_wrapped=False).parameters.values())
-        used = set(map(_tensor_used_by, ast.walk(self.definition)))
-        is_method = declared and declared[0].name in {"self", "cls"} - used
+        used = set(map(_tensor_used_by, ast.walk(self.definition))) if is_kernel else set()
+        is_method = declared and (
+            declared[0].name in {"self", "cls"} - used if is_kernel else is_bound
+        )
         self.instance = declared.pop(0).name if is_method else None
         self.signature = inspect.Signature(declared)
         self.parameters = list(self.signature.parameters)
@@ -59,8 +64,6 @@ class Source:
             raise self.error(self.definition, "a kernel needs a name for each parameter")
         has_docstring = ast.get_docstring(self.definition) is not None
         self.body = self.definition.body[has_docstring:]
-        if self.body and ast.unparse(self.body[-1]) in ("return", "return None"):
-            self.body.pop()
 
         nodes = [node for statement in self.body for node in self._checked(statement)]
         if not is_compiled_from(function.__code__, self.definition):
@@ -70,6 +73,9 @@ class Source:
         self.locals = {*self.parameters, *(x.id for x in names if isinstance(x.ctx, ast.Store))}
         paths = filter(None, map(dotted_name, nodes))
         self._outer_paths = sorted({path for path in paths if path[0] not in self.locals})
+        calls = ((dotted_name(x.func), x) for x in reversed(nodes) if isinstance(x, ast.Call))
+        self._calls = {path: x for path, x in calls if path and path[0] not in self.locals}
+        self._called: dict[tuple[tuple[str, ...], type], Source] = {}
         self._cells = dict(
             zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         )
@@ -78,8 +84,13 @@ class Source:
         stores = (x for x in nodes if isinstance(x, ast.Subscript) and isinstance(x.ctx, ast.Store))
         stored = {dotted_name(split_subscript(node)[0]) for node in stores}
         self.written = [name for name in self.parameters if (name,) in stored]
-        if not self.written:
+        if is_kernel and not self.written:
             raise self.error(self.definition, f"{self.name} stores to none of its arguments")
+
+    @functools.cached_property
+    def fingerprint(self) -> tuple[str | None, ...]:
+        """Equal for functions that differ at most in their outer values."""
+        return self.file, self.instance, ast.dump(self.definition, include_attributes=True)
 
     def _find_definition(self) -> ast.FunctionDef:
         try:
@@ -103,8 +114,11 @@ class Source:
         if isinstance(node, ast.stmt | ast.expr) and not isinstance(node, _ALLOWED):
             what = _DESCRIPTIONS.get(type(node), f"Python's {type(node).__name__}")
             raise self.error(node, f"{what} is not allowed in a kernel")
-        if isinstance(node, ast.For) and node.orelse:
-            raise self.error(node, "a loop's else is not allowed in a kernel")
+        if isinstance(node, ast.keyword) and node.arg is None:
+            raise self.error(node, "** is not allowed in a call in a kernel")
+        if isinstance(node, ast.Return) and self.is_kernel == _has_value(node):
+            needs = "a kernel returns nothing" if self.is_kernel else "return needs a value here"
+            raise self.error(node, needs)
         yield node
         for child in ast.iter_child_nodes(node):
             if child is not getattr(node, "annotation", None):
@@ -116,19 +130,56 @@ class Source:
     def error_at(self, line: int, message: str) -> KernelError:
         return KernelError(describe(self.file, line, self._lines[line].strip(), message))
 
+    @contextlib.contextmanager
+    def calling(self, call: ast.Call) -> Iterator[None]:
+        """Adds the call's place to an error in its function."""
+        try:
+            yield
+        except KernelError as error:
+            place = self.error(call, f"{ast.unparse(call.func)} is called here")
+            raise KernelError(f"{error}\n{place}") from None
+
     def site(self, node: Any, error: type[Exception], message: str) -> Site:
         text = self._lines[node.lineno].strip()
         return Site(self.file, node.lineno, text, error.__name__, message)
 
-    def outer_values(self, instance: Any) -> dict[tuple[str, ...], Any]:
-        """What its globals and closure, and the attributes of those that it names, are now."""
+    def outer_values(
+        self, instance: Any, callers: tuple[Any, ...] = ()
+    ) -> dict[tuple[str, ...], Any]:
+        """What its globals and closure, and the attributes of those that it names, are now.
+
+        A Python function that it calls is given as its `Source`, followed by its own outer values.
+        """
         values: dict[tuple[str, ...], Any] = {}
         for path in self._outer_paths:
             if len(path) > 1:
                 values[path] = getattr(values[path[:-1]], path[-1], UNDEFINED)
             else:
                 values[path] = instance if path[0] == self.instance else self._look_up(path[0])
+        for path, call in self._calls.items():
+            function = values[path]
+            if isinstance(getattr(function, "__func__", function), types.FunctionType):
+                if function in callers:
+                    message = f"{function.__name__} calls itself, but a kernel has no recursion"
+                    raise self.error(call, message)
+                with self.calling(call):
+                    values[path] = source = self._source_of(path, function)
+                    owner = getattr(function, "__self__", None)
+                    inner = source.outer_values(owner, (*callers, function)) | source._defaults()
+                values |= {(*path, CALLED, *x): y for x, y in inner.items()}
         return values
+
+    def _source_of(self, path: tuple[str, ...], function: Any) -> "Source":
+        key, plain = (path, type(function)), getattr(function, "__func__", function)
+        known = self._called.get(key)
+        if known is None or known._function is not plain or known._code is not plain.__code__:
+            known = self._called[key] = Source(function, is_kernel=False)
+        return known
+
+    def _defaults(self) -> dict[tuple[str, ...], Any]:
+        names = self._code.co_varnames[: self._code.co_argcount]
+        found = dict(zip(names[::-1], (self._function.__defaults__ or ())[::-1], strict=False))
+        return {(DEFAULT, x): y for x, y in (found | (self._function.__kwdefaults__ or {})).items()}
 
     def _look_up(self, name: str) -> Any:
         if name not in self._cells:
@@ -164,6 +215,10 @@ class Source:
         places += [x.slice for x in self._nodes if isinstance(x, ast.Subscript)]
         is_int = any(dotted_name(node) == (name,) for x in places for node in ast.walk(x))
         return "int" if is_int else "float"
+
+
+def _has_value(node: ast.Return) -> bool:
+    return node.value is not None and ast.unparse(node.value) != "None"
 
 
 def _scalar_type(kind: Any) -> str | None:
