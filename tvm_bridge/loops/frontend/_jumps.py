@@ -105,7 +105,17 @@ def _surely_sets(flag: Expr, block: Block) -> bool:
     return flag in assigned
 
 
-def with_whole_iterations(block: Block, earlier: set[Expr]) -> Iterator[Statement]:
+def with_whole_iterations(body: Block) -> Block:
+    """No local is then read while unset, even where an error has cut a loop short."""
+    body = tuple(_whole_iterations(body, set()))
+    return *_zeros(locals_needed(body)), *body
+
+
+def _zeros(unset: set[Expr]) -> Block:
+    return tuple(Assign(x, constant(0, x.type)) for x in sorted(unset, key=repr))
+
+
+def _whole_iterations(block: Block, earlier: set[Expr]) -> Iterator[Statement]:
     """Puts each loop's body under its flag, and starts it with the locals that are its own.
 
     Behind flags, such a local would seem to be read before it is set, and so to be carried. One
@@ -113,12 +123,11 @@ def with_whole_iterations(block: Block, earlier: set[Expr]) -> Iterator[Statemen
     """
     for original in block:
         before = set(earlier) if isinstance(original, Loop) else earlier
-        statement = with_blocks(original, lambda inner: with_whole_iterations(inner, earlier))
+        statement = with_blocks(original, lambda inner: _whole_iterations(inner, earlier))
         if isinstance(statement, Assign):
             earlier.add(statement.local)
         elif isinstance(statement, Loop):
-            own = sorted(locals_needed(statement.body) - before, key=repr)
-            body = (*(Assign(x, constant(0, x.type)) for x in own), *statement.body)
+            body = (*_zeros(locals_needed(statement.body) - before), *statement.body)
             goes_on = negation(statement.until) if statement.until else TRUE
             statement = dataclasses.replace(statement, body=guarded(goes_on, body))
         yield statement

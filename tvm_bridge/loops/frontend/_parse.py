@@ -78,7 +78,7 @@ def parse(
         body = parser.parse()
         if types == known:
             break
-    body = with_carried_locals(tuple(with_whole_iterations(without_unused_locals(body), set())))
+    body = with_carried_locals(with_whole_iterations(without_unused_locals(body)))
     sites = tuple(parser.sites)
     return Program(source.name, tuple(parameters), body, sites, accumulator is not None)
 
