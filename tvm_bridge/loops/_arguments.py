@@ -169,8 +169,8 @@ def _check_tensor(kernel: str, name: str, value: Any, torch: Any) -> None:
         )
     if value.requires_grad and torch.is_grad_enabled():
         raise RuntimeError(
-            f"{kernel}: {name} requires a gradient, which a plain call would lose. Use as_op "
-            "with a backward, or call it under torch.no_grad()."
+            f"{kernel}: {name} requires a gradient, which a plain call would lose. Use as_op, "
+            "or call it under torch.no_grad()."
         )
     if is_functorch_wrapped_tensor(value) or is_jit_tracing():
         raise RuntimeError(

@@ -142,6 +142,10 @@ class Kernel:
             variant = variants.setdefault(parameters, variant)
         return variant
 
+    def _constants(self) -> str:
+        """It changes with the numbers that the kernel takes from outside."""
+        return repr(_identity(tuple(self._source.outer_values(self._instance).values())))
+
     def _run(self, variant: Variant, call: Call) -> None:
         if variant.has_constants and is_captured(call):
             _IN_CUDA_GRAPHS.add(variant)
@@ -219,7 +223,8 @@ class Kernel:
             outputs: Maps the op's arguments to a tensor with the output's shape and dtype; for
                 several outputs, a list with one such function each.
             backward: Maps the outputs' gradients and then the op's arguments to one gradient, or
-                None, per tensor argument.
+                None, per tensor argument. By default it is derived from the loops; where it cannot
+                be, asking for a gradient is a `KernelError`.
         """
         from tvm_bridge.loops._op import register
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tvm_bridge.loops._compiled import shapes_and_scalars, values_of
 from tvm_bridge.loops._expressions import Expr, evaluate
+from tvm_bridge.loops._op_gradient import register_gradient
 from tvm_bridge.loops._statements import Block, Loop, Store, loads_in, stores_in
 from tvm_bridge.loops._variant import Variant
 from tvm_bridge.runtime._torch_op import output_functions, qualified_name, register_op
@@ -67,6 +68,8 @@ def register(kernel: "Kernel", name: str, outputs: Any, backward: Callable[..., 
     defaults = list(itertools.takewhile(_fits_a_schema, from_the_last))[::-1]
     op = register_op(name, kinds, descriptions, kernel_op.write, backward, defaults)
     op.default.python_kernel = kernel_op
+    if backward is None:
+        register_gradient(name, kernel_op, list(kinds.values()), descriptions)
     return op
 
 

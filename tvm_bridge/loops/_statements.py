@@ -24,6 +24,8 @@ class Store:
 
     element: Expr
     value: Expr
+    # Only for messages, so that moving a kernel does not change its key in the cache.
+    line: int = dataclasses.field(default=0, compare=False, repr=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -277,7 +279,8 @@ def map_expressions(block: Iterable[Statement], change: Callable[[Expr], Expr]) 
             case Assign():
                 result.append(Assign(change(statement.local), change(statement.value)))
             case Store():
-                result.append(Store(change(statement.element), change(statement.value)))
+                element, value = change(statement.element), change(statement.value)
+                result.append(Store(element, value, statement.line))
             case Check():
                 parts = map(change, (statement.holds, statement.usual, statement.value))
                 result.append(Check(statement.site, *parts))

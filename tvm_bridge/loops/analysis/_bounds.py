@@ -76,7 +76,7 @@ class Contract:
 
     def inputs(self) -> set[Expr]:
         """The sizes and arguments that a verdict depends on."""
-        values = [*self.integers, *(x.holds for x in self.requirements)]
+        values = [*self.integers, *(y for x in self.requirements for y in (x.holds, x.usual))]
         return {leaf for value in values for leaf in value.leaves if leaf.op != "counter"}
 
     def judge(self, values: Mapping[Expr, int], largest_tensor: int, limit: int) -> Verdict:

@@ -209,7 +209,7 @@ class _Parser:
     def _store(self, target: ast.Subscript, element: Expr, value: Number) -> None:
         if not self._tensor(split_subscript(target)[0]):
             raise self._source.error(target, "only an element of a tensor can be stored to")
-        self._statements.append(Store(element, mixed.convert(value, element.type)))
+        self._statements.append(Store(element, mixed.convert(value, element.type), target.lineno))
 
     def _define(self, variable: int, name: str, value: _Value) -> None:
         if isinstance(value, tuple) or (

@@ -1,0 +1,1 @@
+"""Reverse-mode differentiation, from a parsed program to another."""
