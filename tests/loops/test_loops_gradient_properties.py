@@ -37,6 +37,7 @@ class Writer:
             return self.random.choice([f"x[{self.index(counters)}]"] * 3 + names[-2:])
         a, b = (self.value(counters, names, depth - 1) for _ in range(2))
         forms = [f"({a} + {b})", f"({a} - 2 * {b})", f"{a} * {b}", f"{a} / (2 + abs({b}))"]
+        forms += [f"math.sin({a})"]
         return self.random.choice([*forms, f"max({a}, {b} + 0.1)", f"({a} if {b} > 0.1 else {b})"])
 
     def block(self, counters, names, level, count):
@@ -48,7 +49,7 @@ class Writer:
             )
             if kind == "for" and level < 5:
                 new = "ijk"[len(counters)]
-                lines.append(f"{pad}for {new} in range({choice(['n', 'n', '1, 3', *counters])}):")
+                lines.append(f"{pad}for {new} in range({choice(['n', '3', '1, 3', *counters])}):")
                 lines += self.block([*counters, new], names, level + 1, choice([1, 2, 3]))
             elif kind == "if" and level < 5:
                 condition = choice([f"{value} > {name} + 0.1", f"{self.index(counters)} > 1"])
@@ -84,6 +85,7 @@ def test_a_gradient_is_right_or_refused(seed, tmp_path, device):
             tmp_path / "plain.py",
             re.sub(r"(\w+(?:\[.*?\])?) ([-+*])= (.*)", r"\1 = \1 \2 (\3)", text),
         )
+        plain.__globals__["math"] = torch
         for n in 0, 3:
             out = [0.0] * _SIZE
             plain(x.requires_grad_(), n, out)

@@ -156,9 +156,12 @@ def test_layers_have_pytorchs_gradients(name, device):
     assert_same_gradients(ours, theirs, *(randn(*shape, device=device) for shape in shapes))
 
 
-def test_a_running_maximum_gives_a_tie_to_the_first(device):
-    x = torch.ones(5, 6, device=device, dtype=torch.float64, requires_grad=True)
-    assert_same_gradients(*LAYERS["max_pool"][:2], x)
+def test_a_running_maximum_gives_a_tie_to_the_first_and_is_gathered(device):
+    ours, theirs, _ = LAYERS["max_pool"]
+    x = torch.ones(5, 6, device=device, dtype=torch.float64)
+    variant, _ = prepare(ours.default.python_kernel, 0, [x], [x], ["out"])
+    assert [type(each) for each in variant.with_nests().body] == [Nest]
+    assert_same_gradients(ours, theirs, x.requires_grad_())
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

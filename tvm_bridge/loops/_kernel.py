@@ -125,6 +125,10 @@ class Kernel:
         dtypes = precision.input, precision.output
         return describe_call(source.name, arguments, source.written, dtypes)
 
+    def _constants(self) -> str:
+        """It changes with the numbers that the kernel takes from outside."""
+        return repr(_identity(tuple(self._source.outer_values(self._instance).values())))
+
     def _variant(self, parameters: tuple[Parameter, ...]) -> Variant:
         outer_values = self._source.outer_values(self._instance)
         values, (earlier, variants) = list(outer_values.values()), self._latest
@@ -141,10 +145,6 @@ class Kernel:
             variant = Variant(self._source, self.settings, self._passes, parameters, outer_values)
             variant = variants.setdefault(parameters, variant)
         return variant
-
-    def _constants(self) -> str:
-        """It changes with the numbers that the kernel takes from outside."""
-        return repr(_identity(tuple(self._source.outer_values(self._instance).values())))
 
     def _run(self, variant: Variant, call: Call) -> None:
         if variant.has_constants and is_captured(call):

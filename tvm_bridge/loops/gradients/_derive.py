@@ -1,6 +1,5 @@
 """The program that gives the gradient of one of a kernel's inputs."""
 
-import itertools
 from collections.abc import Collection, Iterator
 
 from tvm_bridge.loops._expressions import (
@@ -10,7 +9,6 @@ from tvm_bridge.loops._expressions import (
     all_of,
     at_most,
     conjuncts,
-    counter,
     less,
     negation,
     size,
@@ -39,6 +37,7 @@ from tvm_bridge.loops.gradients._flow import Names
 from tvm_bridge.loops.gradients._gathers import with_gathers
 from tvm_bridge.loops.gradients._outputs import as_sums, refusal
 from tvm_bridge.loops.gradients._reverse import reverse
+from tvm_bridge.loops.gradients._sharing import with_shared_calls
 
 
 def derive(
@@ -59,8 +58,11 @@ def derive(
     _refuse_unknown(program.body, source, source.definition.lineno)
     names = Names()
     body = without_choices(as_sums(program, source, used, names), names)
-    body = with_gathers(reverse(body, tensor, result.name, source, names), used, names)
-    body = with_carried_locals(tuple(_finished(body, itertools.count())))
+    body = reverse(body, tensor, result.name, source, names)
+    # Both steps copy loops. A gather nests such copies, and the host's proofs go by the counter.
+    body = with_gathers(_with_own_counters(body, names), used, names)
+    body = _with_own_counters(body, names)
+    body = with_carried_locals(tuple(_checked(with_shared_calls(body, names))))
     parameters = (*program.parameters, result)
     return Program(f"{program.name}_backward", parameters, body, (), program.keeps_sums_wide)
 
@@ -77,18 +79,24 @@ def _refuse_unknown(block: Block, source: Source, line: int) -> None:
             _refuse_unknown(inner, source, here)
 
 
-def _finished(block: Block, numbers: Iterator[int]) -> Iterator[Statement]:
-    """With what the host's proofs need: a counter for each loop, and a check for each index."""
+def _with_own_counters(block: Block, names: Names) -> Block:
+    result = []
+    for original in block:
+        statement = with_blocks(original, lambda inner: _with_own_counters(inner, names))
+        if isinstance(statement, Loop):
+            own = names.counter(loop_name(statement.counter))
+            body = substitute_in(statement.body, {statement.counter: own})
+            statement = Loop(own, statement.extent, body)
+        result.append(statement)
+    return tuple(result)
+
+
+def _checked(block: Block) -> Iterator[Statement]:
     for statement in block:
         stored = [statement.element] if isinstance(statement, Store) else []
         for value in dict.fromkeys([*stored, *operands(statement)]):
             yield from _checks(value)
-        if isinstance(statement, Loop):
-            own = counter(f"{loop_name(statement.counter)}_{next(numbers)}")
-            body = substitute_in(statement.body, {statement.counter: own})
-            yield Loop(own, statement.extent, tuple(_finished(body, numbers)))
-        else:
-            yield with_blocks(statement, lambda inner: _finished(inner, numbers))
+        yield with_blocks(statement, _checked)
 
 
 def _checks(value: Expr) -> Iterator[Statement]:

@@ -5,7 +5,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Set
 
-from tvm_bridge.loops._expressions import Expr, Type, constant, local
+from tvm_bridge.loops._expressions import Expr, Type, constant, counter, local
 from tvm_bridge.loops._statements import (
     Assign,
     Block,
@@ -21,13 +21,16 @@ from tvm_bridge.loops.analysis._sums import Holder, added_operands, holder_of, u
 
 
 class Names:
-    """Makes locals that no other has the name of."""
+    """Makes locals and counters that no other has the name of."""
 
     def __init__(self) -> None:
         self._numbers = itertools.count()
 
     def new(self, name: str, type: Type) -> Expr:
         return local(f"{name}_g{next(self._numbers)}", type)
+
+    def counter(self, name: str) -> Expr:
+        return counter(f"{name}_g{next(self._numbers)}")
 
     def copies(self, originals: Iterable[Expr]) -> dict[Expr, Expr]:
         return {x: self.new(x.data, x.type) for x in in_order(originals)}

@@ -1,5 +1,6 @@
 """Turns sums into shifted elements into loops over those elements, which are independent."""
 
+import math
 from collections.abc import Collection
 
 from tvm_bridge.loops._expressions import (
@@ -42,6 +43,8 @@ from tvm_bridge.loops.gradients._flow import Names, pruned
 
 # With a stride, only one in so many iterations finds a term.
 _MAX_STRIDE = 4
+# A loop that stands before a window, such as a pool's maximum, runs again for each place in it.
+_MAX_WINDOW = 25
 
 _Axes = dict[Expr, Expr]
 
@@ -52,15 +55,16 @@ def with_gathers(block: Block, outputs: Collection[str], names: Names) -> Block:
     result: list[Statement] = []
     for element in elements.copy():
         part = pruned(block, lambda store: store.element == element)  # noqa: B023
-        if nest := _perfect(part):
+        is_shifted = any(sum(y.op == "counter" for y in x.leaves) > 1 for x in element.args)
+        if nest := _perfect(part, _MAX_WINDOW if is_shifted else 1):
             elements.remove(element)
             gather = _gather(*nest, element, outputs, keeps_counters=part == block)
             result += substitute_in(gather, names.copies(locals_assigned(gather)))
     return *result, *pruned(block, lambda store: store.element in elements)
 
 
-def _perfect(block: Block) -> tuple[_Axes, Block] | None:
-    """The loops around its stores, and all else moved inside. None if that would repeat a loop."""
+def _perfect(block: Block, max_repeats: int) -> tuple[_Axes, Block] | None:
+    """The loops around its stores, and all else moved inside. That may repeat other loops."""
     *before, last = block
     if stores_in(before) or isinstance(last, Store):
         return {}, block
@@ -68,17 +72,19 @@ def _perfect(block: Block) -> tuple[_Axes, Block] | None:
         if stores_in(last.body) and stores_in(last.orelse):
             return {}, block
         condition = last.condition if stores_in(last.body) else negation(last.condition)
-        inner = _perfect(last.body if stores_in(last.body) else last.orelse)
+        inner = _perfect(last.body if stores_in(last.body) else last.orelse, max_repeats)
         nest = inner and (inner[0], guarded(condition, inner[1]))
     else:
         assert isinstance(last, Loop)
         is_box = last.extent.is_static and last.extent.is_invariant
         carries = locals_needed(last.body) & locals_assigned(last.body)
-        inner = _perfect(last.body) if is_box and not carries else None
+        inner = _perfect(last.body, max_repeats) if is_box and not carries else None
         nest = inner and ({last.counter: last.extent} | inner[0], inner[1])
-    if not nest or (nest[0] and contains(before, Loop)):
+    if not nest:
         return None
-    return nest[0], (*before, *nest[1])
+    repeats = math.prod(x.data if x.is_constant else math.inf for x in nest[0].values())
+    is_wasteful = repeats > max_repeats and contains(before, Loop)
+    return None if is_wasteful else (nest[0], (*before, *nest[1]))
 
 
 def _gather(
