@@ -152,6 +152,10 @@ class Kernel:
         dtypes = precision.input, precision.output
         return describe_call(source.name, arguments, source.written, dtypes)
 
+    def _constants(self) -> str:
+        """It changes with the numbers that the kernel takes from outside."""
+        return repr(_identity(tuple(self._source.outer_values(self._instance).values())))
+
     def _variant(self, parameters: tuple[Parameter, ...]) -> Variant:
         outer_values = self._source.outer_values(self._instance)
         values, (earlier, variants) = list(outer_values.values()), self._latest
@@ -266,7 +270,8 @@ class Kernel:
             outputs: Maps the op's arguments to a tensor with the output's shape and dtype; for
                 several outputs, a list with one such function each.
             backward: Maps the outputs' gradients and then the op's arguments to one gradient, or
-                None, per tensor argument.
+                None, per tensor argument. By default it is derived from the loops; where it cannot
+                be, asking for a gradient is a `KernelError`.
         """
         from tvm_bridge.loops._op import register
 
