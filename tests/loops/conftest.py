@@ -1,6 +1,6 @@
 import pytest
 
-from tvm_bridge.loops import _build, _cache, _kernel, _variant
+from tvm_bridge.loops import _cache, _kernel, _variant
 
 
 @pytest.fixture(autouse=True)
@@ -21,11 +21,11 @@ def device(request, monkeypatch):
 @pytest.fixture
 def builds(monkeypatch):
     """The target of each compilation."""
-    targets = []
+    targets, stock = [], _variant._compile
 
     def build(mod, target):
         targets.append(target)
-        return _build.build(mod, target)
+        return stock(mod, target)
 
-    monkeypatch.setattr(_variant, "build", build)
+    monkeypatch.setattr(_variant, "_compile", build)
     return targets

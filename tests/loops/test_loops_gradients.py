@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from examples import python_kernels as examples
 from tests.support.accuracy import assert_accurate
-from tests.support.loop_kernels import HOPPER, define, raises_at, variant_of
+from tests.support.loop_kernels import ALSO_ON_OPENCL, HOPPER, define, raises_at, variant_of
 from tvm_bridge import KernelError, kernel, precision
 from tvm_bridge.loops._build import build
 from tvm_bridge.loops._compiled import shapes_and_scalars
@@ -151,6 +151,7 @@ LAYERS = {
 
 
 @pytest.mark.parametrize("name", LAYERS)
+@ALSO_ON_OPENCL
 def test_layers_have_pytorchs_gradients(name, device):
     ours, theirs, shapes = LAYERS[name]
     assert_same_gradients(ours, theirs, *(randn(*shape, device=device) for shape in shapes))
@@ -234,6 +235,7 @@ def gathered(table, rows, scale, picked, logs, counts):
         counts[rows[i]] += 1
 
 
+@ALSO_ON_OPENCL
 def test_gathers_several_outputs_and_gradients_that_are_not_needed(device, builds):
     outputs = [lambda t, rows, s: s, lambda t, rows, s: t, lambda t, rows, s: t.long()]
     op, table = op_of(gathered, outputs), randn(3, device=device)
@@ -264,6 +266,7 @@ for i in range(len(x)):
     ],
     ids=["a linear recurrence", "negative indices", "a flat index", "a maximum in an output"],
 )
+@ALSO_ON_OPENCL
 def test_other_forms(body, tmp_path, device):
     assert torch.autograd.gradcheck(op_of(from_body(tmp_path, body)), randn(5, device=device))
 
@@ -274,6 +277,7 @@ def test_other_forms(body, tmp_path, device):
         (CARRIED.format("t * x[i]"), "for i", "each value of t that the loop over i carries"),
         (CARRIED.format("max(t, x[i])"), "for i", "each value of t"),
         ("for i in range(1, 4):\n    out[i] = out[i - 1] + x[i]", "out[i]", "reads its output out"),
+        ("for i in range(4):\n    out[i] = x[i]\n    if x[i] > 0: break", "for i", "control flow"),
         ("out[0] = x[0]\nt = out[0]\nout[1] = t", "t = out", "reads its output out"),
         ("for i in range(4):\n    out[i // 2] = x[i]", "out[i", "out may be assigned twice"),
         ("for i in range(4):\n    out[int(x[i] > 0)] = x[i]", "out[int", "assigned twice"),

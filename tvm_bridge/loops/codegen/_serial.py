@@ -40,8 +40,9 @@ def serial_loops(program: Program, hints: Hints, source: Source) -> dict[str, st
             line = source.definition.lineno + loop_line(loop.counter)
             worker = "block" if contains(loop.body, Nest) else "thread"
             reason = finder.obstacles[loop.counter]
-            message = f"this loop of {source.name} runs on one {worker} of a GPU, as it {reason}"
-            messages[f"{source.file}:{line}"] = str(source.error_at(line, message))
+            message = f"this loop of {program.name} runs on one {worker} of a GPU, as it {reason}"
+            place = f"{program.name} at {source.file}:{line}"
+            messages[place] = str(source.error_at(line, message))
     return messages
 
 

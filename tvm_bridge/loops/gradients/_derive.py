@@ -30,7 +30,7 @@ from tvm_bridge.loops._statements import (
     with_blocks,
 )
 from tvm_bridge.loops.frontend._locals import with_carried_locals
-from tvm_bridge.loops.frontend._parse import loop_line, loop_name
+from tvm_bridge.loops.frontend._parse import loop_line
 from tvm_bridge.loops.frontend._source import Source
 from tvm_bridge.loops.gradients._choices import without_choices
 from tvm_bridge.loops.gradients._flow import Names
@@ -84,7 +84,7 @@ def _with_own_counters(block: Block, names: Names) -> Block:
     for original in block:
         statement = with_blocks(original, lambda inner: _with_own_counters(inner, names))
         if isinstance(statement, Loop):
-            own = names.counter(loop_name(statement.counter))
+            own = names.counter(statement.counter)
             body = substitute_in(statement.body, {statement.counter: own})
             statement = Loop(own, statement.extent, body)
         result.append(statement)

@@ -18,6 +18,7 @@ from tvm_bridge.loops._statements import (
     with_blocks,
 )
 from tvm_bridge.loops.analysis._sums import Holder, added_operands, holder_of, updates
+from tvm_bridge.loops.frontend._parse import loop_line, loop_name
 
 
 class Names:
@@ -29,8 +30,9 @@ class Names:
     def new(self, name: str, type: Type) -> Expr:
         return local(f"{name}_g{next(self._numbers)}", type)
 
-    def counter(self, name: str) -> Expr:
-        return counter(f"{name}_g{next(self._numbers)}")
+    def counter(self, original: Expr) -> Expr:
+        """It keeps the line of the source's loop, for messages."""
+        return counter(f"{loop_name(original)}_g{next(self._numbers)}_{loop_line(original)}")
 
     def copies(self, originals: Iterable[Expr]) -> dict[Expr, Expr]:
         return {x: self.new(x.data, x.type) for x in in_order(originals)}
