@@ -35,7 +35,7 @@ from tvm_bridge.loops.codegen._emit import emit, identifier
 from tvm_bridge.loops.codegen._gpu import schedule_for_gpu
 from tvm_bridge.loops.codegen._serial import warn_once
 from tvm_bridge.loops.frontend._hints import Hints
-from tvm_bridge.loops.frontend._parse import element_type
+from tvm_bridge.loops.frontend._values import element_type
 from tvm_bridge.runtime._errors import KernelError, Site
 
 # A module is imported for any target. So the CPU's function holds the GPU's, or why there is none.

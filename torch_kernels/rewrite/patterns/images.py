@@ -29,7 +29,7 @@ from torch_kernels.rewrite.graph._nodes import (
 from torch_kernels.rewrite.patterns._formats import replace_images
 
 _KINDS = {getattr(aten, name).vec: kind for kind, name in enumerate(UPSAMPLINGS)}
-# With fewer, sorting the taps takes longer than PyTorch's atomics.
+# Sorting the taps costs as much for one channel as for many.
 _LEAST_SAMPLED_CHANNELS = 8
 
 
