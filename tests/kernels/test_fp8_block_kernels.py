@@ -79,6 +79,20 @@ def test_producers(dtype):
     assert_nearly_equal(ours, table.pytorch_hidden_backward(*args))
 
 
+@dtypes(torch.bfloat16, torch.float16, torch.float32)
+@pytest.mark.parametrize("centered", [False, True])
+@pytest.mark.parametrize("shape", [(2100, 4104), (5000, 72), (3, 896), (300, 8192)])
+def test_a_norm_rounds_the_gradient_that_it_stores(shape, centered, dtype):
+    grad, x, grad_sum = (t(*shape, dtype=dtype) for _ in range(3))
+    grad[1, 5] = torch.inf
+    args = grad, x, x[0], grad_sum if centered else None, 1, 1e-5, 1.0, centered, True
+    wants = True, dtype if centered else None
+    of_x, rows, *rest = c_api.run("_fp8_norm_backward", *args, *wants)
+    assert rows.equal(_blocks.quantize_blocks([of_x])[0][: len(x)])
+    plain, _, *others = c_api.run("_norm_backward", *args, None, *wants)
+    torch.testing.assert_close([of_x, *rest], [plain, *others], equal_nan=True)
+
+
 def test_long_sums_keep_their_digits():
     a, b = (_blocks.quantize_blocks([t(256, 32768).abs()], is_weight=x)[0] for x in (False, True))
     exact = table.exact_product(a, b)

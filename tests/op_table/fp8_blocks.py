@@ -5,6 +5,7 @@ import itertools
 import torch
 import torch.nn.functional as F
 
+from tests.op_table import norms
 from tests.op_table.base import ACTIVATIONS, GELU, RELU, SILU, SQUARED_RELU, Op
 
 FP8, SIDE = torch.float8_e4m3fn, 128
@@ -76,6 +77,12 @@ def pytorch_normalize(x, residual, weight, bias, eps, weight_offset, centered):
     return out, x.new_empty(0) if residual is None else total.contiguous()
 
 
+def pytorch_norm_backward(*args):
+    *operands, _, _, bias_dtype = args
+    of_x, _, *rest = norms.pytorch_norm_backward(*operands, True, args[1].dtype, True, bias_dtype)
+    return of_x, to_blocks(of_x.flatten(0, -2)), *rest
+
+
 def exact_product(a, b, bias=None, residual=None, ends=None):
     a, b = from_blocks(a), from_blocks(b)
     if ends is None:
@@ -145,6 +152,12 @@ def _gate_and_up(t, *shape):
     return to_blocks(torch.cat([_whole_numbers(t, *shape), _whole_numbers(t, *shape).abs()], 1))
 
 
+def _norm_gradient(t, grad_sum):
+    """Beside `grad_sum`, the norm's own part is too small to decide how a value is rounded."""
+    grad, x, weight = t(*grad_sum.shape, scale=1e-3), t(*grad_sum.shape), t(grad_sum.shape[-1])
+    return grad, x, weight, grad_sum.abs() * 2 + 5, 1, 1e-5, 1.0, True, True, True, t.dtype
+
+
 def operands(t, m, n, k, *batch):
     return integers(t, m, k), integers(t, *batch, n, k, height=SIDE)
 
@@ -183,6 +196,10 @@ NORMALIZE_SAMPLES = {
     "wider_residual": lambda t: (t(3, 8), t(3, 8, dtype=t.wide), None, None, 1e-5, 0.0, True),
     "empty_rows": lambda t: (t(0, 8), None, None, None, 1e-5, 0.0, False),
 }
+NORM_BACKWARD_SAMPLES = {
+    "layer": lambda t: _norm_gradient(t, _whole_numbers(t, 2, 5, 136)),
+    "strided": lambda t: _norm_gradient(t, _whole_numbers(t, 8, 3).T),
+}
 GEMM_SAMPLES = {
     "layer": lambda t: (*operands(t, 131, 264, 648), t(264), t(131, 264), None, t.dtype),
     "odd": lambda t: (*operands(t, 1, 5, 8), t(5), None, None, t.dtype),
@@ -219,6 +236,7 @@ OPS = tuple(
         ("quantize", pytorch_quantize, "fp8_blocks", QUANTIZE_SAMPLES),
         ("transpose", pytorch_transpose, "fp8_blocks", TRANSPOSE_SAMPLES),
         ("normalize", pytorch_normalize, "fp8_blocks", NORMALIZE_SAMPLES),
+        ("norm_backward", pytorch_norm_backward, "fp8_blocks", NORM_BACKWARD_SAMPLES),
         ("gemm", pytorch_gemm, "gemm_sm90", GEMM_SAMPLES),
         ("hidden", pytorch_hidden, "gemm_sm90", HIDDEN_SAMPLES),
         ("hidden_backward", pytorch_hidden_backward, "fp8_blocks", HIDDEN_BACKWARD_SAMPLES),

@@ -161,6 +161,29 @@ def test_a_weight_is_rounded_once_a_step_and_is_never_stale(device):
     assert sorted(calls.names()) == sorted(forward + backward)
 
 
+@ON_BOTH
+@pytest.mark.filterwarnings("error:.*Inductor failed")
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("stream", [torch.bfloat16, torch.float32])
+def test_a_norm_rounds_its_gradient_for_the_layer_before_it(stream, dynamic, device):
+    @torch.autocast(device, torch.bfloat16)
+    def two(x, norm, gate, up, down):
+        for _ in range(2):
+            h = torch_kernels.rms_norm(x, (WIDE,), norm, 1e-6)
+            x = x + F.linear(F.silu(F.linear(h, gate)) * F.linear(h, up), down)
+        return x
+
+    inputs = make_inputs(CASES["a gated MLP after its norm"][1], stream, device)
+    if dynamic:
+        torch._dynamo.maybe_mark_dynamic(inputs[0], 0)
+    ours = torch.compile(two, backend=Backend(Target.HOPPER, "inductor", "fp8"), dynamic=dynamic)
+    outputs_and_gradients(ours, inputs)
+    with torch.profiler.profile() as profile:
+        found = outputs_and_gradients(ours, inputs)
+    assert_near(found, outputs_and_gradients(two, inputs))
+    assert "Kernels::_fp8_norm_backward" in {event.name for event in profile.events()}
+
+
 def test_only_fp8_is_saved_beside_the_norms_input():
     inputs, saved = make_inputs(CASES["a gated MLP after its norm"][1], torch.bfloat16), []
     ours, _ = in_fp8(gated)

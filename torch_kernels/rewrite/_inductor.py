@@ -29,6 +29,7 @@ from torch_kernels.ops._core._inductor import declare_opaque
 from torch_kernels.ops._core._registration import ROWS
 from torch_kernels.rewrite._embedding import decompositions
 from torch_kernels.rewrite.graph._nodes import is_tensor
+from torch_kernels.rewrite.patterns.fp8_gradients import round_in_norms
 
 CUDA_GRAPHS = "triton.cudagraphs"
 
@@ -88,6 +89,7 @@ def _compile_pass(
 ) -> Any:
     if not options.get("is_backward"):
         return compile_fx_inner(module, inputs, **options)
+    round_in_norms(module)
     graph = copy.deepcopy(module.graph)  # Inductor edits it into one that only it can run.
     with _catching() as failures:
         return compile_fx_inner(module, inputs, **options)

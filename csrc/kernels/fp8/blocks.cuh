@@ -54,16 +54,22 @@ struct Scale {
 // A block is 16 lanes' pieces.
 constexpr int kPiece = 8, kLanesPerBlock = kBlock / kPiece;
 
-TK_DEVICE uint2 round_piece(const float (&values)[kPiece], unsigned& exponent) {
+// Or 32 lanes' half pieces.
+template <int kCount>
+TK_DEVICE auto round_piece(const float (&values)[kCount], unsigned& exponent) {
   float peak = 0;
 #pragma unroll
   for (const float value : values) peak = larger_magnitude(peak, value);
-  const Scale scale = Scale::of<kLanesPerBlock>(peak);
+  const Scale scale = Scale::of<kBlock / kCount>(peak);
   const auto word = [&](int i) -> uint32_t {
     return scale.round(values[i], values[i + 1]) | scale.round(values[i + 2], values[i + 3]) << 16;
   };
   exponent = scale.exponent;
-  return {word(0), word(4)};
+  if constexpr (kCount == kPiece) {
+    return uint2{word(0), word(4)};
+  } else {
+    return word(0);
+  }
 }
 
 // Also pads the row's scales, after the last.
@@ -77,6 +83,18 @@ TK_DEVICE void store_scale(const Blocks& matrix, int64_t row, int block, unsigne
   for (; count % kBlock != 0; count += kVectorBytes, scale += kVectorBytes) {
     *reinterpret_cast<uint4*>(scale) = {};
   }
+}
+
+// A row's piece of that number. For whole warps, whose lanes past the row's end have zeros.
+template <int kCount>
+TK_DEVICE void store_piece(const Blocks& matrix, int64_t row, int piece,
+                           const float (&values)[kCount]) {
+  constexpr int kLanes = kBlock / kCount;
+  unsigned exponent;
+  auto rounded = round_piece(values, exponent);
+  if (piece / kLanes >= matrix.blocks) return;
+  reinterpret_cast<decltype(rounded)*>(matrix.values(row, 0))[piece] = rounded;
+  if (piece % kLanes == 0) store_scale(matrix, row, piece / kLanes, exponent);
 }
 
 }  // namespace tk::fp8

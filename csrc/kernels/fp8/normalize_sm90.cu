@@ -97,12 +97,7 @@ __global__ void __launch_bounds__(norm::kMaxThreads, 2)
 
 #pragma unroll
   for (int i = 0; i < kMaxVectors; ++i) {
-    const int piece = group.lane + i * group.size, block = piece / kLanesPerBlock;
-    unsigned exponent;
-    const uint2 rounded = round_piece(values[i], exponent);
-    if (block >= problem.out.blocks) continue;
-    reinterpret_cast<uint2*>(problem.out.values(row, 0))[piece] = rounded;
-    if (piece % kLanesPerBlock == 0) store_scale(problem.out, row, block, exponent);
+    store_piece(problem.out, row, group.lane + i * group.size, values[i]);
   }
 }
 

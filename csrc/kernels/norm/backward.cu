@@ -3,6 +3,7 @@
 // from DRAM, which go through a ring in shared memory instead. A thread reads only what it copied
 // there itself, so the ring needs no barrier.
 #include "kernels/common/launch.cuh"
+#include "kernels/fp8/blocks.cuh"
 #include "kernels/norm/access.cuh"
 #include "kernels/norm/launchers.h"
 #include "kernels/norm/row.cuh"
@@ -14,6 +15,7 @@ struct Params : RowParams {
   Rows grad, x, weight, grad_sum, grad_x, grad_copy;
   Partials partials;
   int stages;
+  fp8::Blocks blocks;
 };
 
 TK_DEVICE void copy_async(void* shared, const void* global) {
@@ -170,12 +172,27 @@ TK_DEVICE void differentiate_row(const Params& params, RowGroup<true>& group, in
     }
     const Packed<T> rounded = Packed<T>::from(values);
     if (params.grad_x.data) reinterpret_cast<Packed<T>*>(params.grad_x[row])[vector] = rounded;
+    if (params.blocks) stage.x(vector) = rounded;
     if constexpr (sizeof(T) == 4) {
       if (params.grad_copy.data) {
         store_packed(params.grad_copy[row], params.grad_copy.dtype, vector, values);
       }
     }
   });
+}
+
+// The gradient has taken the place of x. Here it needs no register beside the parameters' sums.
+template <class T>
+TK_DEVICE void quantize_row(const Params& params, int64_t row, Share share, Stage<T> stage) {
+#if __CUDA_ARCH__ >= 900
+  const int vectors = round_up(share.end, kWarpSize);
+#pragma unroll 2
+  for (int vector = share.lane; vector < vectors; vector += share.stride) {
+    float values[kPerVector<T>] = {};
+    if (vector < share.end) Packed<T>(stage.x(vector)).unpack(values);
+    fp8::store_piece(params.blocks, row, vector, values);
+  }
+#endif
 }
 
 template <class T, bool kCentered>
@@ -213,6 +230,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     wait_for_copies(params.stages - 1);
     differentiate_row<T, kCentered>(params, group, row, share_of(row), stage, weights, weight_sums,
                                     bias_sums);
+    if (params.blocks) quantize_row(params, row, share_of(row), stage);
     const int64_t next = row + params.stages * step;
     stage.fetch(params, next, share_of(next));
     if (++index == params.stages) index = 0;
@@ -231,9 +249,9 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 
 void launch_one_pass(const Queue& queue, const Backward& problem, const Plan& plan,
                      Partials partials) {
-  const Params params{{problem.norm, plan}, problem.grad,     problem.x,
-                      problem.weight,       problem.grad_sum, problem.grad_x,
-                      problem.grad_copy,    partials,         plan.stages};
+  const Params params{{problem.norm, plan}, problem.grad,   problem.x,         problem.weight,
+                      problem.grad_sum,     problem.grad_x, problem.grad_copy, partials,
+                      plan.stages,          problem.blocks};
   const Grid grid{plan.blocks, plan.threads(), plan.shared_bytes};
   with_type(problem.x.dtype, [&](auto tag) {
     using T = typename decltype(tag)::Type;

@@ -102,7 +102,8 @@ bool suit_one_pass(const Matrix& weight, const Matrix& bias, DType dtype) {
 std::optional<Plan> plan_one_pass(const Backward& problem, const Device& device) {
   const Norm& norm = problem.norm;
   const DType dtype = problem.x.dtype;
-  const std::optional<int> threads = one_pass_threads(norm, dtype, device);
+  std::optional<int> threads = one_pass_threads(norm, dtype, device);
+  if (threads && problem.blocks) threads = std::max(*threads, kWarpSize);  // to share a scale
   if (!threads || (!norm.centered && problem.grad_bias.data) ||
       (is_half(dtype) && problem.grad_copy.data) ||
       !are_packed({&problem.weight}, kVectorBytes / size_of(dtype)) ||

@@ -1,89 +1,12 @@
-// The rows `layer_norm`, `rms_norm`, `modulated_norm`, their `add_` forms, and `_norm_backward`.
-#include <algorithm>
-
+// The rows `layer_norm`, `rms_norm`, `modulated_norm`, and their `add_` forms.
 #include "kernels/common/error.h"
 #include "kernels/norm/norm.h"
-#include "ops/core/dimensions.h"
 #include "ops/core/staged.h"
 #include "ops/norm/norm.h"
+#include "ops/norm/split.h"
 
 namespace tk {
 namespace {
-
-// A norm's input, with its last `dims` dimensions as the columns.
-class Split {
- public:
-  Split(const Tensor& x, int64_t dims) : shape_(x.shape), dims_(dims) {
-    if (dims < 1 || dims > x.rank()) {
-      reject("dims is ", dims, ", but needs to be from 1 to the rank of x, which has shape ",
-             x.shape);
-    }
-  }
-
-  Shape normalized_shape() const {
-    Shape shape;
-    for (int back = dims_ - 1; back >= 0; --back) shape.append(shape_.from_end(back));
-    return shape;
-  }
-
-  void require_parameter(const Tensor* parameter) const {
-    if (parameter != nullptr && !(parameter->shape == normalized_shape())) {
-      reject(parameter->name, " has shape ", parameter->shape, ", but needs ", normalized_shape(),
-             ", the normalized shape");
-    }
-  }
-
-  void require_like_input(const Tensor* tensor) const {
-    if (tensor != nullptr && !(tensor->shape == shape_)) {
-      reject(tensor->name, " has shape ", tensor->shape, ", but needs ", shape_,
-             ", the shape of x");
-    }
-  }
-
-  norm::Norm describe(bool centered, double eps, double weight_offset) const {
-    norm::Norm norm{1, 1, centered, static_cast<float>(eps), static_cast<float>(weight_offset)};
-    for (int back = 0; back < shape_.rank; ++back) {
-      (back < dims_ ? norm.width : norm.rows) *= shape_.from_end(back);
-    }
-    return norm;
-  }
-
-  // `tensor` broadcasts to the input's shape, or is null or empty.
-  // Inlined with one dimension, it gets a false warning from GCC.
-  [[gnu::noinline]] norm::Matrix matrix(const Tensor* tensor) const {
-    norm::Matrix matrix;
-    if (tensor == nullptr || tensor->shape.is_empty()) return matrix;
-    Dimensions<1> columns, rows;
-    for (int back = 0; back < shape_.rank; ++back) {
-      (back < dims_ ? columns : rows)
-          .wrap({shape_.from_end(back), {tensor->stride_from_end(back)}});
-    }
-    matrix.data = tensor->data;
-    matrix.dtype = tensor->dtype;
-    matrix.column_rank = std::max(columns.count(), 1);
-    matrix.row_rank = std::max(rows.count(), 1);
-    for (int i = 0; i < matrix.column_rank + matrix.row_rank; ++i) {
-      const Dimension<1>& loop = i < matrix.column_rank ? columns[i] : rows[i - matrix.column_rank];
-      matrix.axes[i] = {loop.size, loop.strides[0]};
-    }
-    return matrix;
-  }
-
- private:
-  const Shape& shape_;
-  int dims_;
-};
-
-Support unless_float64(bool has_float64) {
-  if (has_float64) return {kNoBackend, "the norm kernels do not compute in float64"};
-  return {kPortable};
-}
-
-bool any_float64(std::initializer_list<const Tensor*> tensors) {
-  return std::any_of(tensors.begin(), tensors.end(), [](const Tensor* tensor) {
-    return tensor != nullptr && tensor->dtype == DType::kFloat64;
-  });
-}
 
 namespace forward {
 
@@ -247,92 +170,6 @@ struct Row {
 
 }  // namespace modulated
 
-// `x` is what was normalised: in the `add_` forms, the sum. The outputs are its gradient plus
-// `grad_sum`, the same rounded to `copy_dtype`, and the gradients of the weight and the bias.
-// The last four arguments say which of them are wanted.
-namespace backward {
-
-enum {
-  kGrad,
-  kX,
-  kWeight,
-  kGradSum,
-  kDims,
-  kEps,
-  kOffset,
-  kCentered,
-  kWantsX,
-  kCopyDType,
-  kWantsWeight,
-  kBiasDType
-};
-constexpr Parameter kParameters[] = {required("grad", TK_TENSOR),
-                                     required("x", TK_TENSOR),
-                                     required("weight", TK_OPTIONAL_TENSOR),
-                                     required("grad_sum", TK_OPTIONAL_TENSOR),
-                                     required("dims", TK_INT),
-                                     required("eps", TK_FLOAT),
-                                     required("weight_offset", TK_FLOAT),
-                                     required("centered", TK_BOOL),
-                                     required("wants_x", TK_BOOL),
-                                     required("copy_dtype", TK_OPTIONAL_DTYPE),
-                                     required("wants_weight", TK_BOOL),
-                                     required("bias_dtype", TK_OPTIONAL_DTYPE)};
-
-void infer(const Arguments& arguments, TkOutput* outputs) {
-  const Tensor& x = arguments.tensor(kX);
-  const Tensor* weight = arguments.optional_tensor(kWeight);
-  const Split split(x, arguments.integer(kDims));
-  split.require_parameter(weight);
-  for (const int index : {kGrad, kGradSum}) {
-    const Tensor* gradient = arguments.optional_tensor(index);
-    split.require_like_input(gradient);
-    if (gradient != nullptr) require_same_dtype(*gradient, x);
-  }
-  if (arguments.integer(kWantsWeight) && weight == nullptr) {
-    reject("wants_weight is true, but needs a weight");
-  }
-  const auto output = [&](const Shape& shape, std::optional<DType> dtype) {
-    return dtype ? contiguous_output(shape, *dtype) : absent_output(x.dtype);
-  };
-  const auto dtype_if = [&](int flag, const Tensor* tensor) {
-    return arguments.integer(flag) ? std::optional(tensor->dtype) : std::nullopt;
-  };
-  outputs[0] = output(x.shape, dtype_if(kWantsX, &x));
-  outputs[1] = output(x.shape, arguments.optional_dtype(kCopyDType));
-  outputs[2] = output(split.normalized_shape(), dtype_if(kWantsWeight, weight));
-  outputs[3] = output(split.normalized_shape(), arguments.optional_dtype(kBiasDType));
-}
-
-Support supports(const Arguments& arguments, const TkOutput*, const Device&) {
-  return unless_float64(any_float64({&arguments.tensor(kX), arguments.optional_tensor(kWeight)}) ||
-                        arguments.optional_dtype(kCopyDType) == DType::kFloat64 ||
-                        arguments.optional_dtype(kBiasDType) == DType::kFloat64);
-}
-
-const char* launch(const Call& call) {
-  const Arguments& arguments = call.arguments;
-  const Split split(arguments.tensor(kX), arguments.integer(kDims));
-  const auto input = [&](int index) { return split.matrix(arguments.optional_tensor(index)); };
-  const auto output = [&](int index) { return split.matrix(&call.outputs[index]); };
-  const norm::Backward problem{split.describe(arguments.integer(kCentered) != 0,
-                                              arguments.real(kEps), arguments.real(kOffset)),
-                               input(kGrad),
-                               input(kX),
-                               input(kWeight),
-                               input(kGradSum),
-                               output(0),
-                               output(1),
-                               output(2),
-                               output(3)};
-  const norm::Plan plan = norm::plan(problem, call.queue.device);
-  [[maybe_unused]] void* scratch = call.allocate_scratch(plan.scratch_bytes);
-  if constexpr (kWithCuda) norm::run(call.queue, problem, plan, static_cast<char*>(scratch));
-  return norm::describe("backward", plan);
-}
-
-}  // namespace backward
-
 constexpr Op kRows[] = {
     forward::row<true, false>("layer_norm", forward::kLayerNorm),
     forward::row<false, false>("rms_norm", forward::kRmsNorm),
@@ -340,8 +177,6 @@ constexpr Op kRows[] = {
     forward::row<false, true>("add_rms_norm", forward::kAddRmsNorm),
     modulated::Row<false>::row("modulated_norm", modulated::kParameters),
     modulated::Row<true>::row("add_modulated_norm", modulated::kAddParameters),
-    {signature("_norm_backward", backward::kParameters, 4), kPortable, backward::infer,
-     backward::supports, backward::launch},
 };
 
 const Registration kRegistration(kRows);

@@ -5,6 +5,7 @@ each block's scale as the exponent of a float32. In a square one, 128 rows share
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,7 +19,9 @@ from torch_kernels.ops._core._registration import register
 from torch_kernels.ops._core._row import NativeRow
 from torch_kernels.ops.activation import activate
 from torch_kernels.ops.gemm._layer import absent, through_activation
+from torch_kernels.ops.gemm._matmul_gradients import as_matrix
 from torch_kernels.ops.moe._groups import looped_outer_products, looped_product
+from torch_kernels.ops.norm._backward import norm_backward as plain_backward
 
 BLOCK = 128
 MOST_PARTS = 4
@@ -180,6 +183,18 @@ def _normalize_fake(x: Tensor, residual: Tensor | None, *rest: Any) -> tuple[Ten
     return _empty(x, *x.shape), x.new_empty(x.shape, dtype=torch.result_type(x, residual))
 
 
+def _norm_backward_reference(*args: Any) -> tuple[Tensor, ...]:
+    """As `_norm_backward`, with the copy in blocks."""
+    *operands, wants_x, wants_weight, bias_dtype = args
+    of_x, _, *rest = plain_backward.reference(*operands, True, None, wants_weight, bias_dtype)
+    return of_x if wants_x else absent(of_x), _packed(*_rounded(as_matrix(of_x))), *rest
+
+
+def _norm_backward_fake(*args: Any) -> tuple[Tensor, ...]:
+    x, (of_x, _, *rest) = args[1], plain_backward.op(*args[:-2], None, *args[-2:])
+    return of_x, _empty(x, math.prod(x.shape[:-1]), x.shape[-1]), *rest
+
+
 def _gemm_reference(
     a: Tensor,
     b: Tensor,
@@ -251,6 +266,7 @@ def _row(name: str, reference: Callable[..., Any], fake: Callable[..., Any]) -> 
 _quantize = _row("quantize", _quantize_reference, _quantize_fake)
 transpose = _row("transpose", _transpose_reference, _transpose_fake).op
 normalize = _row("normalize", _normalize_reference, _normalize_fake).op
+norm_backward = _row("norm_backward", _norm_backward_reference, _norm_backward_fake).op
 gemm = _row("gemm", _gemm_reference, _gemm_fake).op
 hidden = _row("hidden", _hidden_reference, _hidden_fake).op
 hidden_backward = _row("hidden_backward", _hidden_backward_reference, _hidden_backward_fake).op

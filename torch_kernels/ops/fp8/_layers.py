@@ -193,15 +193,16 @@ class _Norm(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, residual: Any, weight: Any, bias: Any, dtype: Any, *options: Any
+        ctx: Any, x: Tensor, residual: Any, weight: Any, bias: Any, *options: Any
     ) -> tuple[Tensor, ...]:
         addend = None if residual is None else as_matrix(residual)
         rows, total = _blocks.normalize(as_matrix(x), addend, weight, bias, *options)
         totals = [] if residual is None else [torch.ops.aten._unsafe_view.default(total, x.shape)]
-        ctx.save_for_backward([x, *totals][-1], weight)
+        total = [x, *totals][-1]
+        ctx.save_for_backward(total, weight)
         ctx.options, ctx.dtypes = options, (x.dtype, None if bias is None else bias.dtype)
         ctx.set_materialize_grads(False)
-        return x.new_zeros((), dtype=dtype).expand(x.shape), rows, *totals
+        return total.new_zeros(()).expand(x.shape), rows, *totals
 
     @staticmethod
     @once_differentiable
@@ -224,7 +225,7 @@ class _Norm(torch.autograd.Function):
                 bias_dtype if needs_bias else None,
             )
             grads = copy if copy_dtype else of_total, of_total, *of_parameters
-        return *(x if need else None for x, need in zip(grads, needs, strict=True)), *[None] * 4
+        return *(x if need else None for x, need in zip(grads, needs, strict=True)), *[None] * 3
 
 
 def _layers(
@@ -251,7 +252,7 @@ register_composite(
     _layers,
 )
 register_composite(
-    "_fp8_norm(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, ScalarType dtype, "
-    "float eps, float weight_offset, bool centered) -> Tensor[]",
+    "_fp8_norm(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, float eps, "
+    "float weight_offset, bool centered) -> Tensor[]",
     lambda *args: list(_Norm.apply(*args)),  # type: ignore[no-untyped-call]
 )

@@ -9,7 +9,6 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import fx
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_or_true
@@ -195,7 +194,7 @@ def _lower_layers(node: Node, layers: _Layers, keeps_weights: bool) -> None:
     activation = given["activation"] if calls(node, ours.linear) else NONE
 
     rows = None
-    if not narrow and x is not given.get("residual") and (fused := _lower_norm(x, out_dtype)):
+    if not narrow and x is not given.get("residual") and (fused := _lower_norm(x)):
         x, rows = fused
     residual = arguments(node).get("residual")  # It may be that norm's sum.
     weights, biases = ([each[i] for i in wide] for each in layers[:2])
@@ -216,7 +215,7 @@ def _lower_layers(node: Node, layers: _Layers, keeps_weights: bool) -> None:
         graph.erase_node(old)
 
 
-def _lower_norm(result: Node, stand_in: torch.dtype) -> tuple[Node, Node] | None:
+def _lower_norm(result: Node) -> tuple[Node, Node] | None:
     """If only the layer reads the norm that makes its input: a stand-in, and its blocks."""
     is_item = calls(result, operator.getitem) and result.args[1] == 0
     norm = source(result) if is_item else result
@@ -227,7 +226,7 @@ def _lower_norm(result: Node, stand_in: torch.dtype) -> tuple[Node, Node] | None
     is_broadcast = residual is not None and not equal(shape(residual), shape(x))
     if given["dims"] != 1 or is_broadcast or typical(shape(x)[-1]) > _WIDEST_NORM:
         return None
-    args = x, residual, given["weight"], given.get("bias"), stand_in, given["eps"]
+    args = x, residual, given["weight"], given.get("bias"), given["eps"]
     graph = norm.graph
     with graph.inserting_before(norm):
         fused = graph.call_function(
