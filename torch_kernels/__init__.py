@@ -1,13 +1,15 @@
 """Fused GPU kernels as PyTorch custom ops.
 
 Importing the package registers `torch.ops.Kernels.*`. Without PyTorch, the path functions and
-`torch_kernels.dlpack` still work.
+`torch_kernels.dlpack` still work. `import torch_kernels.tensorflow` does not import PyTorch.
 """
 
 import importlib
 import importlib.util
+import sys
 from typing import TYPE_CHECKING
 
+from torch_kernels import _deferred
 from torch_kernels._native import core_library_path, include_dir, library_path
 
 __version__ = "0.1.0"
@@ -68,7 +70,10 @@ __all__ = [
     "write_cache_",
 ]
 
-if TYPE_CHECKING or importlib.util.find_spec("torch") is not None:
+_has_torch = importlib.util.find_spec("torch") is not None
+if _has_torch and _deferred.is_for_tensorflow():
+    sys.meta_path.insert(0, _deferred.Finder)
+elif TYPE_CHECKING or _has_torch:
     from torch_kernels import cutile, nn, triton
     from torch_kernels.frontend.explain._explain import explain
     from torch_kernels.frontend.optimize._optimize import optimize
@@ -114,6 +119,10 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name == "dlpack":
             return importlib.import_module("torch_kernels.dlpack")
+        subpackages = "benchmark", "frontend", "ops", "rewrite"
+        if _deferred.Finder in sys.meta_path and name in (*__all__, *subpackages):
+            importlib.import_module("torch_kernels.ops")  # The finder then imports the rest.
+            return globals()[name]
         if name in __all__:
             raise ImportError(
                 f"torch_kernels.{name} needs PyTorch, which is not installed. "

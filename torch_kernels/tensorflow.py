@@ -1,8 +1,4 @@
-"""The ops in TensorFlow. Run as a command, it compiles their binding.
-
-Where PyTorch is installed, the package above imports it. `torch_kernels_common.tensorflow` has the
-same functions, and never does.
-"""
+"""The ops in TensorFlow, with no torch. Run as a command, it compiles their binding."""
 
 import sys
 

@@ -57,6 +57,64 @@ def test_without_torch_the_rest_works_and_ops_say_what_is_missing():
     assert "not installed" in info.stdout
 
 
+# With a stand-in for the functions, so that it needs no TensorFlow.
+FOR_TENSORFLOW = """
+import importlib.util, sys, types
+sys.modules["torch_kernels_common.tensorflow"] = types.SimpleNamespace(
+    __all__=["gelu"], __dir__=list, __getattr__=lambda name: getattr(ops, name)
+)
+ops = types.SimpleNamespace(gelu=None)
+"""
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("-c", FOR_TENSORFLOW + "import torch_kernels.tensorflow as tk; tk.gelu"),
+        ("-c", FOR_TENSORFLOW + "from torch_kernels.tensorflow import gelu; import torch_kernels"),
+        ("-c", FOR_TENSORFLOW + "importlib.import_module('torch_kernels.tensorflow')"),
+        ("-m", "torch_kernels.tensorflow", "--help"),
+    ],
+    ids=["import", "from", "import_module", "command"],
+)
+def test_tensorflow_leaves_torch_out(arguments, tmp_path):
+    (tmp_path / "torch.py").write_text("raise AssertionError('torch was imported')")
+    result = subprocess.run(
+        [sys.executable, *arguments],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(PACKAGE.parent)},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("import torch", ""),
+        ("", "importlib.util.find_spec('torch'); import torch"),
+        ("", "from torch_kernels import gemm"),
+        ("", "torch_kernels.ops.gemm.matmul"),
+        ("", "from torch_kernels.nn import Linear"),
+        ("", "import torch_kernels.ops.norm.functions"),
+    ],
+)
+def test_after_tensorflow_the_whole_package_works(before, after):
+    code = f"""
+{before}
+import torch_kernels.tensorflow
+{after}
+torch = sys.modules["torch"]
+x = torch.ones(2, 2, requires_grad=True)
+torch.ops.Kernels.gemm(x, x).sum().backward()
+print(x.grad.sum().item(), set(torch_kernels.__all__) - set(vars(torch_kernels)))
+"""
+    assert succeeds(FOR_TENSORFLOW + code).stdout == "16.0 set()\n"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", ["missing", "truncated"])
 def test_a_broken_library_is_reported_with_its_fix(fault, tmp_path):

@@ -13,7 +13,7 @@ import pytest
 from torch_kernels_common import c_api, tensorflow_build
 
 tf = pytest.importorskip("tensorflow")
-tk = pytest.importorskip("torch_kernels_common.tensorflow", exc_type=ModuleNotFoundError)
+tk = pytest.importorskip("torch_kernels.tensorflow", exc_type=ModuleNotFoundError)
 
 F16, F32 = tf.float16, tf.float32
 
@@ -41,7 +41,8 @@ def python(*arguments, **environment):
 
 def test_the_manual():
     page = Path(__file__).parents[2] / "docs/tensorflow.md"
-    failed, attempted = doctest.testfile(str(page), module_relative=False)
+    names = {"path": str(tensorflow_build.library_path())}
+    failed, attempted = doctest.testfile(str(page), module_relative=False, globs=names)
     assert attempted > 0
     assert failed == 0
 
@@ -94,7 +95,7 @@ def test_a_saved_model_runs_in_a_process_without_torch(tmp_path):
     code = """if True:
         import sys
         sys.path.insert(0, sys.argv[1])
-        import numpy as np, tensorflow as tf, torch_kernels_common.tensorflow
+        import numpy as np, tensorflow as tf, torch_kernels.tensorflow
         model, x = tf.saved_model.load(sys.argv[1] + "/model"), tf.ones([3, 2])
         with tf.GradientTape(persistent=True) as tape:
             ours, theirs = model.run(x), tf.nn.gelu(x * model.weight)
