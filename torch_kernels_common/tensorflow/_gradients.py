@@ -16,6 +16,9 @@ from torch_kernels_common.tensorflow import _ops
 Tensor = Any
 Gradients = dict[str, Tensor]
 
+# TensorFlow would do arithmetic on int64 shapes on the GPU, and then wait for the result.
+_HOST = "CPU"
+
 # By the values of TkActivation.
 _GELU, _GELU_TANH = 1, 2
 _ACTIVATIONS: dict[int, Callable[[Tensor], Tensor]] = {
@@ -62,8 +65,9 @@ def _sum_to(grad: Tensor, tensor: Tensor) -> Tensor:
         if grad.shape.rank != tensor.shape.rank or (tensor.shape.rank and 1 in tensor.shape):
             grad = _widened(grad)  # Otherwise there is seldom anything to add.
         axes, _ = tf.raw_ops.BroadcastGradientArgs(s0=_shape(tensor), s1=_shape(grad))
-        # The gradient of a sum fails on int64 axes.
-        grad = tf.reshape(tf.reduce_sum(grad, tf.cast(axes, tf.int32)), _shape(tensor))
+        with tf.device(_HOST):
+            axes = tf.cast(axes, tf.int32)  # The gradient of a sum fails on int64 axes.
+        grad = tf.reshape(tf.reduce_sum(grad, axes), _shape(tensor))
     return tf.cast(grad, tensor.dtype)
 
 
@@ -84,9 +88,11 @@ def _gelu(op: Any, inputs: Gradients, grad: Tensor) -> Gradients:
 
 
 def _as_rows(tensor: Tensor) -> Tensor:
-    # Not -1, which an empty tensor leaves open.
     shape = _shape(tensor)
-    return tf.reshape(tensor, [tf.reduce_prod(shape[:-1]), shape[-1]])
+    with tf.device(_HOST):
+        # Not -1, which an empty tensor leaves open.
+        shape = tf.stack([tf.reduce_prod(shape[:-1]), shape[-1]])
+    return tf.reshape(tensor, shape)
 
 
 def _product(grad: Tensor, a: Tensor, b: Tensor, transposes: bool) -> tuple[Tensor, Tensor]:
