@@ -19,6 +19,7 @@ enum class ElementType : int32_t {
   kFloat32 = 1,
   kUInt8 = 2,
   kInt8 = 3,
+  kInt16 = 5,
   kInt32 = 6,
   kInt64 = 7,
   kBool = 9,
@@ -27,6 +28,10 @@ enum class ElementType : int32_t {
   kBFloat16 = 16,
   kFloat8 = 17,
 };
+
+enum class Presence : int32_t { kRequired = 0 };
+
+enum class MemoryType : int32_t { kOfTheProvider = 0 };
 
 struct Api;
 struct CustomOpDomain;
@@ -59,13 +64,16 @@ struct CustomOp {
   void* unused_create;
   const char* (*GetName)(const CustomOp*);
   const char* (*GetExecutionProviderType)(const CustomOp*);
-  void* unused_input_type;
+  ElementType (*GetInputType)(const CustomOp*, size_t);
   size_t (*GetInputTypeCount)(const CustomOp*);
-  void* unused_output_type;
+  ElementType (*GetOutputType)(const CustomOp*, size_t);
   size_t (*GetOutputTypeCount)(const CustomOp*);
   void* unused_compute;
   void (*KernelDestroy)(void* kernel);
-  void* unused_signature[7];
+  Presence (*GetInputCharacteristic)(const CustomOp*, size_t);
+  Presence (*GetOutputCharacteristic)(const CustomOp*, size_t);
+  MemoryType (*GetInputMemoryType)(const CustomOp*, size_t);
+  void* unused_variadic[4];
   Status* (*CreateKernelV2)(const CustomOp*, const Api*, const KernelInfo*, void** kernel);
   Status* (*KernelComputeV2)(void* kernel, KernelContext*);
   void* unused_shape_inference;

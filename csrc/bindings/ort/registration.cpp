@@ -7,9 +7,8 @@
 // provider has one, and is inlined elsewhere.
 #include <cctype>
 #include <deque>
-#include <map>
-#include <mutex>
 
+#include "bindings/ort/domain.h"
 #include "bindings/ort/kernel.h"
 #include "ops/core/binding_api.h"
 
@@ -74,7 +73,6 @@ class NodeType : public CustomOp {
   int domain_version_;
 };
 
-// Sessions point into it and may outlive static destructors, so it is never destroyed.
 struct Domain {
   explicit Domain(const Api* api) : ort(api) {
     ort.check(ort.CreateCustomOpDomain(kDomain, &handle));
@@ -96,13 +94,6 @@ struct Domain {
   std::deque<NodeType> node_types;
 };
 
-CustomOpDomain* domain_for(const Api* api) {
-  static std::mutex mutex;
-  static auto& domains = *new std::map<const Api*, Domain>;
-  const std::lock_guard lock(mutex);
-  return domains.try_emplace(api, api).first->second.handle;
-}
-
 }  // namespace
 }  // namespace tk::ort
 
@@ -110,19 +101,5 @@ CustomOpDomain* domain_for(const Api* api) {
 extern "C" TK_API tk::ort::Status* RegisterCustomOps(tk::ort::SessionOptions* options,
                                                      const tk::ort::ApiBase* base) {
   using namespace tk::ort;
-  const Api* api = base->GetApi(kApiVersion);
-  if (api == nullptr) {
-    // Version 1 is enough to report it: its table starts with CreateStatus.
-    const auto create = *reinterpret_cast<const decltype(Runtime::CreateStatus)*>(base->GetApi(1));
-    return create(ErrorCode::kFail, "torch_kernels needs ONNX Runtime 1.28 or later");
-  }
-  const Runtime ort(api);
-  return ort.guarded(kDomain, [&] {
-    // A second copy of the domain would make every session fail.
-    int is_registered = 0;
-    ort.check(ort.HasSessionConfigEntry(options, kRegisteredKey, &is_registered));
-    if (is_registered) return;
-    ort.check(ort.AddCustomOpDomain(options, domain_for(api)));
-    ort.check(ort.AddSessionConfigEntry(options, kRegisteredKey, "1"));
-  });
+  return add_domain<Domain>(options, base, kRegisteredKey);
 }
