@@ -108,7 +108,7 @@ def _takes_bfloat16(function: Any) -> bool:
     return any(getattr(each.ty, "dtype", None) == "bfloat16" for each in function.params)
 
 
-def _lower(mod: tvm.IRModule) -> tvm.IRModule:
+def with_gpu_kernels_apart(mod: tvm.IRModule) -> tvm.IRModule:
     """Without TVM's simplifier, which treats floats as real numbers and fails on unsigned ones."""
     transform = tirx.transform
     for name, function in mod.functions_items():
@@ -120,6 +120,11 @@ def _lower(mod: tvm.IRModule) -> tvm.IRModule:
         # The compiler may move accesses through a restricted pointer across a barrier.
         if device_of(function.attrs["target"]) == "cuda" and _has_barrier(function):
             mod[name] = function.without_attr("tirx.noalias")
+    return mod
+
+
+def _lower(mod: tvm.IRModule) -> tvm.IRModule:
+    mod, transform = with_gpu_kernels_apart(mod), tirx.transform
     # LLVM's backend has no type for an inlined kernel's bfloat16 parameters. No other function
     # gets the pass for that, which fails on a test of an address's alignment.
     narrow = [name for name, function in mod.functions_items() if _takes_bfloat16(function)]

@@ -17,7 +17,7 @@ from tvm_bridge.loops._build import (
     scratch_words,
 )
 from tvm_bridge.loops._expressions import RESIDUAL, ZERO, constant, counter, load, size
-from tvm_bridge.loops._op import KernelOp, is_overwritten
+from tvm_bridge.loops._op import KernelOp, as_traced, is_overwritten
 from tvm_bridge.loops._statements import (
     SCRATCH,
     Block,
@@ -65,18 +65,12 @@ def inline(
         report: Takes the word in which the kernel reports an error, its sites, and the shapes.
     """
     values = op.in_order(inputs, outputs)
-    if any(isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool) for x in values):
-        raise NotImplementedError("a kernel's scalars must be constants; read a size from .shape")
-    stand_ins = [
-        torch.empty([1] * x.ndim, dtype=x.dtype) if isinstance(x, torch.Tensor) else x
-        for x in values
-    ]
-    variant = op.kernel._variant(op.kernel._describe(stand_ins, {}).parameters)
+    variant = op.variant_for(values)
     parameters = {each.name: each for each in variant.program.parameters}
     named = dict(zip(parameters, values, strict=True))
     tensors = [parameters[x] for x in (*op.inputs, *op.outputs) if parameters[x].rank is not None]
     is_static = all(isinstance(x, int) for each in tensors for x in named[each.name].shape)
-    traced = [tuple(map(_hint, x.shape)) if isinstance(x, torch.Tensor) else x for x in values]
+    traced = as_traced(values)
 
     unset = [x for x in op.outputs if not (is_static and is_overwritten(variant, x, traced))]
     zeros = [statement for name in unset for statement in _zero_fill(parameters[name])]
@@ -148,10 +142,6 @@ def fold_constants_but_kernels(mod: tvm.IRModule) -> tvm.IRModule:
     for name, function in kernels.items():
         mod[name] = function
     return mod
-
-
-def _hint(length: Any) -> int:
-    return int(length.node.hint if isinstance(length, torch.SymInt) else length)
 
 
 def _after_clearing_report(program: Program, device: str) -> Program:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from torch_kernels_common.user_kernels import OPS, NativeCode, TracedCall
 from tvm_bridge.loops._compiled import shapes_and_scalars, values_of
 from tvm_bridge.loops._expressions import Expr, evaluate
 from tvm_bridge.loops._op_gradient import register_gradient
@@ -35,6 +36,24 @@ class KernelOp:
         """The kernel's arguments."""
         named = dict(zip((*self.inputs, *self.outputs), (*inputs, *outputs), strict=True))
         return [named[name] for name in self.kernel._source.parameters]
+
+    def variant_for(self, values: Sequence[Any]) -> Variant:
+        """For the kernel's arguments in a traced graph."""
+        if any(isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool) for x in values):
+            raise NotImplementedError(
+                "a kernel's scalars must be constants; read a size from .shape"
+            )
+        stand_ins = [
+            torch.empty([1] * x.ndim, dtype=x.dtype) if isinstance(x, Tensor) else x for x in values
+        ]
+        return self.kernel._variant(self.kernel._describe(stand_ins, {}).parameters)
+
+    @staticmethod
+    def compile_calls(calls: Sequence[TracedCall], *, with_cuda: bool) -> NativeCode:
+        """For a runtime without TVM. The calls may be of any such ops."""
+        from tvm_bridge.loops.native._compile import compile_calls
+
+        return compile_calls(calls, with_cuda=with_cuda)
 
     def write(self, inputs: Sequence[Any], outputs: Sequence[Tensor]) -> None:
         with torch.no_grad():
@@ -67,7 +86,7 @@ def register(kernel: "Kernel", name: str, outputs: Any, backward: Callable[..., 
     from_the_last = (source.signature.parameters[each].default for each in reversed(inputs))
     defaults = list(itertools.takewhile(_fits_a_schema, from_the_last))[::-1]
     op = register_op(name, kinds, descriptions, kernel_op.write, backward, defaults)
-    op.default.python_kernel = kernel_op
+    op.default.python_kernel, OPS[name] = kernel_op, op.default
     if backward is None:
         register_gradient(name, kernel_op, list(kinds.values()), descriptions)
     return op
@@ -77,11 +96,21 @@ def _fits_a_schema(default: Any) -> bool:
     return type(default) in (bool, int, float) and math.isfinite(default)
 
 
+def as_traced(values: Sequence[Any]) -> list[Any]:
+    """The scalars, and the shapes that the tensors had. A size that data decides is None."""
+    return [tuple(map(traced_size, x.shape)) if isinstance(x, Tensor) else x for x in values]
+
+
+def traced_size(length: Any) -> int | None:
+    hint = length.node.hint if isinstance(length, torch.SymInt) else length
+    return None if hint is None else int(hint)
+
+
 def is_overwritten(variant: Variant, tensor: str, values: Sequence[Any]) -> bool:
     """Whether every element is stored before any is read, given the shapes and the scalars."""
     remembered = _FIRST_STORES.setdefault(variant, {})
     if tensor not in remembered:
-        remembered[tensor] = _first_stores(variant, tensor)
+        remembered[tensor] = first_stores(variant, tensor)
     extents = remembered[tensor]
     if extents is None:
         return False
@@ -91,7 +120,7 @@ def is_overwritten(variant: Variant, tensor: str, values: Sequence[Any]) -> bool
     return [evaluate(extent, known) for extent in extents] == list(shape)
 
 
-def _first_stores(variant: Variant, tensor: str) -> list[Expr] | None:
+def first_stores(variant: Variant, tensor: str) -> list[Expr] | None:
     """The extents of the box that its first use fills, if that is a plain nest of stores."""
 
     def uses(elements: Sequence[Expr]) -> list[Expr]:

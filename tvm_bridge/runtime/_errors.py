@@ -1,6 +1,7 @@
 """Errors that point at the user's source."""
 
 import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
 
 # A kernel reports an error in one word: the site's number plus one, then the value in these bits.
@@ -42,7 +43,7 @@ class Site:
     error: str
     message: str
 
-    def exception(self, value: object, shapes: dict[str, list[int]]) -> Exception:
+    def exception(self, value: object, shapes: Mapping[str, object]) -> Exception:
         message = self.message.format(value=value, shapes=shapes)
         if self.file:
             message = describe(self.file, self.line, self.text, message)

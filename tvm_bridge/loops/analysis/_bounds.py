@@ -83,10 +83,10 @@ class Contract:
         ranges: dict[Expr, Interval] = {leaf: (value, value) for leaf, value in values.items()}
         for counter, extent in self.extents:
             ranges[counter] = 0, max(interval(extent, ranges)[1] - 1, 0)
-        largest = max((_magnitude(value, ranges) for value in self.integers), default=0)
+        largest = max((magnitude(value, ranges) for value in self.integers), default=0)
         # Past 64 bits the kernel's arithmetic wraps, and proofs about integers say nothing of it.
         can_prove = all(
-            _magnitude(value, ranges) < 2**63
+            magnitude(value, ranges) < 2**63
             for value in self.integers
             if all(leaf in ranges for leaf in value.leaves)
         )
@@ -162,9 +162,9 @@ def _always_holds(condition: Expr, ranges: Mapping[Expr, Interval]) -> bool:
     )
 
 
-def _magnitude(value: Expr, ranges: Mapping[Expr, Interval]) -> float:
+def magnitude(value: Expr, ranges: Mapping[Expr, Interval]) -> float:
     """A bound on every step of computing `value`, in whatever order its terms are added."""
-    inner = [_magnitude(arg, ranges) for arg in value.args]
+    inner = [magnitude(arg, ranges) for arg in value.args]
     if value.op == "sum":
         offset, factors = value.data
         return float(abs(offset) + sum(abs(x) * y for x, y in zip(factors, inner, strict=True)))

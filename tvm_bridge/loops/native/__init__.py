@@ -1,0 +1,1 @@
+"""Kernels as plain C functions, for a runtime that has neither Python nor TVM."""
