@@ -25,6 +25,11 @@ _TENSORFLOW_SOURCES = (
     "ops/core/binding_api.h",
     "kernels/common/host.h",
 )
+# Compiled by ort_bridge.export, into the library of a model's own kernels.
+_USER_KERNEL_SOURCES = (
+    *(f"bindings/ort/{name}.h" for name in ("domain", "ort_abi", "runtime", "scratch")),
+    *(f"bindings/ort_user/{name}.h" for name in ("cpu", "gpu", "node", "registration", "table")),
+)
 
 _HOST_FLAGS = ("-fPIC", "-fvisibility=hidden", "-fvisibility-inlines-hidden")
 # psabi objects to vectors as parameters, though only inlined functions have them.
@@ -52,6 +57,7 @@ class Targets:
         """Adds every step. Maps each product's path in the package to the file that it is."""
         core = self._core()
         headers = _sources("*.h", "csrc/include")
+        shipped = (*_TENSORFLOW_SOURCES, *_USER_KERNEL_SOURCES)
         return {
             Path("lib", CORE): core,
             Path("lib", TORCH_BINDING): self._binding("torch", TORCH_BINDING, core, _row_bound()),
@@ -59,7 +65,7 @@ class Targets:
             Path("lib", TVM_BINDING): self._tvm_binding(core),
             Path(DLPACK_MODULE): self._dlpack_module(core),
             **{header.relative_to("csrc"): header for header in headers},
-            **{Path("lib/src", name): Path("csrc", name) for name in _TENSORFLOW_SOURCES},
+            **{Path("lib/src", name): Path("csrc", name) for name in shipped},
             Path("include/dlpack/dlpack.h"): self._dlpack_include / "dlpack/dlpack.h",
         }
 

@@ -3,6 +3,7 @@
 import ctypes
 from typing import Any
 
+from ort_bridge._user_kernels import Libraries, register_kernels
 from torch_kernels_common import c_api
 
 
@@ -11,13 +12,15 @@ def library_path() -> str:
     return str(c_api.library_path("libtorch_kernels_ort"))
 
 
-def register_custom_ops(session_options: Any) -> str:
+def register_custom_ops(session_options: Any, kernels: Libraries = ()) -> str:
     """Registers the library with an `onnxruntime.SessionOptions`, and returns its path.
 
-    The options then suit a session on any provider. Registering twice is harmless.
+    The options then suit a session on any provider. Registering twice is harmless. `kernels` is as
+    for `create_session`.
     """
     path = library_path()
     session_options.register_custom_ops_library(path)
+    register_kernels(session_options, kernels)
     return path
 
 

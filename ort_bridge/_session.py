@@ -14,24 +14,30 @@ from ort_bridge._every_token import with_every_token
 from ort_bridge._format import DOMAIN, has_our_nodes
 from ort_bridge._library import register_custom_ops, why_no_gpu_kernels
 from ort_bridge._optional import require
+from ort_bridge._user_kernels import Libraries, explaining_missing_kernels
 
 Model = str | os.PathLike[str] | bytes
 
 _CPU_PROVIDER = "CPUExecutionProvider"
 
 
-def create_session(path: Model, device: str = "auto", **options: Any) -> Any:
+def create_session(
+    path: Model, device: str = "auto", *, kernels: Libraries = (), **options: Any
+) -> Any:
     """An `onnxruntime.InferenceSession` in which our nodes run our kernels.
 
     Args:
         path: An ONNX file, or a serialised model.
         device: "cpu", "cuda", "cuda:1", or "auto": CUDA if there is a GPU. If there is one and
             ONNX Runtime cannot use it, "auto" warns and takes the CPU, and "cuda" is an error.
+        kernels: The library that `export` wrote for a model's own kernels, or several. It is
+            native code, so none is loaded unless it is named here.
         **options: `sess_options`, a `SessionOptions` to build on; any of its attributes, such as
             `intra_op_num_threads`; and the CUDA provider's options, such as `enable_cuda_graph`.
     """
-    session = open_session(path, device, options)
-    if not has_our_nodes(path):
+    with explaining_missing_kernels(kernels):
+        session = open_session(path, device, options, kernels)
+    if not kernels and not has_our_nodes(path):
         message = (
             f"the model has no {DOMAIN} nodes, so it runs on ONNX Runtime's own kernels. "
             "ort_bridge.optimize moves a file onto ours."
@@ -40,7 +46,9 @@ def create_session(path: Model, device: str = "auto", **options: Any) -> Any:
     return session
 
 
-def open_session(path: Model, device: str, options: Mapping[str, Any]) -> Any:
+def open_session(
+    path: Model, device: str, options: Mapping[str, Any], kernels: Libraries = ()
+) -> Any:
     onnxruntime = require("onnxruntime", "ort_bridge.create_session")
     named = re.fullmatch(r"auto|cpu|cuda(?::([0-9]{1,4}))?", str(device))
     if named is None:
@@ -50,7 +58,7 @@ def open_session(path: Model, device: str, options: Mapping[str, Any]) -> Any:
         if not os.path.isfile(path):  # noqa: PTH113 (a Path would refuse a name that is too long)
             raise FileNotFoundError(f"there is no ONNX file at {path}")
     session_options, cuda_options = _sort_options(onnxruntime, options)
-    register_custom_ops(session_options)
+    register_custom_ops(session_options, kernels)
 
     if named[0] != "cpu":
         if named[1] is not None:

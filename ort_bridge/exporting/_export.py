@@ -17,6 +17,7 @@ from ort_bridge.exporting._genai import genai_files
 from ort_bridge.exporting._graphs import decoder_to_onnx, to_onnx
 from ort_bridge.exporting._prefix import PREFIX_TRANSLATION
 from ort_bridge.exporting._translation import translation_table
+from ort_bridge.exporting._user_kernels import kernel_library, user_kernel_translations
 from ort_bridge.exporting._verifying import verify_decoder, verify_program
 from torch_kernels._torch_compat import tree_map_only
 from torch_kernels.frontend._dtypes import converted, new_dtypes
@@ -39,9 +40,12 @@ def export(
     optimize: bool = True,
     skip_padding: bool | None = None,
     tokenizer: Any = None,
+    cuda_kernels: bool | None = None,
     **options: Any,
 ) -> torch.onnx.ONNXProgram:
     """Writes an ONNX file that runs anywhere, and on our kernels where our library is loaded.
+
+    Ops from `tvm_bridge.kernel` are compiled into `<stem>.kernels.so`, which the file then needs.
 
     Args:
         model: A module or an exported program, on any device. A stock language model is exported
@@ -57,6 +61,7 @@ def export(
             which is then zeros, and False nowhere.
         tokenizer: Of a decoder-only model. It is saved beside the file, with all else that
             onnxruntime-genai needs.
+        cuda_kernels: Whether that library has CUDA code. By default it has if nvcc is on PATH.
         **options: Those of `torch.onnx.export`, such as `dynamic_shapes` and `input_names`.
 
     Returns:
@@ -74,7 +79,8 @@ def export(
     if dtype is not None:
         _check_conversion(model, dtype)
     own_table = options.pop("custom_translation_table", None) or {}
-    options["custom_translation_table"] = translation_table() | PREFIX_TRANSLATION | own_table
+    our_table = translation_table() | PREFIX_TRANSLATION | user_kernel_translations()
+    options["custom_translation_table"] = our_table | own_table
     # PyTorch would verify the nodes before they have bodies.
     verify = options.pop("verify", False)
     options.setdefault("verbose", False)
@@ -91,14 +97,19 @@ def export(
         if keeps_cache(model, options.get("kwargs") or {}):
             graphs = graphs_for(model, options.pop("kwargs", None) or {}, dtype, grows=True)
             program, encoder = decoder_to_onnx(graphs, options, optimize=optimize)
-            if verify:
-                verify_decoder(model, program, encoder)
             sidecars = (
                 contextlib.nullcontext()
                 if tokenizer is None
                 else genai_files(graphs, tokenizer, path)
             )
-            with sidecars:
+            with sidecars, kernel_library([program, encoder], path, cuda_kernels) as kernels:
+                if kernels and tokenizer is not None:
+                    raise NotImplementedError(
+                        "export: tokenizer is given, but onnxruntime-genai would not load the "
+                        "library of the model's own kernels"
+                    )
+                if verify:
+                    verify_decoder(model, program, encoder, kernels)
                 if encoder is not None:
                     save_model(functools.partial(encoder.save, **saving), encoder_path(path))
                 save_model(functools.partial(program.save, **saving), path)
@@ -109,12 +120,12 @@ def export(
             model, args, options["kwargs"] = _converted(model, args, options.get("kwargs"), dtype)
         with traceable(model):
             program, original = to_onnx(model, args, options, optimize, skip_padding)
-        if verify:
-            # Against the graph as it was, so that the rewrite is verified too.
-            verify_program(
-                program if original is None else torch.onnx.ONNXProgram(program.model, original)
-            )
-        save_model(functools.partial(program.save, **saving), path)
+        with kernel_library([program], path, cuda_kernels) as kernels:
+            if verify:
+                # Against the graph as it was, so that the rewrite is verified too.
+                traced = original or program.exported_program
+                verify_program(torch.onnx.ONNXProgram(program.model, traced), kernels)
+            save_model(functools.partial(program.save, **saving), path)
     return program
 
 

@@ -109,16 +109,7 @@ def _name_outputs(program: torch.onnx.ONNXProgram) -> None:
 
 
 def _translate(model: Any, args: Any, options: dict[str, Any]) -> torch.onnx.ONNXProgram:
-    try:
-        program = torch.onnx.export(model, args, None, **options)
-    except torch.onnx.OnnxExporterError as error:
-        if names := _python_kernels(model, args, options):
-            raise NotImplementedError(
-                f"export: the model calls {', '.join(names)}, written as Python loops with "
-                "tvm_bridge.kernel. ONNX cannot carry such an op. Deploy the model with "
-                "tvm_bridge.compile, or give the op an entry in custom_translation_table."
-            ) from error
-        raise
+    program = torch.onnx.export(model, args, None, **options)
     assert program is not None
     return program
 
@@ -136,18 +127,6 @@ def _check_writes(program: ExportedProgram | None) -> None:
             f"export: the model changes {', '.join(lost)} in place, which ONNX would lose. Make "
             "each an input of the model, and return it."
         )
-
-
-def _python_kernels(model: Any, args: Any, options: dict[str, Any]) -> list[str]:
-    """The ops from `tvm_bridge.kernel` that the model calls, and that have no translation."""
-    if not isinstance(model, ExportedProgram):
-        captured = capture(model, args, options) if isinstance(model, torch.nn.Module) else None
-        if captured is None:
-            return []
-        model = captured.program
-    graphs = [x.graph for x in model.graph_module.modules() if isinstance(x, torch.fx.GraphModule)]
-    ops = {x.target for graph in graphs for x in graph.nodes if hasattr(x.target, "python_kernel")}
-    return sorted(op.name() for op in ops - options["custom_translation_table"].keys())
 
 
 def _program_to_rewrite(

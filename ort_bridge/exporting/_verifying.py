@@ -2,6 +2,7 @@
 
 import tempfile
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,9 @@ _VERIFIED_ABSOLUTE_ERROR = 1e-4
 _VERIFIED_RELATIVE_ERROR = 1e-1
 
 
-def verify_program(program: torch.onnx.ONNXProgram) -> None:
+def verify_program(program: torch.onnx.ONNXProgram, kernels: Sequence[Path]) -> None:
+    if kernels:
+        program.initialize_inference_session(lambda model: open_session(model, "cpu", {}, kernels))
     for output in verify_onnx_program(program):
         if (
             output.max_abs_diff >= _VERIFIED_ABSOLUTE_ERROR
@@ -31,13 +34,16 @@ def verify_program(program: torch.onnx.ONNXProgram) -> None:
 
 
 def verify_decoder(
-    model: Any, decoder: torch.onnx.ONNXProgram, encoder: torch.onnx.ONNXProgram | None
+    model: Any,
+    decoder: torch.onnx.ONNXProgram,
+    encoder: torch.onnx.ONNXProgram | None,
+    kernels: Sequence[Path],
 ) -> None:
     with tempfile.TemporaryDirectory() as folder:
         sessions = []
         for index, program in enumerate(filter(None, (decoder, encoder))):
             program.save(path := Path(folder, f"{index}.onnx"))
-            sessions.append(open_session(path, "cpu", {}))
+            sessions.append(open_session(path, "cpu", {}, kernels))
         (comparison,) = decoder_check(model)(*map(SessionRuntime, sessions))
     if not comparison.is_close:
         warnings.warn(f"ONNX Runtime's {comparison}", stacklevel=3)

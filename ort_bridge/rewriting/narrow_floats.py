@@ -67,10 +67,10 @@ def _widen(
     for index, narrow in enumerate(node.inputs):
         if narrow is not None and narrow.dtype == old:
             if narrow not in widened:
-                node.prepend(cast := _cast(narrow, new))
+                node.prepend(cast := cast_to(narrow, new))
             node.replace_input_with(index, widened.get(narrow) or cast.outputs[0])
     for wide in [value for value in node.outputs if value.dtype == old]:
-        node.append(cast := _cast(wide, old))
+        node.append(cast := cast_to(wide, old))
         (narrow,) = cast.outputs
         ir.convenience.replace_all_uses_with(wide, narrow, replace_graph_outputs=True)
         cast.replace_input_with(0, wide)
@@ -79,7 +79,7 @@ def _widen(
         widened[narrow] = wide
 
 
-def _cast(value: ir.Value, dtype: ir.DataType) -> ir.Node:
+def cast_to(value: ir.Value, dtype: ir.DataType) -> ir.Node:
     name = f"{value.name}_as_{dtype.name.lower()}"
     result = ir.Value(name=name, shape=value.shape, type=ir.TensorType(dtype))
     return ir.node("Cast", [value], {"to": int(dtype)}, outputs=[result], name=name)

@@ -175,12 +175,11 @@ def test_an_inlined_kernel_with_a_dynamic_batch_and_for_either_target():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("optimize", [True, False])
-def test_onnx_export_says_that_it_cannot_carry_it(optimize, tmp_path):
-    with pytest.raises(
-        NotImplementedError, match=r"depthwise_conv, test_loops::split.*cannot carry"
-    ):
-        ort_bridge.export(
-            Model().eval(), torch.ones(2, 3, 4, 4), tmp_path / "a.onnx", optimize=optimize
-        )
-    assert not list(tmp_path.glob("a.*"))
+def test_an_onnx_export_with_dynamic_images(tmp_path):
+    model, path = Model().eval(), tmp_path / "a.onnx"
+    shapes = ({0: "batch", 2: "height", 3: "width"},)
+    ort_bridge.export(model, torch.ones(2, 3, 8, 6), path, dynamic_shapes=shapes)
+    session = ort_bridge.create_session(path, "cpu", kernels=tmp_path / "a.kernels.so")
+    x = torch.randn(1, 3, 9, 5)
+    (out,) = session.run(None, {"image": x.numpy()})
+    torch.testing.assert_close(torch.tensor(out), model.reference(x))

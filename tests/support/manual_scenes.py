@@ -219,6 +219,14 @@ SCENES = {
             "onnx.load('mlp.onnx').functions",
             _SLOW,
         ),
+        Scene(
+            "import onnxruntime, ort_bridge\n"
+            "from tests.support.exported_kernels import wave\n"
+            "class Model(nn.Module): forward = lambda self, x: wave(x)\n"
+            "model, x = Model().eval(), randn(2, 8)",
+            "allclose(torch.tensor(session.run(None, {'x': x.numpy()})[0]), model(x), atol=1e-6)",
+            _SLOW,
+        ),
     ],
     "docs/onnx_optimize.md": [
         Scene(
