@@ -2,9 +2,7 @@
 
 import concurrent.futures
 import inspect
-import os
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -21,18 +19,20 @@ from tvm import tirx
 import ort_bridge
 from ort_bridge.exporting import _export
 from tests.support import exported_kernels
+from tests.support.decoders import make_decoder
 from tests.support.exported_kernels import (
     add,
-    add_rows,
     as_op,
     assert_as_pytorch,
     everything,
     export,
     inputs_of_everything,
+    serve,
+    session_of,
     sum_and_count,
     wave,
 )
-from tests.support.onnx_models import Function, bind_tensors, run_session
+from tests.support.onnx_models import Function, export_quietly, run_session
 from tests.support.toolchain import ROOT
 from tvm_bridge import kernel, precision
 
@@ -42,12 +42,6 @@ ON_BOTH = pytest.mark.parametrize(
     "provider", ["cpu", pytest.param("cuda", marks=pytest.mark.ort_cuda)]
 )
 HAS_NVCC = shutil.which("nvcc") is not None
-
-
-def session_of(path, provider="cpu", **options):
-    return ort_bridge.create_session(
-        path, provider, kernels=path.with_suffix(".kernels.so"), **options
-    )
 
 
 def exported(function, args, folder, **options):
@@ -119,15 +113,6 @@ def test_a_server_with_no_torch_no_tvm_and_no_compiler(model, provider, tmp_path
     assert done.returncode == 0, done.stderr
     outputs = list(map(torch.tensor, np.load(tmp_path / "outputs.npz").values()))
     assert_as_pytorch(outputs, lambda *args: 2 * everything(*args), (x, rows))
-
-
-def serve(script, folder, *arguments):
-    paths = os.pathsep.join([str(ROOT), *filter(None, sys.path)])
-    environment = os.environ | {"PATH": "", "PYTHONPATH": paths}
-    command = [sys.executable, "-c", script, *arguments]
-    return subprocess.run(
-        command, cwd=folder, env=environment, capture_output=True, text=True, check=False
-    )
 
 
 def test_the_file_is_valid_and_has_the_shapes(model):
@@ -337,75 +322,28 @@ def scaled(x, factor, out):
         out[i] = factor * x[i]
 
 
-def unchecked(x):
-    """Between two of the runtime's own nodes, with zeros to fill in and scratch memory."""
-    return exported_kernels.less_first(wave(x * 2)) - x
+@as_op([lambda n, mask: n.new_empty((), dtype=torch.float64), lambda n, mask: mask])
+@kernel
+def collatz(n, mask, steps, is_long):
+    for i in range(n.shape[0]):
+        value, count = n[i], 0
+        while mask[i] and value > 1:
+            value = 3 * value + 1 if value % 2 else value // 2
+            count += 1
+        steps[()] += count
+        is_long[i] = count > 10
 
 
-@pytest.fixture(scope="module")
-def unchecked_model(tmp_path_factory):
-    path = tmp_path_factory.mktemp("unchecked") / "model.onnx"
-    export(unchecked, [torch.ones(2, 12)], path, cuda_kernels=True)
-    return path
+def test_a_while_loop_with_bools_and_a_scalar_output(tmp_path):
+    args = torch.tensor([1, 6, 27, 27]), torch.tensor([True, True, True, False])
+    session = exported(collatz, [x[:2].clone() for x in args], tmp_path, cuda_kernels=HAS_NVCC)
+    steps, is_long = run_session(session, args)
+    assert (steps.tolist(), is_long.tolist()) == (8 + 111, [False, False, True, False])
 
 
-@pytest.mark.ort_cuda
-def test_a_users_stream(unchecked_model):
-    stream = torch.cuda.Stream()
-    session = session_of(unchecked_model, "cuda", user_compute_stream=stream.cuda_stream)
-    options = onnxruntime.RunOptions()
-    options.add_run_config_entry("disable_synchronize_execution_providers", "1")
-    x, new, out = (torch.randn(30, 12, device="cuda") for _ in range(3))
-    binding = bind_tensors(session, [x], [out])
-    session.run_with_iobinding(binding)
-    torch.cuda._sleep(1)  # Loading its kernel would wait for the GPU.
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        # A kernel on any other stream would overtake this wait and read the old values.
-        torch.cuda._sleep(400_000_000)
-        x.copy_(new)
-        session.run_with_iobinding(binding, options)
-        assert not stream.query(), "the run waited for the stream"
-    stream.synchronize()
-    assert_as_pytorch([out.cpu()], unchecked, [new.cpu()])
-
-
-@pytest.mark.ort_cuda
-def test_a_cuda_graph_replays_with_new_values(unchecked_model):
-    """The provider refuses to capture a graph that has a node on the CPU."""
-    session = session_of(unchecked_model, "cuda", enable_cuda_graph=True)
-    x, out = (torch.empty(30, 12, device="cuda") for _ in range(2))
-    binding = bind_tensors(session, [x], [out])
-    for _ in range(4):
-        x.normal_()
-        torch.cuda.synchronize()
-        session.run_with_iobinding(binding)
-        assert_as_pytorch([out.cpu()], unchecked, [x.cpu()])
-
-
-@pytest.mark.ort_cuda
-def test_a_kernel_that_checks_is_never_replayed_in_a_graph(tmp_path):
-    """In a process of its own, as the capture fails."""
-    script = """if True:
-        import os, numpy as np, onnxruntime, ort_bridge
-        session = ort_bridge.create_session(
-            "model.onnx", "cuda", kernels="model.kernels.so", enable_cuda_graph=True
-        )
-        arrays = np.ones((2, 3), "f"), np.int64([0, 1]), np.ones((5, 3), "f")
-        x, rows, out = (onnxruntime.OrtValue.ortvalue_from_numpy(x, "cuda") for x in arrays)
-        binding = session.io_binding()
-        binding.bind_ortvalue_input("x0", x)
-        binding.bind_ortvalue_input("x1", rows)
-        binding.bind_ortvalue_output("out", out)
-        for _ in range(2):
-            try:
-                session.run_with_iobinding(binding)
-            except Exception as error:
-                print("refused:", error, flush=True)
-        os._exit(0)
-    """
-    args, path = (torch.ones(2, 3), torch.tensor([0, 1])), tmp_path / "model.onnx"
-    export(lambda *x: add_rows(*x, 5), args, path, cuda_kernels=True, output_names=["out"])
-    done = serve(script, tmp_path)
-    assert done.stdout.count("refused:") == 2, done.stdout + done.stderr
-    assert "cannot be captured in a CUDA graph" in done.stdout + done.stderr
+def test_a_language_model(tmp_path):
+    model, path, prompt = make_decoder("llama"), tmp_path / "model.onnx", torch.tensor([[1, 2, 3]])
+    model.model.layers[0].mlp.act_fn = Function(lambda x: scaled(x.flatten(), 9).view(x.shape))
+    export_quietly(model.eval(), (), path, cuda_kernels=False)
+    tokens = ort_bridge.generate(session_of(path), prompt.numpy(), max_new_tokens=4)
+    assert tokens.tolist() == model.generate(prompt, max_new_tokens=4).tolist()

@@ -1,11 +1,15 @@
 """Users' kernels as ops, and the models that the tests of their export share."""
 
 import math
+import os
+import subprocess
+import sys
 
 import torch
 
 import ort_bridge
 from tests.support.onnx_models import Function
+from tests.support.toolchain import ROOT
 from tvm_bridge import kernel
 
 
@@ -93,3 +97,19 @@ def assert_as_pytorch(outputs, function, args):
     expected = function(*args)
     expected = [expected] if isinstance(expected, torch.Tensor) else list(expected)
     torch.testing.assert_close(outputs, expected, rtol=2**-7, atol=1e-5)
+
+
+def session_of(path, provider="cpu", **options):
+    return ort_bridge.create_session(
+        path, provider, kernels=path.with_suffix(".kernels.so"), **options
+    )
+
+
+def serve(script, folder, *arguments):
+    """Runs it in a process that finds no compiler."""
+    paths = os.pathsep.join([str(ROOT), *filter(None, sys.path)])
+    environment = os.environ | {"PATH": "", "PYTHONPATH": paths}
+    command = [sys.executable, "-c", script, *arguments]
+    return subprocess.run(
+        command, cwd=folder, env=environment, capture_output=True, text=True, check=False
+    )
