@@ -1,4 +1,4 @@
-"""Four operators written as Python loops.
+"""Operators written as Python loops.
 
 python examples/python_kernels.py          # on the GPU, if there is one
 """
@@ -85,26 +85,98 @@ def stencil(u, center, side, out):
 
 
 @kernel
-def suppress(boxes, threshold, keep):
-    """Boxes are (x1, y1, x2, y2), best first. The loop over i stays in order; j is parallel."""
-    for i in range(len(boxes)):
-        if keep[i]:
-            area = (boxes[i, 2] - boxes[i, 0]) * (boxes[i, 3] - boxes[i, 1])
-            for j in range(i + 1, len(boxes)):
-                width = min(boxes[i, 2], boxes[j, 2]) - max(boxes[i, 0], boxes[j, 0])
-                height = min(boxes[i, 3], boxes[j, 3]) - max(boxes[i, 1], boxes[j, 1])
-                overlap = max(width, 0) * max(height, 0)
-                other = (boxes[j, 2] - boxes[j, 0]) * (boxes[j, 3] - boxes[j, 1])
-                if overlap / (area + other - overlap) > threshold:
-                    keep[j] = False
+def total(x, out):
+    for i in range(len(x)):
+        out[0] += x[i]
+
+
+@kernel
+def argmax(x, out):
+    best, where = -math.inf, 0
+    for i in range(len(x)):
+        if x[i] > best:
+            best, where = x[i], i
+    out[0] = where
+
+
+@kernel
+def softmax(x, out):
+    """The three passes over a row are one kernel."""
+    rows, columns = x.shape
+    for i in range(rows):
+        peak, weight = -math.inf, 0.0
+        for j in range(columns):
+            peak = max(peak, x[i, j])
+        for j in range(columns):
+            weight += math.exp(x[i, j] - peak)
+        for j in range(columns):
+            out[i, j] = math.exp(x[i, j] - peak) / weight
+
+
+@kernel
+def prefix_sums(x, out):
+    for i in range(len(x)):
+        running = 0.0
+        for j in range(x.shape[1]):
+            running += x[i, j]
+            out[i, j] = running
+
+
+@kernel
+def histogram(values, counts):
+    for i in range(len(values)):
+        counts[values[i]] += 1
+
+
+@kernel
+def segment_sums(x, segments, out):
+    """The rows of a segment need not be neighbours."""
+    for i in range(len(x)):
+        for j in range(x.shape[1]):
+            out[segments[i], j] += x[i, j]
+
+
+def overlap(a, b):
+    """The intersection over the union of two boxes, each (x1, y1, x2, y2)."""
+    width = max(min(a[2], b[2]) - max(a[0], b[0]), 0.0)
+    height = max(min(a[3], b[3]) - max(a[1], b[1]), 0.0)
+    areas = (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1])
+    return width * height / (areas - width * height) if width * height > 0 else 0.0
+
+
+@kernel
+def find_overlaps(boxes, threshold, bits):
+    """The best box is first. Bit k of bits[w, i] says that box i hides box 64 * w + k."""
+    for w in range(len(bits)):
+        for i in range(len(boxes)):
+            a, word = (boxes[i, 0], boxes[i, 1], boxes[i, 2], boxes[i, 3]), 0
+            for j in range(max(64 * w, i + 1), min(64 * w + 64, len(boxes))):
+                if overlap(a, (boxes[j, 0], boxes[j, 1], boxes[j, 2], boxes[j, 3])) > threshold:
+                    word |= 1 << j - 64 * w
+            bits[w, i] = word
+
+
+@kernel
+def suppress(bits, hidden):
+    """The loop over w stays in order, on one block. With masks for `if`, its loads overlap."""
+    for w in range(len(bits)):
+        gone = hidden[w]
+        for k in range(64):
+            gone |= bits[w, 64 * w + k] & (gone >> k & 1) - 1
+        for v in range(w, len(bits)):
+            for k in range(64):
+                hidden[v] |= bits[v, 64 * w + k] & (gone >> k & 1) - 1
 
 
 def nms(boxes, scores, threshold):
     """Non-maximum suppression: the indices of the boxes that stay, best first."""
     order = scores.argsort(descending=True, stable=True)
-    keep = torch.ones_like(order, dtype=torch.bool)
-    suppress(boxes[order], threshold, keep)
-    return order[keep]
+    words = math.ceil(len(boxes) / 64)
+    bits, hidden = order.new_zeros(words, 64 * words), order.new_zeros(words)
+    find_overlaps(boxes[order], threshold, bits)
+    suppress(bits, hidden)
+    is_hidden = hidden[:, None] >> torch.arange(64, device=boxes.device) & 1
+    return order[is_hidden.flatten()[: len(boxes)] == 0]
 
 
 def stencil_by_slices(u, center, side):
@@ -141,6 +213,26 @@ def main():
     stencil(u, -6.0, 1.0, out)
     torch.testing.assert_close(out[1:-1, 1:-1, 1:-1], stencil_by_slices(u, -6.0, 1.0))
     print("The stencil matches PyTorch's slices.")
+
+    x, out = torch.randn(2, 30, 3000, device=device)
+    softmax(x, out)
+    torch.testing.assert_close(out, x.softmax(1))
+    prefix_sums(x, out)
+    torch.testing.assert_close(out, x.double().cumsum(1).float(), rtol=1e-5, atol=1e-4)
+    found, where = x.new_zeros(1), x.new_zeros(1, dtype=torch.int64)
+    total(x.flatten(), found)
+    argmax(x.flatten(), where)
+    torch.testing.assert_close(found[0], x.double().sum().float(), rtol=1e-5, atol=1e-4)
+    assert where == x.argmax()
+    print("The softmax, the prefix sums, the sum and the argmax match PyTorch.")
+
+    segments = torch.randint(50, [len(x.T)], device=device)
+    counts, sums = segments.new_zeros(50), x.new_zeros(50, len(x))
+    histogram(segments, counts)
+    assert counts.equal(segments.bincount(minlength=50))
+    segment_sums(x.T, segments, sums)
+    torch.testing.assert_close(sums, torch.zeros_like(sums).index_add(0, segments, x.T))
+    print("The histogram and the segment sums match `bincount` and `index_add`.")
 
     corners = 100 * torch.rand(500, 2, device=device)
     boxes = torch.cat([corners, corners + 20], dim=1)

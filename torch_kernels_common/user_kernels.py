@@ -2,12 +2,12 @@
 
 Each compiled function is `int f(const int64_t* words)`, and returns 0 unless memory ran out. The
 words are the stream, the scratch memory, the call's `scalars`, and for each input and then each
-output its address, that of its residual, and its sizes.
+output its address, those of ten temporaries, and its sizes.
 
 A plan reads only the inputs' sizes, and writes its answer in place of scratch memory: whether the
 fast version may run, whether the kernel may report an error, and how many words of scratch memory
-it needs; then for each output whether it must be zeroed, whether it needs a residual, and its
-sizes. A residual is a float64 zero for each element. The first word of scratch memory starts as
+it needs; then for each output whether it must be zeroed, how many temporaries it needs, and its
+sizes. A temporary has 8 bytes for each element. The first word of scratch memory starts as
 zero, and ends as the report that `tvm_bridge.runtime._errors.read_report` reads.
 """
 

@@ -10,6 +10,7 @@ from tests.support.accuracy import assert_accurate
 from tests.support.gemm_configs import configs
 from torch_kernels import _tuning
 from torch_kernels.ops.fp8 import _blocks
+from torch_kernels.ops.norm._backward import norm_backward
 
 pytestmark = pytest.mark.hopper
 
@@ -84,13 +85,18 @@ def test_producers(dtype):
 @pytest.mark.parametrize("shape", [(2100, 4104), (5000, 72), (3, 896), (300, 8192)])
 def test_a_norm_rounds_the_gradient_that_it_stores(shape, centered, dtype):
     grad, x, grad_sum = (t(*shape, dtype=dtype) for _ in range(3))
-    grad[1, 5] = torch.inf
+    grad[1, 5] = torch.nan
     args = grad, x, x[0], grad_sum if centered else None, 1, 1e-5, 1.0, centered, True
     wants = True, dtype if centered else None
     of_x, rows, *rest = c_api.run("_fp8_norm_backward", *args, *wants)
     assert rows.equal(_blocks.quantize_blocks([of_x])[0][: len(x)])
-    plain, _, *others = c_api.run("_norm_backward", *args, None, *wants)
-    torch.testing.assert_close([of_x, *rest], [plain, *others], equal_nan=True)
+    wide = [x.double() if isinstance(x, torch.Tensor) else x for x in args]
+    plain, exact = (
+        norm_backward.reference(*each, None, True, each[0].dtype if centered else None)
+        for each in (args, wide)
+    )
+    for index, found in zip((0, 2, 3), (of_x, *rest), strict=True):
+        assert_accurate(found, plain[index], exact[index])
 
 
 def test_long_sums_keep_their_digits():

@@ -17,6 +17,7 @@ from tests.support.loop_kernels import (
     run_on,
     simulated_gpu,
     variant_of,
+    warnings_of,
 )
 from torch_kernels.benchmark import Roofline
 from tvm_bridge import KernelError, kernel, optimize_hint
@@ -204,19 +205,12 @@ def test_tuning_refuses_it_and_a_profile_is_an_estimate():
     assert (found.flops, found.is_exact) == (32, False)
 
 
-def warnings_of(compiled, *args, target=HOPPER):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        compiled.source(*args, target=target, tir=True)
-    return [str(each.message) for each in caught]
-
-
 SERIAL = """
 def f(x, out):
     total = 0.0
     for i in range(len(x)):
         for j in range(len(x)):
-            total += x[j]
+            total = total / 2 + x[j]
     for i in range(3):
         total += x[i]
     for i in range(len(x)):
@@ -259,7 +253,7 @@ def test_inner_loops_do_not_warn():
 
 
 def test_an_inlined_kernel_warns_only_for_a_gpu(tmp_path, monkeypatch):
-    text = "def f(x, out):\n    for i in range(len(x)):\n        out[0] += x[i]"
+    text = "def f(x, out):\n    for i in range(len(x)):\n        out[0] += x[i] * out[0]"
     op = kernel(define(tmp_path / "f.py", text)).as_op("test_loops::serial", lambda x: x[:1])
 
     class Total(torch.nn.Module):

@@ -54,6 +54,12 @@ def test_the_examples_pass_gradcheck(device):
     for op, size in (depthwise, (2, 3)), (examples.depthwise_conv, (3, 3)):
         inputs = randn(2, 2, 3, 4, device=device), randn(2, *size, device=device)
         assert torch.autograd.gradcheck(op, inputs)
+    for example in examples.softmax, examples.prefix_sums:
+        assert torch.autograd.gradcheck(op_of(example), randn(2, 70, device=device))
+    assert torch.autograd.gradcheck(op_of(examples.total, lambda x: x[:1]), randn(9, device=device))
+    segments = torch.tensor([2, 0, 2, 1], device=device)
+    op = op_of(examples.segment_sums, lambda x, segments: x[:3])
+    assert torch.autograd.gradcheck(op, (randn(4, 5, device=device), segments))
 
 
 @pytest.mark.parametrize(

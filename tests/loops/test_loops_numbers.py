@@ -10,7 +10,8 @@ import tvm_bridge
 from tests.support.loop_kernels import (
     ALSO_ON_OPENCL,
     assert_as_python,
-    define,
+    assert_within_ulps,
+    from_lines,
     run_on,
     simulated_gpu,
 )
@@ -32,16 +33,6 @@ SUMS = {
     "around threads": "for i in range(n // 4):| for j in range(2):|  for k in range(4):"
     "|   out[j] += x[4 * i + k]|  out[2 + j] = out[4 + j]| out[4] = 1",
 }
-
-
-def from_lines(text, parameters, tmp_path):
-    body = "".join(f"\n {line}" for line in text.split("|"))
-    return kernel(define(tmp_path / "f.py", f"def f({parameters}):{body}"))
-
-
-def assert_within_ulps(found, exact, ulps):
-    error = abs(found.double().cpu() - torch.as_tensor(exact, dtype=torch.float64))
-    assert (error <= ulps * torch.finfo(found.dtype).eps * abs(exact)).all(), (found, exact)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)

@@ -7,17 +7,28 @@ import numpy as np
 import pytest
 
 from tests.support.loop_kernels import NEEDS_OPENCL, copies, define, run_on, simulated_gpu
-from tests.support.random_kernels import ControlGenerator, Generator
+from tests.support.random_kernels import ControlGenerator, Generator, ReductionGenerator
 from tvm_bridge import KernelError, kernel, optimize_hint
+from tvm_bridge.loops.codegen import _cpu_reductions, _gpu_plan
 
 # For a longer search: TORCH_KERNELS_SEEDS=2000 pytest tests/loops/test_loops_properties.py
 SEEDS = int(os.environ.get("TORCH_KERNELS_SEEDS", "24"))
 CALLS = 4
+KINDS = Generator, ControlGenerator, ReductionGenerator
+
+
+@pytest.fixture(autouse=True)
+def _short_loops_are_shared(monkeypatch):
+    for name, value in {"_FOR_WARP": 16, "_FOR_BLOCK": 200, "_LEAST_FOR_PART": 200}.items():
+        monkeypatch.setattr(_gpu_plan, name, value)
+    monkeypatch.setattr(_gpu_plan, "_FEW_BLOCKS", 3)
+    monkeypatch.setattr(_gpu_plan, "_LEAST_FOR_THREAD", 4)
+    monkeypatch.setattr(_cpu_reductions, "_LEAST_FOR_PART", 128)
 
 
 def programs(count):
     plain = [(Generator, seed) for seed in range(count)]
-    return plain + [(ControlGenerator, seed) for seed in range(count // 3)]
+    return plain + [(kind, seed) for kind in KINDS[1:] for seed in range(count // 3)]
 
 
 class Elements:
@@ -77,7 +88,7 @@ def test_the_gpus_threads_one_by_one(kind, seed, tmp_path):
 
 
 @NEEDS_OPENCL
-@pytest.mark.parametrize("kind", [Generator, ControlGenerator])
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("seed", range(SEEDS // 4))
 def test_on_opencl(kind, seed, tmp_path):
     def prepare(compiled, args):
@@ -87,7 +98,7 @@ def test_on_opencl(kind, seed, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", [Generator, ControlGenerator])
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("seed", range(12))
 def test_on_the_gpu(kind, seed, tmp_path):
     check(kind(10_000 + seed), tmp_path / "program.py", "cuda", lambda compiled, args: compiled)

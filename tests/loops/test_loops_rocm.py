@@ -16,7 +16,7 @@ import tvm
 
 import tvm_bridge
 from examples import python_kernels as examples
-from tests.support.loop_kernels import variant_of
+from tests.support.loop_kernels import suppress_in_order, variant_of
 from tvm_bridge import kernel
 from tvm_bridge.loops.vendors import _rocm, _targets
 
@@ -42,7 +42,7 @@ def floats(*shape, dtype=torch.float32):
 @pytest.mark.parametrize(
     ("compiled", "args", "architecture"),
     [
-        (examples.suppress, (floats(4, 4), 0.5, floats(4, dtype=torch.bool)), "gfx942"),
+        (suppress_in_order, (floats(4, 4), 0.5, floats(4, dtype=torch.bool)), "gfx942"),
         (examples.stencil, (floats(3, 3, 3).double(), 1.0, 1.0, floats(3, 3, 3)), "gfx942"),
         (
             examples.scaled_silu_add,

@@ -19,14 +19,12 @@ from tests.support.loop_kernels import (
     nests_of,
     raises_at,
     simulated_gpu,
+    suppress_in_order,
     variant_of,
+    whole_numbers,
 )
 from tvm_bridge import KernelError, kernel, optimize_hint
 from tvm_bridge.loops._statements import Launch, Loop, Store, loads_in, walk
-
-
-def whole_numbers(*shape):
-    return np.random.default_rng(0).integers(-4, 5, shape).astype(np.float32)
 
 
 @kernel
@@ -189,7 +187,7 @@ SCHEDULES = {
     ),
     "steps": (diffuse, [(whole_numbers(700), whole_numbers(700), 3)]),
     "product": (matmul, [(whole_numbers(9, 7), whole_numbers(7, 35), whole_numbers(9, 35))]),
-    "one block": (examples.suppress, [(BOXES, 0.25, np.ones(600, bool))]),
+    "one block": (suppress_in_order, [(BOXES, 0.25, np.ones(600, bool))]),
 }
 
 

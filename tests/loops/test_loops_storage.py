@@ -209,7 +209,7 @@ def test_saving_for_other_dtypes_and_machines(tmp_path, monkeypatch):
     tvm_bridge.load(path)(x.copy(), x, 2)
     assert x.tolist() == [0, 3, 6]
     monkeypatch.setattr(_saved, "KERNEL_FORMAT_VERSION", 0)
-    with pytest.raises(ValueError, match="has format version 3, but this release reads up to 0"):
+    with pytest.raises(ValueError, match="has format version 4, but this release reads up to 0"):
         tvm_bridge.load(path)
     monkeypatch.undo()
     if not torch.cuda.is_available():

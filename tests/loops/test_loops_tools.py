@@ -7,10 +7,12 @@ import pytest
 import torch
 
 from benchmarks import python_kernels as benchmark
+from benchmarks import python_reductions
 from examples import python_kernels as examples
 from tests.support.loop_kernels import (
     assert_as_python,
     raises_at,
+    suppress_in_order,
 )
 from torch_kernels.benchmark import BenchmarkReport, Roofline
 from tvm_bridge import KernelError, kernel
@@ -38,7 +40,7 @@ def test_profile_counts_conditions_and_triangles():
     )
     assert (found.flops, found.is_exact) == (2 * 6 * (3 * 5 - 2) * (3 * 6 - 2), True)
     assert found.bytes_moved == 4 * (2 * image.numel() + 27)
-    found = examples.suppress.profile(torch.rand(10, 4), 0.5, np.ones(10, bool), roofline=roofline)
+    found = suppress_in_order.profile(torch.rand(10, 4), 0.5, np.ones(10, bool), roofline=roofline)
     assert (found.flops, found.is_exact) == (3 * 10 + 15 * 45, False)
 
 
@@ -68,8 +70,8 @@ def test_tune(device, tmp_path, monkeypatch):
     product(a, b, out)
     assert torch.equal(out, before + a @ b)
     assert_as_python(product, *(x.cpu().numpy() for x in (a.T, b, before)), device=device)
-    with raises_at(KernelError, examples.suppress.function, "def", "cannot tune suppress, as it"):
-        examples.suppress.tune(torch.rand(9, 4), 0.5, torch.ones(9, dtype=torch.bool))
+    with raises_at(KernelError, suppress_in_order.function, "def", "cannot tune supp.*, as it"):
+        suppress_in_order.tune(torch.rand(9, 4), 0.5, torch.ones(9, dtype=torch.bool))
 
 
 @pytest.mark.parametrize("name", ["chain", "stencil", "depthwise"])
@@ -85,7 +87,7 @@ def test_what_is_tuned_computes_the_same(name):
 def test_the_examples(device, capsys, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
     examples.main()
-    assert capsys.readouterr().out.count("match") == 3
+    assert capsys.readouterr().out.count("match") == 5
 
 
 def test_nms_against_a_library(device):
@@ -106,6 +108,14 @@ def test_nms_against_a_library(device):
     assert (
         examples.nms(boxes.to(device), scores.to(device), 0.4).tolist() == expected[:, 2].tolist()
     )
+
+
+def test_the_benchmark_of_reductions(capsys, monkeypatch):
+    assert python_reductions.main(["--tiny"]) == 0
+    assert capsys.readouterr().out.count("x |") == 11
+    monkeypatch.setattr(examples, "total", lambda *args: None)
+    with pytest.raises(benchmark.WrongResultError, match="sum of"):
+        python_reductions.main(["--tiny"])
 
 
 def test_the_benchmark(tmp_path, monkeypatch):

@@ -19,7 +19,12 @@ _HINTS = (
 )
 
 
+_RELATIONS = "<", "<=", ">", ">="
+
+
 class Generator:
+    SIZES = (1, 3, 9, 18), (2, 5, 16, 37)
+
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.names = iter(f"t{number}" for number in range(1000))
@@ -39,7 +44,7 @@ class Generator:
         return self.random.choices(values, weights)[0]
 
     def arguments(self):
-        height, width = (self.random.choice(x) for x in ((1, 3, 9, 18), (2, 5, 16, 37)))
+        height, width = (self.random.choice(x) for x in self.SIZES)
         random = np.random.default_rng(self.random.randrange(2**32))
 
         def floats(*shape):
@@ -196,7 +201,7 @@ class Generator:
             word = self.random.choice(("and", "or", "and not"))
             return f"({self.condition(depth - 1)} {word} {self.condition(0)})"
         operand = self.pick((1, self.integer), (1, self.number))
-        relation = self.random.choice(("<", "<=", ">", ">=", "==", "!="))
+        relation = self.random.choice((*_RELATIONS, "==", "!="))
         return f"{operand(self.random.randint(0, 1))} {relation} {operand(0)}"
 
 
@@ -295,6 +300,92 @@ class ControlGenerator(Generator):
         name, self.in_function = f"g{next(self.names)}", was_in_function
         self.functions[name] = "\n    ".join([f"def {name}(x, y=0.5, *, m=2):", *body]) + "\n"
         return name
+
+
+class ReductionGenerator(Generator):
+    """Loops that add to locals and scatter, over rows long enough to be shared among threads."""
+
+    SIZES = (1, 3, 9, 40), (5, 70, 300, 1100)
+    totals = ()
+
+    def nest(self):
+        if self.random.random() < 0.5:
+            return self.passes(self.pick((2, "W"), (2, "HW"), (1, "WH")))
+        outer, inner = self.pick((3, "HW"), (1, "WH"))
+        name = next(self.names)
+        self.loops[name] = outer
+        body = self.passes(inner)
+        del self.loops[name]
+        return [f"for {name} in range({outer}):", *indented(body)]
+
+    def passes(self, sizes):
+        """Each may use the results of those before it."""
+        lines, scope = [], (list(self.ints), list(self.floats))
+        for _ in range(self.pick((2, 1), (2, 2), (1, 3))):
+            self.totals = [self.total() for _ in range(self.pick((1, 0), (4, 1), (2, 2)))]
+            lines += [*(start for start, _, _ in self.totals), *self.loop(sizes)]
+            self.floats += [name for _, _, names in self.totals for name in names]
+        for name in self.floats[len(scope[1]) :]:
+            own = [x for x, limit in self.loops.items() if limit in "HW"]
+            lines.append(f"row[{own[0] if own else self.random.choice('012')}] += {name}")
+        self.ints, self.floats, self.totals = *scope, ()
+        return lines
+
+    def total(self):
+        """Its first assignment, a maker of its updates, and its names."""
+        x, where = next(self.names), next(self.names)
+        start, relation = (self.random.choice(x) for x in (("0.0", "v[0]", "1.5"), _RELATIONS))
+        extreme = self.random.choice(("min", "max"))
+
+        def term():
+            return f"math.floor(max(min({self.number(1)}, 9), -9) * 4) / 4"
+
+        def choose():
+            value, index = next(self.names), self.random.choice(list(self.loops))
+            chosen = f"{x}, {where} = {value}, {index}", f"{x} = {value}; {where} = {index}"
+            test = f"{value} {relation} {x}" + f" and {self.condition(0)}" * self.pick(
+                (3, 0), (1, 1)
+            )
+            return [f"{value} = {term()}", f"if {test}:", f"    {self.random.choice(chosen)}"]
+
+        return self.pick(
+            (4, (f"{x} = {start}", lambda: [f"{x} {self.random.choice('+-')}= {term()}"], [x])),
+            (1, (f"{x} = 0", lambda: [f"{x} += {self.integer(1)} % 5"], [x])),
+            (1, (f"{x} = 3", lambda: [f"{x} ^= {self.integer(1)} % 64"], [x])),
+            (1, (f"{x} = 1.5", lambda: [f"{x} *= 1.0 if {self.condition(0)} else -1.0"], [x])),
+            (2, (f"{x} = {start}", lambda: [f"{x} = {extreme}({x}, {term()})"], [x])),
+            (3, (f"{x}, {where} = {start}, -1", choose, [x, where])),
+            (1, (f"{x} = {start}", lambda: [f"{x} = {term()}"], [x])),
+        )
+
+    def block(self):
+        steps = [self.maybe(update()) for _, update, _ in self.totals]
+        names = [name for _, _, each in self.totals for name in each]
+        element = f"out[{self.index('H')}, {self.index('W')}]"
+        if self.random.random() < 0.5 or not steps:
+            value = self.random.choice(names) if names and self.random.random() < 0.6 else None
+            steps.append(
+                self.pick((2, [f"{element} = {value or self.bounded()}"]), (1, self.scatter()))
+            )
+        self.random.shuffle(steps)
+        return [line for step in steps for line in step]
+
+    def scatter(self):
+        index = f"k[{self.index('W')}]"
+        place = self.random.choice((f"counts[{index}]", f"out[{index}, {self.index('W')}]"))
+        value = self.pick((1, "1"), (2, f"{self.integer(1)} % 11"), (2 * ("out" in place), "v[1]"))
+        forms = [f"{place} += {value}"], [f"{place} = max({place}, {value})"]
+        return self.maybe(self.random.choice(forms))
+
+    def maybe(self, lines):
+        is_conditional = self.random.random() < 0.25
+        return [f"if {self.condition(0)}:", *indented(lines)] if is_conditional else lines
+
+    def number(self, depth):
+        """Mostly of the inputs, which leaves the iterations independent."""
+        found = super().number(depth)
+        is_fed_back = "out[" in found or "row[" in found
+        return self.number(depth) if is_fed_back and self.random.random() < 0.9 else found
 
 
 def indented(lines):

@@ -10,8 +10,16 @@ from tvm.target import Target
 from tvm.tirx import compilation_pipeline
 
 from tvm_bridge.loops._compiled import Workspace
-from tvm_bridge.loops._expressions import RESIDUAL, size
-from tvm_bridge.loops._statements import SCRATCH, Program, loads_in, residuals_in, scalar, stores_in
+from tvm_bridge.loops._expressions import size
+from tvm_bridge.loops._statements import (
+    SCRATCH,
+    Program,
+    loads_in,
+    owner_of,
+    scalar,
+    temporaries_in,
+)
+from tvm_bridge.loops.analysis._endless import REPORT
 from tvm_bridge.loops.codegen._arithmetic import DTYPES, number, storage_of
 from tvm_bridge.loops.codegen._emit import emit, identifier
 from tvm_bridge.runtime._targets import exact_cuda_math
@@ -20,7 +28,7 @@ from tvm_bridge.runtime._targets import exact_cuda_math
 PIPELINE = "tvm_bridge.loops"
 
 _PREFIX = "python_kernel_"
-FUNCTIONS = f"{_PREFIX}fast", f"{_PREFIX}general"
+FUNCTIONS = f"{_PREFIX}fast", f"{_PREFIX}general", f"{_PREFIX}ordered"
 _CUDA = 2  # As DLPack numbers devices.
 
 
@@ -44,13 +52,12 @@ def index_type(device: str, *, is_fast: bool) -> str | None:
 
 def scratch_words(program: Program) -> int:
     """How many it needs beyond the one for errors. Code that reads that one always gets some."""
-    elements = (*loads_in(program.body), *stores_in(program.body))
-    return max((x.args[0].data or 1 for x in elements if x.tensor == SCRATCH), default=0)
+    return max(program.scratch_words, int(REPORT in loads_in(program.body)))
 
 
-def workspace_of(fast: Program, general: Program) -> Workspace:
-    words = max(scratch_words(fast), scratch_words(general))
-    return Workspace(words, (residuals_in(fast.body), residuals_in(general.body)))
+def workspace_of(*versions: Program) -> Workspace:
+    owners = [list(map(owner_of, temporaries_in(each.body))) for each in versions]
+    return Workspace(max(map(scratch_words, versions)), owners)
 
 
 def pointer_type(dtype: str) -> Any:
@@ -59,7 +66,7 @@ def pointer_type(dtype: str) -> Any:
 
 def to_function(program: Program, device: str, indices: str | None) -> Any:
     """Takes the device's number, the scratch memory, each scalar or address with its sizes, and the
-    address of each residual.
+    address of each temporary.
 
     Addresses cost less to pass than TVM's tensors, and need no alignment.
     """
@@ -77,9 +84,9 @@ def to_function(program: Program, device: str, indices: str | None) -> Any:
             ]
             inputs |= {size(each.name, i): variable for i, variable in enumerate(sizes)}
             parameters += [pointers[each.name], *sizes]
-    for name in residuals_in(program.body):
-        pointers[name + RESIDUAL] = tirx.Var(identifier(name + RESIDUAL), pointer_type("float64"))
-        parameters.append(pointers[name + RESIDUAL])
+    for name in temporaries_in(program.body):
+        pointers[name] = tirx.Var(identifier(name), pointer_type(program.dtype_of(name)))
+        parameters.append(pointers[name])
 
     body = emit(program, pointers, inputs, indices)
     if device == "cuda":
@@ -90,8 +97,8 @@ def to_function(program: Program, device: str, indices: str | None) -> Any:
     return tirx.PrimFunc(parameters, body).with_attr("tirx.noalias", True)
 
 
-def to_module(fast: Any, general: Any) -> tvm.IRModule:
-    named = zip(FUNCTIONS, (fast, general), strict=True)
+def to_module(*versions: Any) -> tvm.IRModule:
+    named = zip(FUNCTIONS, versions, strict=False)
     return tvm.IRModule({name: x.with_attr("global_symbol", name) for name, x in named})
 
 

@@ -31,19 +31,35 @@ _NULL = ctypes.c_void_p()
 
 @dataclasses.dataclass(frozen=True)
 class Workspace:
-    """The zeros that a call needs.
+    """The memory that a call needs.
 
     Attributes:
-        scratch_words: Those beyond the word for errors.
-        residuals: For the fast and the general version, the tensors that have one.
+        scratch_words: Those beyond the word for errors, which starts as zero.
+        temporaries: For each version, the tensor whose shape each one has.
+        needs_zeros: In those too, as a kernel that was saved in a format before 4 does.
     """
 
     scratch_words: int
-    residuals: Sequence[Sequence[str]]
+    temporaries: Sequence[Sequence[str]]
+    needs_zeros: bool = False
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Workspace":
-        return cls(fields["scratch_words"], fields.get("residuals", ((), ())))
+        if "temporaries" in fields:
+            return cls(fields["scratch_words"], fields["temporaries"])
+        return cls(fields["scratch_words"], fields.get("residuals", ((), ())), needs_zeros=True)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"scratch_words": self.scratch_words, "temporaries": self.temporaries}
+
+    def version(self, *, is_fast: bool) -> int:
+        """The fast one, the general one, or a third whose scatters repeat bit for bit."""
+        return 2 if len(self.temporaries) > 2 and is_deterministic() else int(not is_fast)
+
+
+def is_deterministic() -> bool:
+    torch = sys.modules.get("torch")
+    return bool(torch and torch.are_deterministic_algorithms_enabled())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +68,7 @@ class Interface:
 
     Attributes:
         written: The parameters that are stored to.
-        functions: The names of the fast and the general version.
+        functions: The name of each version.
     """
 
     name: str
@@ -60,7 +76,7 @@ class Interface:
     written: tuple[str, ...]
     sites: tuple[Site, ...]
     contract: Contract
-    functions: tuple[str, str]
+    functions: tuple[str, ...]
     workspace: Workspace
 
     def to_json(self) -> dict[str, Any]:
@@ -68,7 +84,7 @@ class Interface:
             "name": self.name,
             "written": self.written,
             "functions": self.functions,
-            **vars(self.workspace),
+            **self.workspace.to_json(),
             "parameters": list(map(dataclasses.asdict, self.parameters)),
             "sites": list(map(dataclasses.asdict, self.sites)),
             "contract": self.contract.to_json(),
@@ -149,7 +165,7 @@ class CompiledKernel:
         self.module, self.interface, self.machine, self.code = module, interface, machine, code
         device = "cpu" if machine.gpu is None and code is None else "cuda"
         self.judge = Judge(interface.parameters, interface.contract, interface.sites, device)
-        self._fast, self._general = (module[name] for name in interface.functions)
+        self._versions = [module[name] for name in interface.functions]
         first_names = {x.name: x.same_as or x.name for x in interface.parameters}
         self._written = {first_names[name] for name in interface.written}
 
@@ -173,7 +189,7 @@ class CompiledKernel:
 
         workspace, scratch = self.interface.workspace, None
         if verdict.may_fail or workspace.scratch_words:
-            scratch = _zeros(call, [1 + workspace.scratch_words], "int64")
+            scratch = _words(call, [1 + workspace.scratch_words], "zeros")
         arguments = [call.device[1], ctypes.c_void_p(scratch.address) if scratch else _NULL]
         copies, outputs = [], []
         read: list[Array] = []
@@ -189,18 +205,17 @@ class CompiledKernel:
                 outputs += [value.value] if is_written and value.is_torch else []
                 arguments += [ctypes.c_void_p(array.address), *array.shape]
                 (written if is_written else read).append(array)
-        residuals = []
-        for name in workspace.residuals[not verdict.is_fast]:
-            residuals.append(_zeros(call, call.arrays()[name].shape, "float64"))
-            arguments.append(ctypes.c_void_p(residuals[-1].address))
+        version = workspace.version(is_fast=verdict.is_fast)
+        maker = "zeros" if workspace.needs_zeros else "empty"
+        for name in workspace.temporaries[version]:
+            # The host never reads it back.
+            read.append(_words(call, call.arrays()[name].shape, maker))
+            arguments.append(ctypes.c_void_p(read[-1].address))
 
         if outputs:
             sys.modules["torch"].autograd.graph.increment_version(outputs)
-        # The host never reads a residual back.
-        with (
-            self._runner.running(call, read + residuals, written) if self.code else on_stream(call)
-        ):
-            (self._fast if verdict.is_fast else self._general)(*arguments)
+        with self._runner.running(call, read, written) if self.code else on_stream(call):
+            self._versions[version](*arguments)
         if scratch and verdict.may_fail and (report := int(scratch.value[0])):
             raise self.judge.exception(*read_report(report), sizes)
         for original, copy in copies:
@@ -218,11 +233,12 @@ class CompiledKernel:
         write_library(self.module, self.machine, metadata, path)
 
 
-def _zeros(call: Call, shape: Sequence[int], dtype: str) -> Array:
+def _words(call: Call, shape: Sequence[int], maker: str) -> Array:
+    """`maker` is "zeros" or "empty"."""
     if call.device == CPU:
-        return Array(np.zeros(shape, dtype))
+        return Array(getattr(np, maker)(shape, "int64"))
     torch = sys.modules["torch"]
-    return Array(torch.zeros(shape, dtype=getattr(torch, dtype), device=torch.device(*call.device)))
+    return Array(getattr(torch, maker)(shape, dtype=torch.int64, device=torch.device(*call.device)))
 
 
 def is_captured(call: Call) -> bool:

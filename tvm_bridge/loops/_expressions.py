@@ -26,9 +26,6 @@ class Type(enum.IntEnum):
     FLOAT64 = 4
 
 
-# After a tensor's name: a float64 tensor of its shape, with what rounding took from each element.
-RESIDUAL = ".residual"
-
 _LEAVES = ("size", "argument", "counter", "local")
 _MAX_TERMS = 64
 
@@ -52,7 +49,7 @@ class Expr:
         self.has_load: bool = op == "load" or any(x.has_load for x in self.args)
         self.is_static: bool = (
             type <= Type.INT
-            and op not in ("local", "load", "is_aligned")
+            and op not in ("local", "load", "is_aligned", "wide")
             and all(x.is_static for x in self.args)
         )
         self.leaves: frozenset[Expr] = (
@@ -120,7 +117,7 @@ TRUE, FALSE, ZERO, ONE = map(constant, (True, False, 0, 1))
 
 
 def size(tensor: str, dimension: int) -> Expr:
-    return Expr("size", Type.INT, data=(tensor.removesuffix(RESIDUAL), dimension))
+    return Expr("size", Type.INT, data=(tensor.partition(":")[0], dimension))
 
 
 def counter(name: str) -> Expr:
@@ -224,6 +221,10 @@ def apply(op: str, type: Type, *args: Expr, data: Any = None) -> Expr:
         return apply("is_zero" if op == "eq" else "is_nonnegative", Type.BOOL, gap)
     if op == "is_nonnegative" and is_surely_nonnegative(args[0]):
         return TRUE
+    if op in ("is_nonnegative", "is_zero") and is_surely_nonnegative(-args[0] - 1):
+        return FALSE
+    if op == "is_zero" and is_surely_nonnegative(args[0] - 1):
+        return FALSE
     if op == "not" and args[0].op == "is_nonnegative":
         return apply("is_nonnegative", Type.BOOL, -args[0].args[0] - 1)
     if op == "wrap" and is_surely_nonnegative(args[0]):
@@ -237,6 +238,36 @@ def apply(op: str, type: Type, *args: Expr, data: Any = None) -> Expr:
 
 def cast(value: Expr, type: Type) -> Expr:
     return value if value.type is type else apply("cast", type, value)
+
+
+def wide(value: Expr) -> Expr:
+    """The same integer. Arithmetic on it has 64 bits, even where indices have fewer."""
+    return Expr("wide", Type.INT, [value]) if value.is_static else value
+
+
+def minimum(first: Expr, second: Expr | int) -> Expr:
+    return apply("min", first.type, first, _lift(second))
+
+
+def maximum(first: Expr, second: Expr | int) -> Expr:
+    return apply("max", first.type, first, _lift(second))
+
+
+def select(condition: Expr, if_true: Expr, if_false: Expr) -> Expr:
+    return apply("select", if_true.type, condition, if_true, if_false)
+
+
+def either(first: Expr, second: Expr) -> Expr:
+    return apply("or", Type.BOOL, first, second)
+
+
+def to_bits(value: Expr) -> Expr:
+    """A word from which `from_bits` gives it back."""
+    return Expr("to_bits", Type.INT, [value])
+
+
+def from_bits(word: Expr, type: Type) -> Expr:
+    return Expr("from_bits", type, [word])
 
 
 def less(left: Expr, right: Expr) -> Expr:

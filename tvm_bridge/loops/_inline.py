@@ -16,7 +16,8 @@ from tvm_bridge.loops._build import (
     pointer_type,
     scratch_words,
 )
-from tvm_bridge.loops._expressions import RESIDUAL, ZERO, constant, counter, load, size
+from tvm_bridge.loops._compiled import is_deterministic
+from tvm_bridge.loops._expressions import ZERO, constant, size
 from tvm_bridge.loops._op import KernelOp, as_traced, is_overwritten
 from tvm_bridge.loops._statements import (
     SCRATCH,
@@ -24,16 +25,19 @@ from tvm_bridge.loops._statements import (
     Parameter,
     Program,
     Store,
-    as_loops,
     loads_in,
+    owner_of,
     scalar,
+    temporaries_in,
 )
 from tvm_bridge.loops._variant import Variant
 from tvm_bridge.loops.analysis._endless import REPORT
 from tvm_bridge.loops.codegen._arithmetic import DTYPES, number
 from tvm_bridge.loops.codegen._emit import emit, identifier
 from tvm_bridge.loops.codegen._gpu import schedule_for_gpu
+from tvm_bridge.loops.codegen._parts import in_order
 from tvm_bridge.loops.codegen._serial import warn_once
+from tvm_bridge.loops.codegen._tiles import filled
 from tvm_bridge.loops.frontend._hints import Hints
 from tvm_bridge.loops.frontend._values import element_type
 from tvm_bridge.runtime._errors import KernelError, Site
@@ -73,20 +77,20 @@ def inline(
     traced = as_traced(values)
 
     unset = [x for x in op.outputs if not (is_static and is_overwritten(variant, x, traced))]
-    zeros = [statement for name in unset for statement in _zero_fill(parameters[name])]
+    kinds = (element_type(parameters[name].dtype) for name in unset)
+    fills = (filled(variant.program, x, constant(0, y)) for x, y in zip(unset, kinds, strict=True))
+    zeros = in_order(tuple(fills))
     verdicts = {x: variant.judge(x)(traced) for x in ("cpu", "cuda")}
     is_fast = {x: verdict.is_fast and is_static for x, verdict in verdicts.items()}
     may_fail = bool(variant.program.sites) and (
         not is_static or any(verdict.may_fail for verdict in verdicts.values())
     )
-    summed = variant.residuals(set(is_fast.values()))
-    residuals = [Parameter(x + RESIDUAL, "float64", parameters[x].rank) for x in summed]
-    named |= {x + RESIDUAL: named[x].double() for x in summed}
-    zeros += [statement for each in residuals for statement in _zero_fill(each)]
     program = dataclasses.replace(variant.program, body=(*zeros, *variant.program.body))
 
     def scheduled(device: str) -> Program:
-        form = variant.scheduled(device, is_fast=is_fast[device], program=program)
+        form = variant.scheduled(
+            device, is_fast=is_fast[device], is_ordered=is_deterministic(), program=program
+        )
         has_report = may_fail or REPORT in loads_in(form.body)
         return _after_clearing_report(form, device) if has_report else form
 
@@ -97,9 +101,14 @@ def inline(
     except KernelError as error:
         for_gpu = str(error)
 
+    names = temporaries_in(statement for form in forms.values() for statement in form.body)
+    temporaries = [Parameter(x, program.dtype_of(x), parameters[owner_of(x)].rank) for x in names]
+    named |= {x.name: named[owner_of(x.name)].to(getattr(torch, x.dtype)) for x in temporaries}
     words = 1 + max(map(scratch_words, forms.values()))
     functions = {
-        device: _function(variant, form, tensors + residuals, named, words, device, is_fast[device])
+        device: _function(
+            variant, form, tensors + temporaries, named, words, device, is_fast[device]
+        )
         for device, form in forms.items()
     }
     function = functions["cpu"].with_attr(_FOR_GPU, for_gpu or functions["cuda"])
@@ -108,7 +117,7 @@ def inline(
         x if str(x.ty.dtype) == each.dtype else builder.emit(relax.op.astype(x, each.dtype))
         for x, each in zip(operands, tensors, strict=False)
     ]
-    stored = [*outputs, *(named[each.name] for each in residuals)]
+    stored = [*outputs, *(named[each.name] for each in temporaries)]
     types = [*map(type_of, stored), relax.TensorType([words], "int64")]
     callee = builder.add_func(function, function_name(identifier(program.name)))
     results = builder.emit(relax.call_tir(callee, relax.Tuple(arguments), types))
@@ -147,17 +156,10 @@ def fold_constants_but_kernels(mod: tvm.IRModule) -> tvm.IRModule:
 def _after_clearing_report(program: Program, device: str) -> Program:
     clear: Block = (Store(REPORT, ZERO),)
     if device == "cuda":
-        clear = schedule_for_gpu(dataclasses.replace(program, body=clear), Hints(), is_fast=True)
+        clear = schedule_for_gpu(
+            dataclasses.replace(program, body=clear), Hints(), is_fast=True
+        ).body
     return dataclasses.replace(program, body=(*clear, *program.body))
-
-
-def _zero_fill(tensor: Parameter) -> Block:
-    axes = [
-        (counter(f"{tensor.name}.{i}_0"), size(tensor.name, i)) for i in range(tensor.rank or 0)
-    ]
-    type = element_type(tensor.dtype)
-    store = Store(load(tensor.name, type, (axis for axis, _ in axes)), constant(0, type))
-    return as_loops(axes, (store,))
 
 
 def _function(

@@ -1,13 +1,26 @@
 """Statements, and the program that they make."""
 
+import collections
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import UnionType
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
-from tvm_bridge.loops._expressions import RESIDUAL, Expr, Type, constant, less, negation, substitute
+from tvm_bridge.loops._expressions import (
+    ONE,
+    ZERO,
+    Expr,
+    Type,
+    constant,
+    less,
+    negation,
+    substitute,
+)
 from tvm_bridge.runtime._errors import Site
+
+if TYPE_CHECKING:
+    from tvm_bridge.loops._accumulators import Accumulator
 
 # A kernel's own tensor of 64-bit words. The first reports an error; others pass locals on.
 SCRATCH = "_scratch"
@@ -23,12 +36,16 @@ class Assign:
 
 @dataclasses.dataclass(frozen=True)
 class Store:
-    """`element` is a load of the place. Nothing is stored where that is out of bounds."""
+    """`element` is a load of the place. Nothing is stored where that is out of bounds.
+
+    With `atomic`, which is "add", "min" or "max", the value is combined with the element.
+    """
 
     element: Expr
     value: Expr
     # Only for messages, so that moving a kernel does not change its key in the cache.
     line: int = dataclasses.field(default=0, compare=False, repr=False)
+    atomic: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,10 +89,24 @@ class Loop:
 
 @dataclasses.dataclass(frozen=True)
 class Nest:
-    """Loops, as pairs of a counter and an extent, whose iterations may run in any order."""
+    """Loops, as pairs of a counter and an extent, whose iterations may run in any order.
 
-    axes: tuple[tuple[Expr, Expr], ...]
+    Attributes:
+        accumulators: The locals that iterations add to. They start as their neutral values.
+        is_scan: Whether an iteration also reads those, as the ones before it left them.
+        is_dry: Whether it leaves out its stores and checks, and only finds the totals.
+        part: Of the `parts` equal runs of its iterations, the one that it runs.
+        team: The threads that run each iteration together.
+    """
+
+    axes: "Axes"
     body: "Block"
+    accumulators: tuple["Accumulator", ...] = ()
+    is_scan: bool = False
+    is_dry: bool = False
+    part: Expr = ZERO
+    parts: Expr = ONE
+    team: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,7 +133,7 @@ class VectorStore:
 
 @dataclasses.dataclass(frozen=True)
 class Launch:
-    """A GPU kernel. Outside its `Threads`, all the threads of a block do the same."""
+    """A GPU kernel."""
 
     block: Expr
     blocks: Expr
@@ -112,10 +143,11 @@ class Launch:
 
 
 @dataclasses.dataclass(frozen=True)
-class Threads:
-    """Work that differs from thread to thread."""
+class Allocate:
+    """Makes an array for the rest of the block. On a GPU, the threads of a block share it."""
 
-    body: "Block"
+    array: str
+    length: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,9 +155,10 @@ class Barrier:
     """Waits for the threads of the block."""
 
 
-_Scheduled: TypeAlias = Define | VectorLoad | VectorStore | Launch | Threads | Barrier
+_Scheduled: TypeAlias = Define | VectorLoad | VectorStore | Launch | Allocate | Barrier
 Statement: TypeAlias = Assign | Store | Check | If | Loop | Nest | _Scheduled
 Block: TypeAlias = tuple[Statement, ...]
+Axes: TypeAlias = tuple[tuple[Expr, Expr], ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,18 +176,35 @@ class Parameter:
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """With `keeps_sums_wide`, an element that is held in a register is rounded only when stored."""
+    """
+    Attributes:
+        keeps_sums_wide: An element that is held in a register is rounded only when stored.
+        scratch_words: Those that its schedule uses beyond the first.
+    """
 
     name: str
     parameters: tuple[Parameter, ...]
     body: Block
     sites: tuple[Site, ...]
     keeps_sums_wide: bool
+    scratch_words: int = 0
 
     def dtype_of(self, tensor: str) -> str:
-        if tensor.endswith(RESIDUAL):
-            return "float64"
+        if ":" in tensor:
+            return tensor.rpartition(":")[2]
         return next((x.dtype for x in self.parameters if x.name == tensor), "int64")
+
+
+def temporary(owner: str, role: str, dtype: str) -> str:
+    """The name of a tensor of its owner's shape, for which the caller provides 8 bytes an element.
+
+    With no owner it is an array, which has one dimension and an `Allocate`.
+    """
+    return f"{owner}:{role}:{dtype}"
+
+
+def owner_of(tensor: str) -> str:
+    return tensor.partition(":")[0]
 
 
 def scalar(parameter: Parameter) -> Expr:
@@ -165,14 +215,14 @@ def scalar(parameter: Parameter) -> Expr:
 def blocks_of(statement: Statement) -> tuple[Block, ...]:
     if isinstance(statement, If):
         return statement.body, statement.orelse
-    return (statement.body,) if isinstance(statement, Loop | Nest | Launch | Threads) else ()
+    return (statement.body,) if isinstance(statement, Loop | Nest | Launch) else ()
 
 
 def with_blocks(statement: Statement, change: Callable[[Block], Iterable[Statement]]) -> Statement:
     if isinstance(statement, If):
         body, orelse = (tuple(change(block)) for block in blocks_of(statement))
         return If(statement.condition, body, orelse)
-    if isinstance(statement, Loop | Nest | Launch | Threads):
+    if isinstance(statement, Loop | Nest | Launch):
         return dataclasses.replace(statement, body=tuple(change(statement.body)))
     return statement
 
@@ -205,7 +255,7 @@ def entry_conditions(statement: Statement) -> list[tuple[Expr, ...]]:
     return [tuple(less(*axis) for axis in axes_of(statement))]
 
 
-def axes_of(statement: Statement) -> tuple[tuple[Expr, Expr], ...]:
+def axes_of(statement: Statement) -> Axes:
     if isinstance(statement, Loop):
         return ((statement.counter, statement.extent),)
     return statement.axes if isinstance(statement, Nest) else ()
@@ -241,14 +291,20 @@ def stores_in(block: Iterable[Statement]) -> list[Expr]:
     return [x.element for x in walk(block) if isinstance(x, Store | VectorStore)]
 
 
-def residuals_in(block: Iterable[Statement]) -> list[str]:
-    """The tensors that have one. The caller provides it, filled with zeros."""
-    names = {x.tensor for x in stores_in(block) if x.tensor.endswith(RESIDUAL)}
-    return sorted(name.removesuffix(RESIDUAL) for name in names)
+def temporaries_in(block: Iterable[Statement]) -> list[str]:
+    return sorted({x.tensor for x in stores_in(block) if owner_of(x.tensor) not in ("", x.tensor)})
+
+
+def atomics_in(block: Iterable[Statement]) -> list[Store]:
+    return [x for x in walk(block) if isinstance(x, Store) and x.atomic]
 
 
 def locals_read(statement: Statement) -> set[Expr]:
     return {leaf for value in operands(statement) for leaf in value.leaves if leaf.op == "local"}
+
+
+def count_reads(block: Block) -> collections.Counter[Expr]:
+    return collections.Counter(each for statement in walk(block) for each in locals_read(statement))
 
 
 def locals_assigned(block: Iterable[Statement]) -> set[Expr]:
@@ -271,6 +327,26 @@ def locals_needed(block: Iterable[Statement], assigned: set[Expr] | None = None)
     return needed
 
 
+def with_live_locals(block: Block, live: set[Expr]) -> list[tuple[Statement, set[Expr]]]:
+    """Each statement, with the locals that may be read after it. `live` has the block's."""
+    found = []
+    for statement in reversed(block):
+        found.append((statement, live))
+        assigned: set[Expr] = set()
+        live = locals_needed([statement], assigned) | (live - assigned)
+    return found[::-1]
+
+
+def live_inside(statement: Statement, live: set[Expr]) -> set[Expr]:
+    """Those that may be read after its blocks, given those that may be read after it."""
+    return live | locals_needed([statement]) if axes_of(statement) else live
+
+
+def without(block: Iterable[Statement], is_left_out: Callable[[Statement], bool]) -> Block:
+    kept = (x for x in block if not is_left_out(x))
+    return tuple(with_blocks(x, lambda inner: without(inner, is_left_out)) for x in kept)
+
+
 def guarded(condition: Expr, body: Iterable[Statement], orelse: Iterable[Statement] = ()) -> Block:
     body, orelse = tuple(body), tuple(orelse)
     if condition.is_constant:
@@ -288,7 +364,7 @@ def map_expressions(block: Iterable[Statement], change: Callable[[Expr], Expr]) 
                 result.append(Assign(change(statement.local), change(statement.value)))
             case Store():
                 element, value = change(statement.element), change(statement.value)
-                result.append(Store(element, value, statement.line))
+                result.append(dataclasses.replace(statement, element=element, value=value))
             case Check():
                 parts = map(change, (statement.holds, statement.usual, statement.value))
                 result.append(Check(statement.site, *parts))
@@ -302,7 +378,7 @@ def map_expressions(block: Iterable[Statement], change: Callable[[Expr], Expr]) 
                 result.append(dataclasses.replace(statement, extent=extent, until=until))
             case Nest():
                 axes = tuple((counter, change(extent)) for counter, extent in statement.axes)
-                result.append(Nest(axes, statement.body))
+                result.append(dataclasses.replace(statement, axes=axes))
             case _:
                 raise AssertionError(f"{statement} is already scheduled")
     return tuple(result)

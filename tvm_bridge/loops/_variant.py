@@ -3,7 +3,7 @@
 import ast
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,8 @@ from tvm_bridge.loops._build import (
     workspace_of,
 )
 from tvm_bridge.loops._compiled import CompiledKernel, Interface, Judge, Workspace
-from tvm_bridge.loops._statements import Parameter, Program, residuals_in
+from tvm_bridge.loops._expressions import Type
+from tvm_bridge.loops._statements import Parameter, Program, atomics_in
 from tvm_bridge.loops.analysis._bounds import Contract, contract_of
 from tvm_bridge.loops.codegen._schedule import schedule, with_nests
 from tvm_bridge.loops.codegen._serial import serial_loops, warn_once
@@ -72,16 +73,27 @@ class Variant:
     def with_nests(self) -> Program:
         return with_nests(self.program, self._hints, self.source, is_fast=True)
 
-    def scheduled(self, device: str, *, is_fast: bool, program: Program | None = None) -> Program:
-        return schedule(program or self.program, self._hints, self.source, device, is_fast=is_fast)
+    def scheduled(
+        self,
+        device: str,
+        *,
+        is_fast: bool,
+        is_ordered: bool = False,
+        program: Program | None = None,
+    ) -> Program:
+        given = program or self.program, self._hints, self.source, device
+        return schedule(*given, is_fast=is_fast, is_ordered=is_ordered)
+
+    def versions(self, device: str) -> list[Program]:
+        """As `Workspace.version` numbers them."""
+        versions = [self.scheduled(device, is_fast=flag) for flag in (True, False)]
+        stores = atomics_in(statement for each in versions for statement in each.body)
+        if any(x.atomic == "add" and x.value.type > Type.INT for x in stores):
+            versions.append(self.scheduled(device, is_fast=False, is_ordered=True))
+        return versions
 
     def serial_loops(self) -> dict[str, str]:
         return serial_loops(self.program, self._hints, self.source)
-
-    def residuals(self, versions: Iterable[bool]) -> list[str]:
-        """The tensors that have one, on any device. `versions` has values of `is_fast`."""
-        programs = (self.scheduled("cpu", is_fast=is_fast) for is_fast in versions)
-        return residuals_in(statement for each in programs for statement in each.body)
 
     def after_passes(self, mod: tvm.IRModule, target: Target | str) -> tvm.IRModule:
         names = [each.name_hint for each in mod.get_global_vars()]
@@ -98,13 +110,15 @@ class Variant:
     def lowered(self, target: Target) -> tuple[tvm.IRModule, Workspace]:
         """The module after the user's passes, and the memory that it needs."""
         device = device_of(target)
-        fast, general = (self.scheduled(device, is_fast=flag) for flag in (True, False))
+        fast, *others = self.versions(device)
         if device != "cpu":
             warn_once(self.serial_loops())
         indices = index_type(device, is_fast=True)
-        mod = to_module(to_function(fast, device, indices), to_function(general, device, None))
+        mod = to_module(
+            to_function(fast, device, indices), *(to_function(x, device, None) for x in others)
+        )
         mod = self.after_passes(mod, target)
-        return mod, workspace_of(fast, general)
+        return mod, workspace_of(fast, *others)
 
     def build(self, target: Target) -> CompiledKernel:
         mod, workspace = self.lowered(target)
@@ -124,14 +138,15 @@ class Variant:
             )
         mod, workspace = lowered or self.lowered(target)
         module, device_code = _compile(mod, target)
-        facts = vars(workspace) | (device_code.to_json() if device_code else {})
+        facts = workspace.to_json() | (device_code.to_json() if device_code else {})
         _cache.write(key, module, machine_for(target), facts)
         return self._package(module, device_code, workspace, target)
 
     def interface(self, workspace: Workspace) -> Interface:
         name, parameters, sites = self.program.name, self.program.parameters, self.program.sites
         written = tuple(self.source.written)
-        return Interface(name, parameters, written, sites, self.contract, FUNCTIONS, workspace)
+        functions = FUNCTIONS[: len(workspace.temporaries)]
+        return Interface(name, parameters, written, sites, self.contract, functions, workspace)
 
     def _package(
         self, module: Any, code: DeviceCode | None, workspace: Workspace, target: Target

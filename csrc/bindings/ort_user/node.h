@@ -34,20 +34,18 @@ class Run {
     make_outputs(&plan[kPlanOfOutputs]);
 
     Device device(ort_, context_, outputs_[0].value);
-    size_t residual_bytes = 0;
-    for (const Operand& output : outputs_) residual_bytes += output.residual_bytes;
-    // The residuals and the report lie side by side, to be zeroed at once.
-    int64_t* scratch = nullptr;
-    char* residual = nullptr;
-    if (const size_t bytes = residual_bytes + plan[kScratchWords] * sizeof(int64_t)) {
-      residual = device.allocate(bytes);
-      scratch = reinterpret_cast<int64_t*>(residual + residual_bytes);
-      device.zero(residual, std::min(bytes, residual_bytes + sizeof(int64_t)));
-    }
+    const size_t scratch_bytes = bytes_of_words(plan[kScratchWords]);
+    size_t bytes = scratch_bytes;
+    for (const Operand& output : outputs_) bytes += output.temporary_count * output.temporary_bytes;
+    char* memory = bytes != 0 ? device.allocate(bytes) : nullptr;
+    auto* scratch = reinterpret_cast<int64_t*>(memory);
+    if (scratch_bytes != 0) device.zero(scratch, sizeof(int64_t));
+    memory += scratch_bytes;
     for (Operand& output : outputs_) {
       if (output.bytes_to_zero != 0) device.zero(output.data, output.bytes_to_zero);
-      output.residual = residual;
-      residual += output.residual_bytes;
+      for (int i = 0; i < output.temporary_count; ++i, memory += output.temporary_bytes) {
+        output.temporaries[i] = memory;
+      }
     }
 
     device.run(plan[kIsFast] ? code.fast : code.general, words(device.stream(), scratch).data());
@@ -58,18 +56,24 @@ class Run {
 
  private:
   enum PlanWord { kIsFast, kMayFail, kScratchWords, kPlanOfOutputs };
-  enum OutputWord { kNeedsZeros, kHasResidual, kSizes };
+  enum OutputWord { kNeedsZeros, kTemporaries, kSizes };
   static constexpr int kReportedBits = 48;
-  static constexpr size_t kAlignment = 256;
+  static constexpr int kMostTemporaries = 10;
+
+  static size_t bytes_of_words(size_t count) {
+    constexpr size_t kAlignment = 256;
+    return (count * sizeof(int64_t) + kAlignment - 1) & ~(kAlignment - 1);
+  }
 
   struct Operand {
     const char* name;
     Shape shape;
     Value* value = nullptr;
     void* data = nullptr;
-    void* residual = nullptr;
+    void* temporaries[kMostTemporaries] = {};
+    int temporary_count = 0;
     size_t bytes_to_zero = 0;
-    size_t residual_bytes = 0;
+    size_t temporary_bytes = 0;
   };
 
   // ONNX Runtime has checked the dtypes. The plan relies on the ranks and the fixed sizes.
@@ -135,9 +139,8 @@ class Run {
         throw Error(ErrorCode::kInvalidArgument, "an output has no name");
       ort_.check(ort_.GetTensorMutableData(output.value, &output.data));
       if (plan[kNeedsZeros]) output.bytes_to_zero = elements * call_.outputs[i].item_size;
-      if (plan[kHasResidual]) {
-        output.residual_bytes = (elements * sizeof(double) + kAlignment - 1) & ~(kAlignment - 1);
-      }
+      output.temporary_count = plan[kTemporaries];
+      output.temporary_bytes = bytes_of_words(elements);
       plan += kSizes + shape.size();
     }
   }
@@ -148,7 +151,8 @@ class Run {
     result.insert(result.end(), call_.scalars.begin(), call_.scalars.end());
     for (const auto* operands : {&inputs_, &outputs_}) {
       for (const Operand& each : *operands) {
-        result.insert(result.end(), {word(each.data), word(each.residual)});
+        result.push_back(word(each.data));
+        for (void* temporary : each.temporaries) result.push_back(word(temporary));
         result.insert(result.end(), each.shape.begin(), each.shape.end());
       }
     }

@@ -45,7 +45,7 @@ def round_in_norms(module: fx.GraphModule) -> None:
 def _can_round(item: Node, matrix: Node, is_shared: bool) -> bool:
     """The blocks take the place of the norm's second output, a copy of its first."""
     given, width = arguments(source(item)), shape(item)[-1]
-    return (
+    return bool(
         (given["copy_dtype"] is None or (item.args[1] == 1 and not is_shared))
         and item.args[1] in (0, 1)
         and given["dims"] == 1

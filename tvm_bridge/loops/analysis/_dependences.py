@@ -48,7 +48,8 @@ def shared_tensors(outermost: Loop, tested: Expr, fixed: Sequence[Expr] = ()) ->
 def _accesses(block: Block, axes: tuple[tuple[Expr, Expr], ...]) -> Iterator[_Access]:
     for statement in block:
         elements = [(x, False) for value in operands(statement) for x in value.loads()]
-        elements += [(statement.element, True)] if isinstance(statement, Store) else []
+        if isinstance(statement, Store) and not statement.atomic:
+            elements.append((statement.element, True))
         for element, is_store in elements:
             used = set(element.leaves)
             for each, extent in reversed(axes):

@@ -60,7 +60,9 @@ class NestFinder:
         for each in chain:
             if obstacle := _obstacle(chain, each, independent):
                 self.obstacles[each.counter] = obstacle
-            elif each.extent.leaves.isdisjoint(counters) and self._is_allowed(each.counter):
+            elif each.extent.leaves.isdisjoint(counters) and may_be_parallel(
+                each.counter, self._hints
+            ):
                 independent.append(each.counter)
         if not independent:
             return None
@@ -69,10 +71,6 @@ class NestFinder:
             if each.counter not in independent:
                 body = (dataclasses.replace(each, body=body),)
         return Nest(tuple((x.counter, x.extent) for x in chain if x.counter in independent), body)
-
-    def _is_allowed(self, counter: Expr) -> bool:
-        names = self._hints.parallel
-        return not isinstance(names, tuple) or loop_name(counter) in (*names, self._hints.vectorize)
 
     def _distribute(self, nest: Nest) -> Block:
         """A nest for each of the loops in its body, if that gives more loops to the threads."""
@@ -121,6 +119,12 @@ class NestFinder:
             break
         self.unfused = second.counter
         return None
+
+
+def may_be_parallel(counter: Expr, hints: Hints) -> bool:
+    if isinstance(names := hints.parallel, tuple):
+        return loop_name(counter) in (*names, hints.vectorize)
+    return names is not False
 
 
 def _chain(loop: Loop) -> list[Loop]:

@@ -63,6 +63,10 @@ def cast(value: Any, dtype: str) -> Any:
     return value if dtype_of(value) == dtype else tirx.Cast(dtype, value)
 
 
+def reinterpret(value: Any, dtype: str) -> Any:
+    return value if dtype_of(value) == dtype else tirx.reinterpret(dtype, value)
+
+
 def divide_naturals(left: Any, right: Any) -> Any:
     """Cheaper than a signed division."""
     dtype = dtype_of(left)
@@ -145,13 +149,11 @@ class Arithmetic:
             case "as_stored":
                 return self.from_storage(self.to_storage(args[0], node.data), node.data, node.type)
             case "to_bits":
-                if dtype_of(args[0]).startswith("float"):
-                    return tirx.reinterpret("int64", self._share(cast(args[0], "float64")))
-                return cast(args[0], "int64")
+                bits = dtype_of(args[0]).replace("float", "int")
+                return cast(reinterpret(self._share(args[0]), bits), "int64")
             case "from_bits":
-                word = self._share(args[0])
-                word = tirx.reinterpret("float64", word) if node.type > Type.INT else word
-                return cast(word, DTYPES[node.type])
+                dtype = DTYPES[node.type]
+                return reinterpret(self._share(cast(args[0], dtype.replace("float", "int"))), dtype)
         return self._compound(op, is_int, *map(self._share, args))
 
     def _compound(self, op: str, is_int: bool, a: Any, b: Any = None) -> Any:

@@ -1,10 +1,13 @@
 """The CPU's schedule: tiles for the threads, and a contiguous loop for LLVM to vectorise."""
 
+import dataclasses
 import math
+from collections.abc import Iterator
 from functools import partial
 
 from tvm_bridge.loops._expressions import ONE, Expr, Type, all_of, apply, at_most, constant, less
 from tvm_bridge.loops._statements import (
+    Axes,
     Block,
     Define,
     Loop,
@@ -18,7 +21,10 @@ from tvm_bridge.loops._statements import (
     walk,
     with_blocks,
 )
-from tvm_bridge.loops.codegen._registers import Axes, Registers, unroll
+from tvm_bridge.loops.codegen._cpu_reductions import ReductionPlanner, in_arrays
+from tvm_bridge.loops.codegen._parts import Scratch
+from tvm_bridge.loops.codegen._previous import with_previous_in_locals
+from tvm_bridge.loops.codegen._registers import Registers, unroll
 from tvm_bridge.loops.codegen._tiles import (
     by_axis,
     derived,
@@ -38,20 +44,36 @@ _TILE_WITH_LOOPS = (1, 64)
 _LANES = 16
 
 
-def schedule_for_cpu(program: Program, hints: Hints, *, is_fast: bool) -> Block:
-    registers = Registers(program)
+def schedule_for_cpu(program: Program, hints: Hints, *, is_fast: bool) -> Program:
+    registers, scratch = Registers(program), Scratch()
 
     def visit(block: Block, is_repeated: bool) -> Block:
         result: list[Statement] = []
         for statement in block:
-            if isinstance(statement, Nest):
+            if isinstance(statement, Nest) and not statement.accumulators:
                 result += _schedule_nest(statement, hints, registers, is_fast, is_repeated)
-            else:
+            elif not isinstance(statement, Nest):
                 inside = is_repeated or isinstance(statement, Loop)
                 result.append(with_blocks(statement, partial(visit, is_repeated=inside)))
+            else:
+                result.append(statement)
         return tuple(result)
 
-    return visit(with_wide_sums(program, registers.promote(program.body)), False)
+    def with_lanes(block: Block) -> Iterator[Statement]:
+        for each in block:
+            yield from (
+                in_arrays(program, each)
+                if isinstance(each, Nest)
+                else [with_blocks(each, with_lanes)]
+            )
+
+    planner = ReductionPlanner(program, hints, scratch)
+    body = registers.promote(with_previous_in_locals(program.body, registers))
+    body = tuple(planner.in_parts(body, set()))
+    if hints.vectorize is not False:
+        body = tuple(planner.in_lanes(body, set()))
+    body = tuple(with_lanes(visit(with_wide_sums(program, body), False)))
+    return dataclasses.replace(program, body=body, scratch_words=scratch.words)
 
 
 def _schedule_nest(
@@ -59,18 +81,24 @@ def _schedule_nest(
 ) -> Block:
     axes = ordered_axes(nest, hints)
     body = unroll(nest.body) if is_fast else nest.body
-    has_loops = contains(body, Loop)
+    has_loops, is_long = contains(body, Loop), nest.team or contains(body, Nest)
     # Waking the threads would take longer than one plain loop.
     if is_repeated and len(axes) == 1 and not has_loops and not hints.parallel:
         return as_loops(axes, body)
 
     per_thread = dict.fromkeys((axis for axis, _ in axes), 1)
-    if is_fast and hints.per_thread:
+    if is_fast and hints.per_thread and not is_long:
         per_thread |= by_axis(nest, hints.per_thread)
-    elif is_fast and hints.vectorize is not False and _needs_lanes(body, axes[-1][0]):
+    elif (
+        is_fast and hints.vectorize is not False and not is_long and _needs_lanes(body, axes[-1][0])
+    ):
         per_thread[axes[-1][0]] = _LANES
-    tiles = per_thread | by_axis(Nest(axes, ()), _TILE_WITH_LOOPS if has_loops else _TILE)
-    tiles |= by_axis(nest, hints.tile)
+    usual = None if is_long else _TILE_WITH_LOOPS if has_loops else _TILE
+    tiles = (
+        per_thread
+        | by_axis(Nest(axes, ()), usual)
+        | by_axis(nest, None if nest.team else hints.tile)
+    )
     per_thread = {axis: math.gcd(count, tiles[axis]) for axis, count in per_thread.items()}
 
     task = derived(axes[0][0], "task")

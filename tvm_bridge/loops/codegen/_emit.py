@@ -14,6 +14,7 @@ from tvm_bridge.loops._expressions import FALSE, ONE, TRUE, Expr, Type, size, te
 from tvm_bridge.loops._statements import (
     ENDLESS,
     SCRATCH,
+    Allocate,
     Assign,
     Barrier,
     Block,
@@ -25,10 +26,10 @@ from tvm_bridge.loops._statements import (
     Program,
     Statement,
     Store,
-    Threads,
     VectorLoad,
     VectorStore,
     blocks_of,
+    owner_of,
 )
 from tvm_bridge.loops.codegen._arithmetic import (
     DTYPES,
@@ -42,6 +43,8 @@ from tvm_bridge.loops.codegen._arithmetic import (
     number,
     storage_of,
 )
+from tvm_bridge.loops.codegen._atomics import atomic_update
+from tvm_bridge.loops.codegen._exponential import exponential
 from tvm_bridge.loops.codegen._registers import offset_of
 from tvm_bridge.runtime._errors import REPORTED_BITS
 
@@ -142,9 +145,9 @@ class _Emitter:
             statements.append(self._block(block, counters))
         return _sequence(statements)
 
-    def _allocate(self, name: str, dtype: str, length: int = 1) -> Any:
+    def _allocate(self, name: str, dtype: str, length: int = 1, scope: str = "local") -> Any:
         # On the CPU, only a small "global" buffer is put on the stack.
-        scope = "local" if self._is_on_gpu else "global"
+        scope = scope if self._is_on_gpu else "global"
         buffer = tirx.decl_buffer((length,), dtype, identifier(name), scope=scope, layout=None)
         self._statements.append(tirx.AllocBuffer(buffer))
         return buffer
@@ -175,7 +178,7 @@ class _Emitter:
                 value = self._index(statement.value)
                 self._known[statement.counter] = self._share(value, statement.counter.data)
             case Store():
-                self._store(statement.element, self._value(statement.value))
+                self._store(statement)
             case Check():
                 self._check(statement)
             case If():
@@ -188,8 +191,9 @@ class _Emitter:
                 self._loop(statement)
             case Launch():
                 self._launch(statement)
-            case Threads():
-                self._statements.append(self._block(statement.body))
+            case Allocate(array, length):
+                dtype = storage_of(self._program.dtype_of(array))
+                self._buffers[array] = self._allocate(array, dtype, length, "shared")
             case Barrier():
                 self._statements.append(tirx.Evaluate(tirx.op.tvm_storage_sync("shared")))
             case VectorLoad():
@@ -255,10 +259,15 @@ class _Emitter:
             report.append(tirx.IfThenElse(is_first, tirx.BufferStore(scratch, word, [zero]), None))
         self._statements.append(tirx.IfThenElse(tirx.Not(holds), _sequence(report), None))
 
-    def _store(self, element: Expr, value: Any) -> None:
-        stored = self._arithmetic.to_storage(value, self._program.dtype_of(element.tensor))
+    def _store(self, statement: Store) -> None:
+        element, dtype = statement.element, self._program.dtype_of(statement.element.tensor)
+        stored = self._arithmetic.to_storage(self._value(statement.value), dtype)
         offset, is_inside = self._locate(element)
-        store = tirx.BufferStore(self._buffers[element.tensor], stored, [offset])
+        buffer = self._buffers[element.tensor]
+        store = tirx.BufferStore(buffer, stored, [offset])
+        if statement.atomic:
+            value = self._share(stored)
+            store = atomic_update(statement.atomic, buffer, offset, value, self._is_on_gpu)
         if is_inside is not None:
             store = tirx.IfThenElse(is_inside, store, None)
         self._statements.append(store)
@@ -317,7 +326,8 @@ class _Emitter:
         for dimension, index in enumerate(element.args):
             key = tensor, tuple(common[: dimension + 1])
             part = self._share(self._index(common[dimension]))
-            length = self._index(size(tensor, dimension)) if tensor != SCRATCH else None
+            is_sized = tensor != SCRATCH and owner_of(tensor)
+            length = self._index(size(tensor, dimension)) if is_sized else None
             if element.data[1][dimension]:
                 whole = self._index(index) if shifts[dimension] else part
                 conditions.append(is_index_into(whole, cast(length, dtype_of(whole))))
@@ -372,6 +382,10 @@ class _Emitter:
                 return cast(self._inputs[node], dtype)
             case "load":
                 return self._load(node)
+            case "wide":
+                return self._value(node.args[0])
+            case "call" if node.data == "exp" and dtype == "float32" and not self._is_on_gpu:
+                return exponential(self._value(node.args[0]), self._share)
             case "sum":
                 return self._polynomial(node, is_index)
             case "call" if node.data == "sqrt" and not self._is_on_gpu:

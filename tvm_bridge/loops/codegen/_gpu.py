@@ -1,27 +1,23 @@
 """The GPU's schedule: which statements run on the host, on a grid, or on one block.
 
 A nest is a kernel of its own, and so is a nest within loops and conditions that the host can run.
-All else runs on one block, whose first thread does what must stay in order. Locals pass from that
-thread to other threads and kernels through the scratch tensor.
+All else runs on one block. Locals pass from there to other kernels through the scratch tensor.
 """
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Iterable, Iterator
 
 from tvm_bridge.loops._expressions import (
     ONE,
     ZERO,
     Expr,
-    Type,
-    all_of,
-    constant,
     counter,
-    equal,
+    from_bits,
     less,
-    load,
-    local,
+    minimum,
+    to_bits,
+    wide,
 )
 from tvm_bridge.loops._statements import (
     SCRATCH,
@@ -29,147 +25,104 @@ from tvm_bridge.loops._statements import (
     Barrier,
     Block,
     Define,
-    If,
     Launch,
     Loop,
     Nest,
     Program,
     Statement,
     Store,
-    Threads,
-    blocks_of,
+    atomics_in,
     contains,
     guarded,
+    live_inside,
     locals_assigned,
     locals_needed,
-    locals_read,
-    operands,
     with_blocks,
+    with_live_locals,
 )
 from tvm_bridge.loops.codegen._gpu_nest import NestScheduler
+from tvm_bridge.loops.codegen._gpu_plan import Planner, suits_host
+from tvm_bridge.loops.codegen._gpu_private import privatized
+from tvm_bridge.loops.codegen._gpu_team import IS_FIRST, THREAD, Team
+from tvm_bridge.loops.codegen._gpu_tile import RegisterTiles
+from tvm_bridge.loops.codegen._parts import Scratch, word
 from tvm_bridge.loops.codegen._registers import Registers
-from tvm_bridge.loops.codegen._tiles import derived, ordered_axes, split_number, tile_count
+from tvm_bridge.loops.codegen._tiles import derived, iterations, split_number, tile_count
 from tvm_bridge.loops.codegen._wide_sums import with_wide_sums
 from tvm_bridge.loops.frontend._hints import Hints
 
-_TEAM = 512
-_BLOCK, _THREAD = counter("block"), counter("thread")
+_LONE_BLOCK = 512
+# With more rows than this, starting a block for each would be the limit.
+_MOST_TEAMS = 2**16
+_BLOCK = counter("block")
 
 
-def schedule_for_gpu(program: Program, hints: Hints, *, is_fast: bool) -> Block:
-    registers = Registers(program)
-    body = with_wide_sums(program, registers.promote(program.body))
-    nests = NestScheduler(program, hints, registers, is_fast)
-    return _Scheduler(body, hints, nests).on_host(body)
-
-
-def suits_host(statement: Statement) -> bool:
-    if not contains([statement], Nest):
-        return False
-    if locals_read(statement) or any(value.has_load for value in operands(statement)):
-        return False
-    return isinstance(statement, Nest) or all(
-        suits_host(inner) or not isinstance(statement, Loop)
-        for block in blocks_of(statement)
-        for inner in block
-    )
-
-
-def _stretches(block: Block) -> Iterator[tuple[bool, Block]]:
-    """Each run of statements, and whether those have nests."""
-    for has_nests, run in itertools.groupby(block, lambda statement: contains([statement], Nest)):
-        yield has_nests, tuple(run)
-
-
-def _passed_on(block: Block) -> set[Expr]:
-    """The locals that a stretch of code, or a nest, or what controls one, takes from outside."""
-    found: set[Expr] = set()
-    for has_nests, run in _stretches(block):
-        if not has_nests:
-            found |= locals_needed(run)
-            continue
-        for statement in run:
-            if isinstance(statement, Nest):
-                found |= locals_needed([statement])
-            else:
-                found |= locals_read(statement).union(*map(_passed_on, blocks_of(statement)))
-    return found
+def schedule_for_gpu(
+    program: Program, hints: Hints, *, is_fast: bool, is_ordered: bool = False
+) -> Program:
+    registers, scratch = Registers(program), Scratch()
+    planner = Planner(program, hints, registers, scratch, is_ordered=is_ordered)
+    body = with_wide_sums(program, planner.plan(planner.parallel_form()))
+    scheduler = _Scheduler(RegisterTiles(program, hints, registers, is_fast), scratch)
+    body = tuple(scheduler.on_host(body, set()))
+    return dataclasses.replace(program, body=body, scratch_words=scratch.words)
 
 
 class _Scheduler:
-    def __init__(self, body: Block, hints: Hints, nests: NestScheduler) -> None:
-        self._hints, self._nests = hints, nests
-        shared = sorted(_passed_on(body), key=repr)
-        self._slots = {
-            each: load(SCRATCH, Type.INT, [constant(slot)]) for slot, each in enumerate(shared, 1)
-        }
-        self._conditions = itertools.count()
+    def __init__(self, tiles: RegisterTiles, scratch: Scratch) -> None:
+        self._tiles, self._scratch = tiles, scratch
+        self._slots: dict[Expr, Expr] = {}
 
-    def on_host(self, block: Block) -> Block:
-        result: list[Statement] = []
-        for is_for_host, group in itertools.groupby(block, suits_host):
-            run = tuple(group)
+    def on_host(self, block: Block, live: set[Expr]) -> Iterator[Statement]:
+        steps = with_live_locals(block, live)
+        for is_for_host, run in itertools.groupby(steps, lambda step: suits_host(step[0])):
             if not is_for_host:
-                threads = _TEAM if contains(run, Nest) else 1
-                result.append(Launch(_BLOCK, ONE, _THREAD, threads, self._on_block(run)))
+                statements, lives = zip(*run, strict=True)
+                yield from self._on_one_block(statements, lives[-1])
                 continue
-            for statement in run:
-                if isinstance(statement, Nest):
-                    result += self._nests.launches(
-                        statement, self._fetch(locals_needed([statement]))
-                    )
+            for statement, after in run:
+                if not isinstance(statement, Nest):
+                    inside = live_inside(statement, after)
+                    yield with_blocks(statement, lambda x: self.on_host(x, inside))  # noqa: B023
+                elif statement.team:
+                    yield from self._on_teams(statement, statement.team)
                 else:
-                    result.append(with_blocks(statement, self.on_host))
-        return tuple(result)
+                    prologue = self._fetch(locals_needed([statement]))
+                    yield from NestScheduler(self._tiles).launches(statement, prologue)
 
-    def _on_block(self, block: Block) -> Block:
-        """Every step ends with a barrier, so that the next may overwrite what it read."""
-        result: list[Statement] = []
-        for has_nests, run in _stretches(block):
-            if not has_nests:
-                result += [Threads(guarded(equal(_THREAD, ZERO), self._alone(run))), Barrier()]
-                continue
-            for statement in run:
-                if isinstance(statement, Nest):
-                    result += [Threads(self._shared_out(statement)), Barrier()]
-                    continue
-                control = with_blocks(statement, self._on_block)
-                result += self._fetch(locals_read(control))
-                if isinstance(control, If):
-                    decision = local(f"decision_{next(self._conditions)}", Type.BOOL)
-                    result.append(Assign(decision, control.condition))
-                    control = If(decision, control.body, control.orelse)
-                elif isinstance(control, Loop) and control.until:
-                    # Every thread must see the first one's flag, to leave with it.
-                    body = (*control.body, *self._fetch([control.until]), Barrier())
-                    control = dataclasses.replace(control, body=body)
-                result += [Barrier(), control]
-        return tuple(result)
+    def _on_one_block(self, block: Block, live: set[Expr]) -> Block:
+        written = locals_assigned(block) & live
+        saves = tuple(Store(self._slot(x), to_bits(x)) for x in sorted(written, key=repr))
+        fetch = self._fetch(locals_needed([*block, *saves]))
+        if not contains(block, Nest):
+            # Without the condition, PoCL may run what follows a loop twice.
+            return (Launch(_BLOCK, ONE, THREAD, 1, guarded(IS_FIRST, [*fetch, *block, *saves])),)
+        arrays, code = Team(self._tiles, _LONE_BLOCK).code(block, written)
+        body = *arrays, *fetch, *code, Barrier(), *guarded(IS_FIRST, saves)
+        return (Launch(_BLOCK, ONE, THREAD, _LONE_BLOCK, body),)
 
-    def _alone(self, run: Block) -> Block:
-        written = sorted(locals_assigned(run) & self._slots.keys(), key=repr)
-        surely_written: set[Expr] = set()
-        needed = locals_needed(run, surely_written) | (set(written) - surely_written)
-        stores = (Store(self._slots[x], Expr("to_bits", Type.INT, [x])) for x in written)
-        return (*self._fetch(needed), *run, *stores)
+    def _on_teams(self, nest: Nest, threads: int) -> Block:
+        rows, turn = iterations(nest.axes), derived(nest.axes[0][0], "turn")
+        blocks, row = minimum(rows, _MOST_TEAMS), derived(turn, "row")
+        digits = [(axis, wide(extent)) for axis, extent in nest.axes]
+        locate = Define(row, blocks * turn + _BLOCK), *split_number(row, digits)
 
-    def _shared_out(self, nest: Nest) -> Block:
-        axes = ordered_axes(nest, self._hints)
-        turn, number = (derived(axes[0][0], role) for role in ("turn", "number"))
-        digits, lengths = [], []
-        for axis, extent in axes:
-            # An extent that is not static has to be a counter to be part of a polynomial.
-            length = extent if extent.is_static else derived(axis, "length")
-            lengths += [] if extent.is_static else [Define(length, extent)]
-            digits.append((axis, length))
-        total = math.prod((length for _, length in digits), start=ONE)
-        work = guarded(less(number, total), [*split_number(number, digits), *nest.body])
-        loop = Loop(turn, tile_count(total, _TEAM), (Define(number, turn * _TEAM + _THREAD), *work))
-        has_work = all_of(less(ZERO, extent) for _, extent in axes)
-        return (*self._fetch(locals_needed([nest])), *guarded(has_work, [*lengths, loop]))
+        def launch(own_arrays: Block, work: Block) -> Launch:
+            arrays, code = Team(self._tiles, threads).code(work, set())
+            loop = Loop(turn, tile_count(rows - _BLOCK, _MOST_TEAMS), (*locate, *code))
+            body = *own_arrays, *arrays, *self._fetch(locals_needed([nest])), loop
+            return Launch(_BLOCK, blocks, THREAD, threads, body)
+
+        result: Block = (launch((), nest.body),)
+        if any(x.element.tensor != SCRATCH for x in atomics_in(nest.body)):
+            is_small, arrays, work = privatized(self._tiles.program, nest.body)
+            result = guarded(is_small, [launch(arrays, work)], result)
+        return guarded(less(ZERO, rows), result)
+
+    def _slot(self, local: Expr) -> Expr:
+        if local not in self._slots:
+            self._slots[local] = word(self._scratch.reserve())
+        return self._slots[local]
 
     def _fetch(self, needed: Iterable[Expr]) -> Block:
-        return tuple(
-            Assign(each, Expr("from_bits", each.type, [self._slots[each]]))
-            for each in sorted(needed, key=repr)
-        )
+        return tuple(Assign(x, from_bits(self._slot(x), x.type)) for x in sorted(needed, key=repr))

@@ -5,10 +5,12 @@ import math
 
 from tvm_bridge.loops._expressions import Expr
 from tvm_bridge.loops._statements import (
+    Axes,
     Block,
     Loop,
     Nest,
     Program,
+    Store,
     axes_of,
     contains,
     item_size,
@@ -16,12 +18,13 @@ from tvm_bridge.loops._statements import (
     stores_in,
     walk,
 )
-from tvm_bridge.loops.codegen._registers import Axes, offset_of
+from tvm_bridge.loops.codegen._registers import offset_of
 from tvm_bridge.loops.codegen._tiles import by_axis, is_contiguous
 from tvm_bridge.loops.frontend._hints import MAX_PER_THREAD, Hints
 
 VECTOR_BYTES = 16
 MAX_THREADS = 1024
+WARP = 32
 
 _MAX_LANES = 8
 # By the number of outer axes along which neighbouring iterations load the same elements.
@@ -89,6 +92,24 @@ def _automatic(body: Block, axes: Axes, hints: Hints, program: Program) -> Tilin
         return Tiling({})
     narrowest = min((item_size(program.dtype_of(x.tensor)) for x in moving), default=VECTOR_BYTES)
     return Tiling({last: min(VECTOR_BYTES // narrowest, _MAX_LANES)})
+
+
+def shared_tile(nest: Nest, threads: int, program: Program) -> tuple[dict[Expr, int], int]:
+    """For a nest that a block shares out: counts by axis, and the idle iterations that align it."""
+    *outer, last = (axis for axis, _ in nest.axes)
+    stores = [x for x in walk(nest.body) if isinstance(x, Store)]
+    plain = [x.element for x in stores if not x.atomic]
+    streams = [x for x in plain + loads_in(nest.body) if is_contiguous(x, last)]
+    if contains(nest.body, Loop) or not streams:
+        return {}, 0
+    if any(x.atomic and is_contiguous(x.element, last) for x in stores):
+        # A warp's atomics on neighbours are one request.
+        return dict.fromkeys(outer[-1:] if not nest.accumulators else (), _ROWS[2][0]), 0
+    # Two vectors are more bytes in flight, but as stores each would fill half of a sector.
+    vectors = 2 if threads > WARP and (nest.is_scan or not plain) else 1
+    narrowest = min(item_size(program.dtype_of(x.tensor)) for x in streams)
+    lanes = min(vectors * VECTOR_BYTES // narrowest, _MAX_LANES)
+    return {last: lanes}, offset_of(streams[0].args[-1]) % lanes
 
 
 def slides_along(body: Block, axis: Expr) -> bool:

@@ -1,5 +1,7 @@
 """Keeps values in registers: sums, the iterations of one thread, and what those load."""
 
+import collections
+import dataclasses
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
@@ -24,6 +26,7 @@ from tvm_bridge.loops._expressions import (
 )
 from tvm_bridge.loops._statements import (
     Assign,
+    Axes,
     Block,
     If,
     Loop,
@@ -46,8 +49,7 @@ from tvm_bridge.loops._statements import (
     with_blocks,
 )
 from tvm_bridge.loops.analysis._solver import is_impossible
-
-Axes = tuple[tuple[Expr, Expr], ...]
+from tvm_bridge.loops.analysis._updates import reads_what_it_stored
 
 _MAX_UNROLLED_STATEMENTS = 64
 _MAX_HOISTED_LOADS = 128
@@ -70,7 +72,7 @@ class Registers:
         self._program = program
         self._numbers = itertools.count()
 
-    def _new_local(self, name: str, type: Type) -> Expr:
+    def new_local(self, name: str, type: Type) -> Expr:
         return local(f"{name}_r{next(self._numbers)}", type)
 
     def promote(self, block: Block, axes: Axes = ()) -> Block:
@@ -80,7 +82,7 @@ class Registers:
             inside = axes + axes_of(statement)
             region: Block = (statement,)
             if isinstance(statement, Nest):
-                region = (Nest(statement.axes, self._promote_in(statement.body, inside)),)
+                region = (with_blocks(statement, partial(self._promote_in, axes=inside)),)
             elif isinstance(statement, Loop) and not contains(region, Nest):
                 region = self._promote_in(region, axes)
             for each in region:
@@ -90,8 +92,10 @@ class Registers:
     def _promote_in(self, region: Block, axes: Axes) -> Block:
         stores, loads = stores_in(region), loads_in(region)
         bound = {counter for statement in walk(region) for counter, _ in axes_of(statement)}
+        repeated = stores_in(x for x in walk(region) if isinstance(x, Loop))
         held: dict[Expr, Expr] = {}
-        for tensor in dict.fromkeys(element.tensor for element in stores):
+        plain = (x for x in walk(region) if isinstance(x, Store) and not x.atomic)
+        for tensor in dict.fromkeys(each.element.tensor for each in plain):
             accesses = [element for element in stores + loads if element.tensor == tensor]
             elements = list(dict.fromkeys(accesses))
             is_fixed = all(
@@ -101,8 +105,8 @@ class Registers:
             )
             if is_fixed and all(itertools.starmap(_differ, itertools.combinations(elements, 2))):
                 for element in elements:
-                    if element in stores and accesses.count(element) > 1:
-                        held[element] = self._new_local(tensor, element.type)
+                    if element in stores and (element in repeated or accesses.count(element) > 1):
+                        held[element] = self.new_local(tensor, element.type)
         if not held:
             return region
 
@@ -124,14 +128,14 @@ class Registers:
         def write(inner: Block) -> Iterable[Statement]:
             for statement in inner:
                 if isinstance(statement, Store) and statement.element in held:
-                    value = self._as_stored(statement.value, statement.element.tensor)
+                    value = self.as_stored(statement.value, statement.element.tensor)
                     yield Assign(held[statement.element], value)
                 else:
                     yield with_blocks(statement, write)
 
         return map_expressions(write(block), read)
 
-    def _as_stored(self, value: Expr, tensor: str) -> Expr:
+    def as_stored(self, value: Expr, tensor: str) -> Expr:
         dtype = self._program.dtype_of(tensor)
         if value.type is Type.INT:
             is_narrower = dtype != "int64"
@@ -163,10 +167,8 @@ class Registers:
             copies = [copy for lane in lanes for copy in substitute_in([statement], lane)]
             if isinstance(statement, Store):
                 # A store would keep the compiler from starting the next lane's loads.
-                stores = [copy for copy in copies if isinstance(copy, Store)]
-                values = [self._new_local("value", store.value.type) for store in stores]
-                result += map(Assign, values, (store.value for store in stores))
-                result += map(Store, (store.element for store in stores), values)
+                pairs = [self._in_two_steps(copy) for copy in copies if isinstance(copy, Store)]
+                result += (each for steps in zip(*pairs, strict=True) for each in steps)
             elif for_vectors and isinstance(statement, If) and _is_convex(statement, lanes):
                 ends = lanes[0], lanes[-1]
                 in_all = all_of(substitute(statement.condition, lane) for lane in ends)
@@ -174,6 +176,27 @@ class Registers:
             else:
                 result += copies
         return tuple(result)
+
+    def in_sequence(self, block: Block, lanes: Sequence[Mapping[Expr, Expr]]) -> Block:
+        """Runs iterations that share accumulators one after another, and then their stores."""
+        counts = collections.Counter(element.tensor for element in stores_in(block))
+        may_wait = not reads_what_it_stored(block)
+        result: list[Statement] = []
+        stores: dict[str, list[Statement]] = collections.defaultdict(list)
+        for each in (copy for lane in lanes for copy in substitute_in(block, lane)):
+            is_store = isinstance(each, Store) and all(x.is_static for x in each.element.args)
+            if may_wait and is_store and counts[stores_in([each])[0].tensor] == 1:
+                assert isinstance(each, Store)
+                value, store = self._in_two_steps(each)
+                result.append(value)
+                stores[each.element.tensor].append(store)
+            else:
+                result.append(each)
+        return (*result, *itertools.chain(*stores.values()))
+
+    def _in_two_steps(self, store: Store) -> tuple[Statement, Statement]:
+        value = self.new_local("value", store.value.type)
+        return Assign(value, store.value), dataclasses.replace(store, value=value)
 
     def hoist_loads(self, block: Block, axes: Axes) -> Block:
         """Starts every load of a stretch of code at its top, and each only once.
@@ -198,7 +221,7 @@ class Registers:
             if place_of(node) not in hoisted:
                 if len(hoisted) == _MAX_HOISTED_LOADS:
                     return node
-                holder = self._new_local(node.tensor, node.type)
+                holder = self.new_local(node.tensor, node.type)
                 hoisted[place_of(node)] = Assign(holder, _made_safe(node, known, axes))
             return hoisted[place_of(node)].local
 
@@ -207,8 +230,8 @@ class Registers:
                 if isinstance(each, If) and each.condition.is_static:
                     yield with_blocks(each, rewrite)
                 elif isinstance(each, Store):
-                    element = each.element
-                    yield Store(rebuild(element, read), read(each.value))
+                    element, value = rebuild(each.element, read), read(each.value)
+                    yield dataclasses.replace(each, element=element, value=value)
                 elif blocks_of(each):
                     head = (
                         If(read(each.condition), *blocks_of(each)) if isinstance(each, If) else each
@@ -257,14 +280,14 @@ def _is_convex(branch: If, lanes: Sequence[Mapping[Expr, Expr]]) -> bool:
     )
 
 
+def sure_loads(node: Expr) -> list[Expr]:
+    args = node.args[:1] if node.op in ("select", "and", "or") else node.args
+    inner = [x for arg in args if arg.has_load for x in sure_loads(arg)]
+    return [node, *inner] if node.op == "load" else inner
+
+
 def _known_indices(block: Block) -> set[tuple[str, int, Expr]]:
     """The tensor, dimension and index of each access that surely runs, and is in bounds."""
-
-    def sure_loads(node: Expr) -> list[Expr]:
-        args = node.args[:1] if node.op in ("select", "and", "or") else node.args
-        inner = [x for arg in args if arg.has_load for x in sure_loads(arg)]
-        return [node, *inner] if node.op == "load" else inner
-
     elements = [x for statement in block for y in operands(statement) for x in sure_loads(y)]
     elements += [statement.element for statement in block if isinstance(statement, Store)]
     return {

@@ -27,13 +27,14 @@ def with_nests(program: Program, hints: Hints, source: Source, *, is_fast: bool)
 
 
 def schedule(
-    program: Program, hints: Hints, source: Source, device: str, *, is_fast: bool
+    program: Program, hints: Hints, source: Source, device: str, *, is_fast: bool, is_ordered: bool
 ) -> Program:
     program = with_nests(program, hints, source, is_fast=is_fast)
     program = dataclasses.replace(program, body=stopping_at_errors(program.body))
-    for_device = schedule_for_gpu if device == "cuda" else schedule_for_cpu
+    if device == "cpu":
+        return schedule_for_cpu(program, hints, is_fast=is_fast)
     try:
-        return dataclasses.replace(program, body=for_device(program, hints, is_fast=is_fast))
+        return schedule_for_gpu(program, hints, is_fast=is_fast, is_ordered=is_ordered)
     except TilingError as error:
         raise source.error(source.definition, str(error)) from None
 

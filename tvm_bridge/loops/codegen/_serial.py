@@ -1,5 +1,6 @@
 """Tells the user of the loops that leave most of a GPU idle."""
 
+import dataclasses
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -19,7 +20,9 @@ from tvm_bridge.loops._statements import (
 )
 from tvm_bridge.loops.analysis._nests import NestFinder
 from tvm_bridge.loops.analysis._versions import fast_version
-from tvm_bridge.loops.codegen._gpu import suits_host
+from tvm_bridge.loops.codegen._gpu_plan import Planner, suits_host
+from tvm_bridge.loops.codegen._parts import Scratch
+from tvm_bridge.loops.codegen._registers import Registers
 from tvm_bridge.loops.frontend._hints import Hints
 from tvm_bridge.loops.frontend._parse import loop_line
 from tvm_bridge.loops.frontend._source import Source
@@ -34,6 +37,8 @@ def serial_loops(program: Program, hints: Hints, source: Source) -> dict[str, st
         return {}
     finder = NestFinder(hints)
     body = finder.find(fast_version(program.body), may_compare_extents=True)
+    program = dataclasses.replace(program, body=body)
+    body = Planner(program, hints, Registers(program), Scratch(), is_ordered=False).parallel_form()
     messages = {}
     for loop in _off_the_grid(body, is_on_host=True):
         if loop.counter in finder.obstacles and _grows_with_tensors(loop):

@@ -26,6 +26,7 @@ from tvm_bridge.loops._expressions import (
 )
 from tvm_bridge.loops._statements import (
     Assign,
+    Axes,
     Block,
     If,
     Loop,
@@ -38,7 +39,7 @@ from tvm_bridge.loops._statements import (
 )
 from tvm_bridge.loops.codegen._arithmetic import DTYPES, Arithmetic, number, storage_of
 from tvm_bridge.loops.codegen._emit import identifier
-from tvm_bridge.loops.codegen._registers import Axes, offset_of
+from tvm_bridge.loops.codegen._registers import offset_of
 from tvm_bridge.loops.codegen._scalars import protect
 from tvm_bridge.loops.codegen._wide_sums import SHORT_SUM
 

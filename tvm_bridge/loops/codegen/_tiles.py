@@ -1,11 +1,35 @@
 """What the CPU's and the GPU's schedules share: the order of axes, and register tiles."""
 
+import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from tvm_bridge.loops._expressions import ONE, Expr, Type, apply, coefficient, constant, counter
-from tvm_bridge.loops._statements import Block, Define, Nest, Statement, loads_in, stores_in
-from tvm_bridge.loops.codegen._registers import Axes
+from tvm_bridge.loops._expressions import (
+    ONE,
+    ZERO,
+    Expr,
+    Type,
+    apply,
+    coefficient,
+    constant,
+    counter,
+    load,
+    maximum,
+    size,
+    wide,
+)
+from tvm_bridge.loops._statements import (
+    Axes,
+    Block,
+    Define,
+    Nest,
+    Program,
+    Statement,
+    Store,
+    loads_in,
+    owner_of,
+    stores_in,
+)
 from tvm_bridge.loops.frontend._hints import Hints
 from tvm_bridge.loops.frontend._parse import loop_name
 
@@ -56,6 +80,31 @@ def split_number(number: Expr, digits: Sequence[tuple[Expr, Expr]]) -> Block:
         statements += [Define(rest, quotient(number, base)), Define(digit, number - rest * base)]
         number = rest
     return (*statements, Define(digits[0][0], number))
+
+
+def iterations(axes: Axes) -> Expr:
+    """Without a tensor that has as many elements, it may be beyond the type of indices."""
+    return functools.reduce(Expr.__mul__, (maximum(wide(extent), 0) for _, extent in axes))
+
+
+def flat_index(indices: Sequence[Expr], lengths: Sequence[Expr]) -> Expr:
+    number = ZERO
+    for index, length in zip(indices, lengths, strict=True):
+        number = number * length + index
+    return number
+
+
+def for_each_element(
+    program: Program, tensor: str, body: Callable[[Sequence[Expr]], Iterable[Statement]]
+) -> Nest:
+    """`body` takes the indices."""
+    rank = next(x.rank for x in program.parameters if x.name == owner_of(tensor))
+    axes = tuple((counter(f"{tensor}.{i}_0"), size(tensor, i)) for i in range(rank or 0))
+    return Nest(axes or ((counter(f"{tensor}_0"), ONE),), tuple(body([x for x, _ in axes])))
+
+
+def filled(program: Program, tensor: str, value: Expr) -> Nest:
+    return for_each_element(program, tensor, lambda x: [Store(load(tensor, value.type, x), value)])
 
 
 def lanes_of(per_thread: Mapping[Expr, int]) -> list[dict[Expr, Expr]]:

@@ -13,7 +13,6 @@ from collections.abc import Iterator
 from tvm_bridge.loops._expressions import (
     FALSE,
     ONE,
-    RESIDUAL,
     Expr,
     Type,
     all_of,
@@ -25,6 +24,7 @@ from tvm_bridge.loops._expressions import (
     less,
     load,
     local,
+    select,
     substitute,
 )
 from tvm_bridge.loops._statements import (
@@ -43,8 +43,10 @@ from tvm_bridge.loops._statements import (
     item_size,
     locals_needed,
     locals_read,
-    residuals_in,
+    owner_of,
     substitute_in,
+    temporaries_in,
+    temporary,
     walk,
     with_blocks,
 )
@@ -56,7 +58,7 @@ from tvm_bridge.loops.analysis._sums import (
     sums_of,
     updates,
 )
-from tvm_bridge.loops.codegen._tiles import derived
+from tvm_bridge.loops.codegen._tiles import derived, filled
 
 # Up to this many terms, a plain sum is accurate enough.
 SHORT_SUM = 64
@@ -72,13 +74,23 @@ def with_wide_sums(program: Program, block: Block) -> Block:
 
     def visit(inner: Block, done: set[Holder]) -> Iterator[Statement]:
         for statement in inner:
-            sums = sums_of(statement) - done if isinstance(statement, Loop) else set()
+            # A nest's accumulators are its scheduler's to widen.
+            nests = (x for x in walk([statement]) if isinstance(x, Nest))
+            own = {x for nest in nests for each in nest.accumulators for x in each.state}
+            sums = sums_of(statement) - done - own if isinstance(statement, Loop) else set()
             outer = done | sums
             loop = with_blocks(statement, lambda x: visit(x, outer))  # noqa: B023
             yield from _versions(program, (loop,), sums, numbers) if sums else [loop]
 
     block = tuple(visit(block, set()))
-    return tuple(_clearing_residuals(block, residuals_in(block)))
+    residuals = [x for x in temporaries_in(block) if x == _residual_name(owner_of(x))]
+    zeros = (filled(program, each, constant(0, Type.FLOAT64)) for each in residuals)
+    return (*zeros, *_clearing_residuals(block, list(map(owner_of, residuals))))
+
+
+def widened(program: Program, loop: Loop, totals: set[Expr]) -> Block:
+    """The loop, with a wide sum for each of those locals."""
+    return _Adder(program, {*totals}, {}, itertools.count(), is_wide=True).rewrite((loop,))
 
 
 def _versions(program: Program, region: Block, sums: set[Holder], numbers: Iterator[int]) -> Block:
@@ -180,8 +192,13 @@ def _adding_to(block: Block, parts: dict[Expr, Expr]) -> Iterator[Statement]:
             yield with_blocks(statement, lambda inner: _adding_to(inner, parts))
 
 
+def _residual_name(tensor: str) -> str:
+    """It has what rounding took from each element."""
+    return temporary(tensor, "residual", "float64")
+
+
 def _residual_of(element: Expr) -> Expr:
-    return load(element.tensor + RESIDUAL, Type.FLOAT64, element.args, element.data[1])
+    return load(_residual_name(element.tensor), Type.FLOAT64, element.args, element.data[1])
 
 
 def _clearing_residuals(block: Block, tensors: list[str]) -> Iterator[Statement]:
@@ -198,12 +215,8 @@ def _as_stored(value: Expr, dtype: str) -> Expr:
     return Expr("as_stored", value.type, [value], dtype)
 
 
-def _is_finite(value: Expr) -> Expr:
+def is_finite(value: Expr) -> Expr:
     return less(apply("call", value.type, value, data="fabs"), constant(math.inf, value.type))
-
-
-def _select(condition: Expr, if_true: Expr, if_false: Expr) -> Expr:
-    return apply("select", if_true.type, condition, if_true, if_false)
 
 
 @dataclasses.dataclass
@@ -244,7 +257,11 @@ class _Adder:
         for statement in block:
             if isinstance(statement, Assign) and statement.local in self.sums:
                 self._assign(statement, result)
-            elif isinstance(statement, Store) and statement.element.tensor in self.sums:
+            elif (
+                isinstance(statement, Store)
+                and statement.element.tensor in self.sums
+                and not statement.atomic
+            ):
                 self._store(statement, result)
             else:
                 result.append(with_blocks(statement, self._block))
@@ -267,7 +284,7 @@ class _Adder:
         rest = value - cast(stored, value.type)
         rest = rest + residual if residual else rest
         # A total beyond the dtype's range may yet come back, so the residual takes all of it.
-        code.append(Store(_residual_of(element), _select(_is_finite(stored), rest, value)))
+        code.append(Store(_residual_of(element), select(is_finite(stored), rest, value)))
         code.append(Store(element, stored))
 
     def _evaluate(self, node: Expr, type: Type, as_pair: bool, code: list[Statement]) -> _Pair:
@@ -301,9 +318,9 @@ class _Adder:
         value = self._hold(cast(element, Type.FLOAT64), code)
         residual, zero = self._hold(_residual_of(element), code), constant(0, Type.FLOAT64)
         if self.program.dtype_of(element.tensor) == "float64":
-            return value, _select(_is_finite(value), residual, zero)
-        is_a_part = apply("or", Type.BOOL, _is_finite(value), equal(residual, zero))
-        return _select(is_a_part, value, zero) + residual, None
+            return value, select(is_finite(value), residual, zero)
+        is_a_part = apply("or", Type.BOOL, is_finite(value), equal(residual, zero))
+        return select(is_a_part, value, zero) + residual, None
 
     def _add_pairs(self, first: _Pair, second: _Pair, code: list[Statement]) -> _Pair:
         """Knuth's two-sum gives the error of an addition, which then joins the residuals."""
@@ -312,9 +329,9 @@ class _Adder:
         from_b = self._hold(rough - a, code)
         error = (a - (rough - from_b)) + (b - from_b)
         error = self._hold(sum(filter(None, (first[1], second[1])), error), code)
-        value = self._hold(_select(_is_finite(error), rough + error, rough), code)
+        value = self._hold(select(is_finite(error), rough + error, rough), code)
         residual = self._hold(error - (value - rough), code)
-        return value, _select(_is_finite(residual), residual, constant(0, value.type))
+        return value, select(is_finite(residual), residual, constant(0, value.type))
 
     def _set(self, targets: _Pair, values: _Pair, code: list[Statement]) -> None:
         code.append(Assign(targets[0], values[0]))

@@ -11,6 +11,7 @@ from tvm_bridge.loops._statements import (
     If,
     Loop,
     Statement,
+    count_reads,
     locals_assigned,
     locals_needed,
     locals_read,
@@ -37,11 +38,7 @@ def without_unused_locals(block: Block) -> Block:
 
 
 def with_carried_locals(block: Block) -> Block:
-    return _mark(block, _count_reads(block))
-
-
-def _count_reads(block: Block) -> collections.Counter[Expr]:
-    return collections.Counter(each for statement in walk(block) for each in locals_read(statement))
+    return _mark(block, count_reads(block))
 
 
 def _mark(block: Block, all_reads: collections.Counter[Expr]) -> Block:
@@ -49,7 +46,7 @@ def _mark(block: Block, all_reads: collections.Counter[Expr]) -> Block:
     for original in block:
         statement = with_blocks(original, lambda inner: _mark(inner, all_reads))
         if isinstance(statement, Loop):
-            outside = (all_reads - _count_reads(statement.body)).keys()
+            outside = (all_reads - count_reads(statement.body)).keys()
             carried = locals_assigned(statement.body) & (locals_needed(statement.body) | outside)
             names = (each.data.rpartition("_")[0] for each in carried)
             statement = dataclasses.replace(statement, carried=min(names, default=None))

@@ -119,8 +119,10 @@ def _bitwise(name: str, left: Expr, right: Expr, require: Require) -> Expr:
         raise OperandError("a bitwise operator needs integers, but got a float")
     if name.startswith("shift"):
         require(at_most(ZERO, to_int(right)), ValueError, "negative shift count")
-    result = apply(name, Type.INT, *promote(left, right))
     is_logical = left.type is right.type is Type.BOOL and name.startswith("bit")
+    if is_logical and name != "bit_xor":
+        return apply(name.removeprefix("bit_"), Type.BOOL, left, right)
+    result = apply(name, Type.INT, *promote(left, right))
     return truth(result) if is_logical else result
 
 

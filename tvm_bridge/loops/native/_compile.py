@@ -16,6 +16,7 @@ from tvm_bridge.loops.native._plan import Planner
 from tvm_bridge.loops.native._sizes import fixed_size
 
 _SCRATCH_WORD = 1
+_MOST_TEMPORARIES = 10
 
 
 def compile_calls(calls: Sequence[TracedCall], *, with_cuda: bool) -> NativeCode:
@@ -30,9 +31,10 @@ def compile_calls(calls: Sequence[TracedCall], *, with_cuda: bool) -> NativeCode
             if (key := (planner.variant, device)) not in lowered:
                 mod, workspace = planner.variant.lowered(TARGETS[device])
                 lowered[key] = [f"{prefix}_fast", f"{prefix}_general"], workspace
-                versions = zip(lowered[key][0], FUNCTIONS, workspace.residuals, strict=True)
-                for name, version, residuals in versions:
-                    entries[device][name] = Entry(mod[version], _places(planner, residuals))
+                for name, is_fast in zip(lowered[key][0], (True, False), strict=True):
+                    version = workspace.version(is_fast=is_fast)
+                    places = _places(planner, workspace.temporaries[version])
+                    entries[device][name] = Entry(mod[FUNCTIONS[version]], places)
             names, workspace = lowered[key]
             plan = to_function(planner.program(device, workspace), "cpu", None)
             entries["cpu"][f"{prefix}_plan"] = Entry(plan, _places(planner, ()))
@@ -49,15 +51,19 @@ def _in_order_of_words(planner: Planner) -> list[Parameter]:
     return sorted(in_order, key=lambda each: each.rank is not None)
 
 
-def _places(planner: Planner, residuals: Sequence[str]) -> list[int]:
+def _places(planner: Planner, temporaries: Sequence[str]) -> list[int]:
     """The words of the parameters that `to_function` gives a function."""
-    own, of_residual, start = {}, {}, _SCRATCH_WORD + 1
+    own, spare, start = {}, {}, _SCRATCH_WORD + 1
     for each in _in_order_of_words(planner):
-        end = start + (1 if each.rank is None else 2 + each.rank)
-        own[each.name], of_residual[each.name] = [start, *range(start + 2, end)], start + 1
+        sizes = start + 1 + (0 if each.rank is None else _MOST_TEMPORARIES)
+        end = sizes + (each.rank or 0)
+        own[each.name], spare[each.name] = (
+            [start, *range(sizes, end)],
+            list(range(start + 1, sizes)),
+        )
         start = end
     places = (x for each in planner.variant.program.parameters for x in own[each.name])
-    return [_SCRATCH_WORD, *places, *(of_residual[name] for name in residuals)]
+    return [_SCRATCH_WORD, *places, *(spare[name].pop(0) for name in temporaries)]
 
 
 def _describe(planner: Planner, functions: dict[str, Functions]) -> NativeCall:

@@ -9,19 +9,17 @@ from torch import Tensor
 from torch_kernels_common.user_kernels import TracedCall
 from tvm_bridge.loops._compiled import Workspace
 from tvm_bridge.loops._expressions import (
-    ONE,
     TRUE,
-    ZERO,
     Expr,
     Type,
     all_of,
-    apply,
     cast,
     constant,
+    either,
     equal,
-    less,
     load,
     negation,
+    select,
     size,
     substitute,
 )
@@ -68,13 +66,14 @@ class Planner:
     def program(self, device: str, workspace: Workspace) -> Program:
         """It stores the words that `torch_kernels_common.user_kernels` lists."""
         is_fast, may_fail = self._verdict(device)
-        more = ZERO + workspace.scratch_words
-        words = [is_fast, may_fail, _select(_either(may_fail, less(ZERO, more)), more + ONE, ZERO)]
+        more = workspace.scratch_words
+        words = [is_fast, may_fail, constant(1 + more) if more else may_fail]
         for name in self.op.outputs:
             shape, filled = self._shape(name), first_stores(self.variant, name)
             needs_zeros = TRUE if filled is None else negation(all_of(map(equal, filled, shape)))
-            has_residual = (constant(name in each) for each in workspace.residuals)
-            words += [needs_zeros, _select(is_fast, *has_residual), *shape]
+            versions = (workspace.version(is_fast=flag) for flag in (True, False))
+            counts = (constant(workspace.temporaries[x].count(name)) for x in versions)
+            words += [needs_zeros, select(is_fast, *counts), *shape]
         stores = (
             Store(
                 load(SCRATCH, Type.INT, [constant(i)]), cast(substitute(x, self._given), Type.INT)
@@ -99,13 +98,5 @@ class Planner:
         as_in_trace = all_of(equal(*pair) for pair in self._twins.items())
         shapes = [self._shape(x) for x, value in self.values.items() if isinstance(value, Tensor)]
         is_fast = all_of([as_in_trace, when_fast(contract, known, shapes, LIMITS[device])])
-        is_safe = _either(is_fast, all_of([as_in_trace, when_safe(contract, known)]))
-        return is_fast, _either(constant(contract.at_run_time.may_fail), negation(is_safe))
-
-
-def _either(first: Expr, second: Expr) -> Expr:
-    return apply("or", Type.BOOL, first, second)
-
-
-def _select(condition: Expr, if_true: Expr, if_false: Expr) -> Expr:
-    return apply("select", if_true.type, condition, if_true, if_false)
+        is_safe = either(is_fast, all_of([as_in_trace, when_safe(contract, known)]))
+        return is_fast, either(constant(contract.at_run_time.may_fail), negation(is_safe))

@@ -45,7 +45,7 @@ def find_device() -> Any:
 def has_gpu() -> bool:
     """Whether `find_device` gives a GPU that can run any kernel."""
     device = importlib.util.find_spec("pyopencl") and find_device()
-    return bool(device) and _is_gpu(device) and not _lacks(device, needs_float64=True)
+    return bool(device) and _is_gpu(device) and not _lacks(device, "double atomicAdd")
 
 
 def _is_gpu(device: Any) -> bool:
@@ -54,11 +54,15 @@ def _is_gpu(device: Any) -> bool:
     return bool(device.type & types.GPU and not device.type & types.CPU)
 
 
-def _lacks(device: Any, *, needs_float64: bool) -> list[str]:
+def _lacks(device: Any, source: str) -> list[str]:
+    extensions = device.extensions.split()
     flags, single = _pyopencl().device_fp_config, device.single_fp_config
     has = {
         "float64 (for float64 tensors, Python floats and the totals of sums)": (
-            not needs_float64 or "cl_khr_fp64" in device.extensions.split()
+            "cl_khr_fp64" in extensions or not re.search(r"(\b|_)double\d*\b", source)
+        ),
+        "atomics of 64 bits (for scatters)": (
+            "cl_khr_int64_base_atomics" in extensions or "atomicAdd" not in source
         ),
         "subnormal float32 numbers": single & flags.DENORM,
         "correctly rounded float32 division": single & flags.CORRECTLY_ROUNDED_DIVIDE_SQRT,
@@ -78,8 +82,7 @@ class OpenCLRunner:
         self._device = find_device()
         if self._device is None:
             raise RuntimeError(f"{name} is compiled for OpenCL, but no driver offers a device")
-        needs_float64 = bool(re.search(r"(\b|_)double\d*\b", code.source))
-        if missing := _lacks(self._device, needs_float64=needs_float64):
+        if missing := _lacks(self._device, code.source):
             raise RuntimeError(
                 f"{name} needs {' and '.join(missing)}, which the OpenCL device "
                 f"{self._device.name} lacks"

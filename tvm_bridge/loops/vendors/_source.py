@@ -14,6 +14,7 @@ from tvm import tirx
 from tvm.target import Target
 
 from tvm_bridge.loops.codegen._arithmetic import dtype_of, number
+from tvm_bridge.loops.codegen._atomics import WORD_CAST
 
 _PRELUDE = """\
 #ifdef cl_khr_fp64
@@ -22,6 +23,24 @@ _PRELUDE = """\
 #define choose(condition, a, b) ((condition) ? (a) : (b))
 float from_half(ushort bits) { return vload_half(0, (const half*)&bits); }
 ushort to_half(float x) { ushort bits; vstore_half_rte(x, 0, (half*)&bits); return bits; }
+"""
+# CUDA's, for each address space. OpenCL 1.2 adds only integers.
+_ATOMICS = """\
+#define OVERLOADED __attribute__((overloadable))
+#define ATOMICS(space, word, real, add, swap) \\
+  OVERLOADED word atomicCAS(space word* p, word old, word x) { return swap(p, old, x); } \\
+  OVERLOADED word atomicAdd(space word* p, word x) { return add(p, x); } \\
+  OVERLOADED real atomicAdd(space real* p, real x) { \\
+    word old, seen = as_##word(*p); \\
+    do { old = seen; } \\
+    while ((seen = swap((space word*)p, old, as_##word(as_##real(old) + x))) != old); \\
+    return as_##real(old); \\
+  }
+ATOMICS(__global, uint, float, atomic_add, atomic_cmpxchg)
+ATOMICS(__local, uint, float, atomic_add, atomic_cmpxchg)
+#pragma OPENCL EXTENSION cl_khr_int64_base_atomics : enable
+ATOMICS(__global, ulong, double, atom_add, atom_cmpxchg)
+ATOMICS(__local, ulong, double, atom_add, atom_cmpxchg)
 """
 _C_TYPES = {
     "int32": "int",
@@ -40,7 +59,7 @@ _REPAIRS = {
 
 
 def opencl_source(kernels: tvm.IRModule, target: Target) -> str:
-    parts = [_PRELUDE]
+    parts = []
     for name, function in sorted(kernels.functions_items(), key=lambda x: x[0].name_hint):
         rules = [
             (tirx.FloatImm, _constant),
@@ -56,7 +75,8 @@ def opencl_source(kernels: tvm.IRModule, target: Target) -> str:
         # AMD's compiler otherwise allows for 256 threads.
         size = f"__attribute__((reqd_work_group_size({_threads(function)}, 1, 1)))"
         parts.append(text.replace("__kernel ", f"__kernel {size}\n"))
-    return "\n".join(parts)
+    has_atomics = any(re.search(r"\batomic(Add|CAS)\b", part) for part in parts)
+    return "\n".join([_PRELUDE, *[_ATOMICS] * has_atomics, *parts])
 
 
 def _threads(function: Any) -> int:
@@ -97,6 +117,8 @@ def _call(node: Any) -> Any:
     match node.op.name, list(node.args):
         case "tirx.reinterpret", [value] if not isinstance(value.ty, tvm.ir.PointerType):
             return tirx.call_pure_extern(dtype_of(node), f"as_{_C_TYPES[dtype_of(node)]}", value)
+        case "tirx.call_pure_extern", [name, pointer] if name.value == WORD_CAST:
+            return pointer
         case "tirx.call_pure_extern", [name, *args] if dtype_of(node) == "float32":
             # The math functions are overloaded.
             return tirx.call_pure_extern("float32", name.value.removesuffix("f"), *args)

@@ -1,0 +1,270 @@
+"""Scatters on a GPU: `out[index[i]] += v` and its minimum and maximum, by atomics.
+
+They go to a temporary of 64 bits where the tensor's own type has none, or would lose digits.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import numpy as np
+
+from tvm_bridge.loops._accumulators import neutral
+from tvm_bridge.loops._expressions import (
+    ONE,
+    ZERO,
+    Expr,
+    Type,
+    all_of,
+    apply,
+    at_most,
+    cast,
+    coefficient,
+    constant,
+    counter,
+    equal,
+    less,
+    load,
+    maximum,
+    minimum,
+    negation,
+    wide,
+)
+from tvm_bridge.loops._statements import (
+    SCRATCH,
+    Block,
+    If,
+    Loop,
+    Nest,
+    Program,
+    Statement,
+    Store,
+    atomics_in,
+    axes_of,
+    guarded,
+    loads_in,
+    temporary,
+    walk,
+    with_blocks,
+)
+from tvm_bridge.loops.analysis._dependences import shared_tensors
+from tvm_bridge.loops.analysis._reductions import restart
+from tvm_bridge.loops.analysis._updates import (
+    affected_by,
+    as_update,
+    reads_what_it_stored,
+    with_deciders,
+    with_plain_extrema,
+)
+from tvm_bridge.loops.codegen._exact_sums import ExactSum
+from tvm_bridge.loops.codegen._parts import Scratch, word
+from tvm_bridge.loops.codegen._tiles import filled, for_each_element, iterations
+
+_ATOMIC_TYPES = {
+    "int32": Type.INT,
+    "int64": Type.INT,
+    "float32": Type.FLOAT32,
+    "float64": Type.FLOAT64,
+}
+# An element of float32 takes up to so many terms itself. They are counted in a table of hashes.
+_FEW_TERMS, _HASH_BITS = 256, 16
+_GOLDEN_RATIO = 0x9E3779B1
+
+
+def neutral_in(op: str, dtype: str) -> Expr:
+    if dtype == "int32" and op != "add":
+        return constant(int(np.iinfo(dtype).max if op == "min" else np.iinfo(dtype).min))
+    return neutral(op, _ATOMIC_TYPES[dtype])
+
+
+def is_gate(statement: Statement) -> bool:
+    """Whether it chooses among nests by a word that an earlier kernel has stored."""
+    if not isinstance(statement, If) or [x.tensor for x in statement.condition.loads()] != [
+        SCRATCH
+    ]:
+        return False
+    nests = [*statement.body, *statement.orelse]
+    return all(isinstance(x, Nest) and all(y.is_static for _, y in x.axes) for x in nests)
+
+
+def with_atomics(loop: Loop, *, only_from_data: bool) -> Loop | None:
+    """With atomics on the tensors that its iterations share. None unless those are only updated."""
+    loop = dataclasses.replace(loop, body=with_plain_extrema(loop.body))
+    loops = [x for x in walk([loop]) if isinstance(x, Loop)]
+    shared = {tensor for each in loops for tensor in shared_tensors(each, each.counter)}
+    stores = [x for x in walk(loop.body) if isinstance(x, Store) and x.element.tensor in shared]
+    if not stores or (only_from_data and all(y.is_static for x in stores for y in x.element.args)):
+        return None
+    ops: dict[str, str] = {}
+    atomics: dict[Store, Block] = {}
+    for store in stores:
+        update = as_update(store.element, store.value)
+        if not update or update.op not in ("add", "min", "max") or update.term.type is Type.BOOL:
+            return None
+        if ops.setdefault(store.element.tensor, update.op) != update.op:
+            return None
+        atomics[store] = (dataclasses.replace(store, value=update.term, atomic=update.op),)
+    body = _with_stores(loop.body, lambda store: atomics.get(store, (store,)))
+    if any(x.tensor in shared for x in loads_in(body)) or reads_what_it_stored(body):
+        return None
+    return dataclasses.replace(loop, body=body)
+
+
+def _with_stores(block: Block, change: Callable[[Store], Iterable[Statement]]) -> Block:
+    result: list[Statement] = []
+    for each in block:
+        result += (
+            change(each)
+            if isinstance(each, Store)
+            else [with_blocks(each, lambda x: _with_stores(x, change))]
+        )
+    return tuple(result)
+
+
+def _changed(nest: Nest, change: Callable[[Store], Iterable[Statement]]) -> Nest:
+    return dataclasses.replace(nest, body=_with_stores(nest.body, change))
+
+
+class Scatters:
+    """With `is_ordered`, no result depends on the order of the atomics."""
+
+    def __init__(self, program: Program, scratch: Scratch, *, is_ordered: bool) -> None:
+        self._program, self._scratch, self._is_ordered = program, scratch, is_ordered
+
+    def code(self, nest: Nest) -> Block:
+        targets = {each.element.tensor: each for each in atomics_in(nest.body)}
+        sums = {x: y for x, y in targets.items() if y.atomic == "add" and y.element.type > Type.INT}
+        exact = {
+            x: ExactSum(self._program, y.element)
+            for x, y in sums.items()
+            if self._is_ordered or y.element.type is Type.FLOAT64
+        }
+        narrow = {
+            x for x in targets if self._program.dtype_of(x) not in _ATOMIC_TYPES
+        } - exact.keys()
+        singles = sums.keys() - exact.keys() - narrow
+
+        def through(tensors: set[str]) -> Block:
+            return self._through_temporaries(nest, [targets[x] for x in sorted(tensors)], exact)
+
+        survey = self._survey(nest, singles) if singles and not nest.accumulators else None
+        if survey is None:
+            return through(narrow | singles)
+        return (*survey[0], If(survey[1], through(narrow | singles), through(narrow)))
+
+    def _through_temporaries(
+        self, nest: Nest, models: Sequence[Store], exact: Mapping[str, ExactSum]
+    ) -> Block:
+        program, starts, ends, places = self._program, [], [], {}
+        for model in models:
+            element, op = model.element, str(model.atomic)
+            dtype = "int64" if element.type is Type.INT else "float64"
+            name, start = temporary(element.tensor, op, dtype), neutral_in(op, dtype)
+            places[element.tensor] = name, start.type
+            starts.append(filled(program, name, start))
+            ends.append(for_each_element(program, name, _folding(element, name, op, start)))
+
+        def redirect(store: Store) -> Block:
+            element, value = store.element, store.value
+            if element.tensor in exact:
+                return exact[element.tensor].add(store)
+            if element.tensor in places:
+                name, type = places[element.tensor]
+                element, value = load(name, type, element.args, element.data[1]), cast(value, type)
+            elif store.atomic in ("min", "max") and program.dtype_of(element.tensor) == "int32":
+                value = minimum(
+                    maximum(value, neutral_in("max", "int32")), neutral_in("min", "int32")
+                )
+            return (dataclasses.replace(store, element=element, value=value),)
+
+        def measure(store: Store) -> Block:
+            return (
+                exact[store.element.tensor].measure(store) if store.element.tensor in exact else ()
+            )
+
+        first_pass = (_changed(nest, measure), *restart(nest)) if exact else ()
+        return (
+            *starts,
+            *(x for each in exact.values() for x in each.start()),
+            *first_pass,
+            _changed(nest, redirect),
+            *ends,
+            *(each.finish() for each in exact.values()),
+        )
+
+    def _survey(self, nest: Nest, tensors: set[str]) -> tuple[Block, Expr] | None:
+        """Code that reads only indices, and the condition that an element has many terms."""
+        if not all(x.is_static for _, x in nest.axes):
+            return None
+        table, flag = self._scratch.reserve(2**_HASH_BITS), word(self._scratch.reserve())
+
+        def count(store: Store) -> Block:
+            if store.element.tensor not in tensors:
+                return ()
+            hashed = wide(ZERO)
+            for index in store.element.args:
+                hashed = (hashed + index) * _GOLDEN_RATIO
+            hashed = apply("shift_right", Type.INT, hashed, constant(_HASH_BITS))
+            slot = apply("bit_and", Type.INT, hashed, constant(2**_HASH_BITS - 1))
+            hits = word(slot + table)
+            return (If(at_most(hits, constant(_FEW_TERMS)), (Store(hits, ONE, atomic="add"),)),)
+
+        (counting,) = _with_one_column((_changed(nest, count),), _columns(nest, tensors))
+        assert isinstance(counting, Nest)
+        slot = counter("slot_0")
+        slots = ((slot, constant(2**_HASH_BITS)),)
+        is_many = less(constant(_FEW_TERMS), word(table + slot))
+        survey = (
+            Nest(((slot, constant(2**_HASH_BITS + 1)),), (Store(word(table + slot), ZERO),)),
+            counting,
+            Nest(slots, (If(is_many, (Store(flag, ONE),)),)),
+        )
+        rooms = (iterations(filled(self._program, x, ZERO).axes) for x in sorted(tensors))
+        loads = (counting, wide(constant(2**_HASH_BITS))), *((nest, room) for room in rooms)
+        may_be_few = all_of(less(iterations(x.axes), y * (_FEW_TERMS // 2)) for x, y in loads)
+        code = guarded(may_be_few, survey, [Nest(((slot, ONE),), (Store(flag, ONE),))])
+        return code, negation(equal(flag, ZERO))
+
+
+def _folding(element: Expr, name: str, op: str, start: Expr) -> Callable[[Sequence[Expr]], Block]:
+    def fold(indices: Sequence[Expr]) -> Block:
+        own, term = load(element.tensor, element.type, indices), load(name, start.type, indices)
+        value = cast(apply(op, term.type, cast(own, term.type), term), own.type)
+        return (If(negation(equal(term, start)), (Store(own, value),)),)
+
+    return fold
+
+
+def _columns(nest: Nest, tensors: set[str]) -> set[Expr]:
+    """The counters that only choose among elements, each of which has as many terms."""
+    counters = {x for each in walk([nest]) for x, _ in axes_of(each)}
+    updates = [
+        (x, inputs)
+        for x, inputs in with_deciders(nest.body)
+        if isinstance(x, Store) and x.element.tensor in tensors
+    ]
+
+    def is_column(axis: Expr) -> bool:
+        affected = affected_by([axis], nest.body)
+        for store, conditions in updates:
+            moving = [x for x in store.element.args if not affected.isdisjoint(x.leaves)]
+            if len(moving) != 1 or not affected.isdisjoint(conditions):
+                return False
+            is_plain = moving[0].is_static and moving[0].leaves & counters == {axis}
+            if not is_plain or coefficient(moving[0], axis) != ONE:
+                return False
+        return True
+
+    return set(filter(is_column, counters))
+
+
+def _with_one_column(block: Block, columns: set[Expr]) -> Block:
+    result = []
+    for original in block:
+        each = with_blocks(original, lambda inner: _with_one_column(inner, columns))
+        axes = tuple((x, minimum(y, 1) if x in columns else y) for x, y in axes_of(each))
+        if isinstance(each, Nest):
+            each = dataclasses.replace(each, axes=axes)
+        elif isinstance(each, Loop):
+            each = dataclasses.replace(each, extent=axes[0][1])
+        result.append(each)
+    return tuple(result)
