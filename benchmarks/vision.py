@@ -28,11 +28,14 @@ def _normal(*shape: int, dtype: torch.dtype = DTYPE, layout: str = "contiguous")
     return torch.randn(shape, device="cuda", dtype=dtype).contiguous(memory_format=LAYOUTS[layout])
 
 
-def _rotation(layout: str) -> list[Tensor]:
+def rotation_grid(shape: Sequence[int]) -> Tensor:
     cos, sin = math.cos(math.pi / 6), math.sin(math.pi / 6)
-    theta = torch.tensor([[cos, -sin, 0], [sin, cos, 0]], device="cuda").expand(_IMAGES[0], 2, 3)
-    grid = F.affine_grid(theta, list(_IMAGES), align_corners=False)
-    return [_normal(*_IMAGES, layout=layout), grid.to(DTYPE)]
+    theta = torch.tensor([[cos, -sin, 0], [sin, cos, 0]], device="cuda").expand(shape[0], 2, 3)
+    return F.affine_grid(theta, list(shape), align_corners=False).to(DTYPE)
+
+
+def _rotation(layout: str) -> list[Tensor]:
+    return [_normal(*_IMAGES, layout=layout), rotation_grid(_IMAGES)]
 
 
 class Work(NamedTuple):

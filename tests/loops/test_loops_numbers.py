@@ -9,6 +9,7 @@ import torch
 import tvm_bridge
 from tests.support.loop_kernels import (
     ALSO_ON_OPENCL,
+    HOPPER,
     assert_as_python,
     assert_within_ulps,
     from_lines,
@@ -56,6 +57,27 @@ def total(x, out):
 def scatter(x, places, out):
     for i in range(len(x)):
         out[places[i]] += x[i]
+
+
+DOUBLES = 1e-20, 5e-324, -0.012345678901234567, 2**-26, 1.2345678901234567e30
+
+
+@ALSO_ON_OPENCL
+def test_a_float64_constant_keeps_every_digit(device, tmp_path):
+    scale = from_lines("|".join(f"x[{i}] *= {y}" for i, y in enumerate(DOUBLES)), "x", tmp_path)
+    assert run_on(device, scale, np.ones(5))[0].tolist() == list(DOUBLES)
+    assert scale.source(np.ones(5), target=HOPPER).count("__longlong_as_double") == 2 * 4
+
+
+def test_so_does_one_of_a_compiled_model(device):
+    class Scale(torch.nn.Module):
+        def forward(self, x):
+            return torch.stack([x * each for each in DOUBLES])
+
+    x = torch.ones(3, dtype=torch.float64, device=device)
+    assert tvm_bridge.compile(Scale(), x, "llvm" if device == "cpu" else device)(x).equal(
+        Scale()(x)
+    )
 
 
 def test_more_ones_than_float32_can_count(device):

@@ -229,9 +229,20 @@ def test_save_says_which_types_it_guessed(tmp_path):
         delay.save(tmp_path / "delay.so", "llvm")
 
 
-@pytest.mark.skipif(
+ON_X86_LINUX = pytest.mark.skipif(
     (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="the file is machine code"
 )
+
+
+@ON_X86_LINUX
+def test_a_sum_in_format_3_gets_its_temporary_as_zeros():
+    loaded = tvm_bridge.load(ROOT / "tests/fixtures/tvm/scatter_version_3.tvmlib")
+    for _ in range(3):  # Its memory would be that of the call before.
+        loaded(np.float16([2048, 1, 1, 1]), np.zeros(4, int), out := np.zeros(2, np.float16))
+        assert out.tolist() == [2052, 0]
+
+
+@ON_X86_LINUX
 @pytest.mark.parametrize("path", EARLIER_FORMATS, ids=lambda path: path.stem)
 def test_earlier_formats_still_load(path):
     loaded, out = tvm_bridge.load(path), np.ones(2, np.float32)

@@ -16,9 +16,15 @@ from tests.support.rewriting import (
     outputs_and_gradients,
     summary,
 )
+from torch_kernels.rewrite.patterns import images
 
 X, RGB, GRID, THETA = (2, 8, 9, 7), (2, 3, 9, 7), (2, 4, 5, 2), (2, 2, 3)
 OFFSETS, MASK, WEIGHT = (2, 18, 9, 7), (2, 9, 9, 7), (16, 8, 3, 3)
+
+
+@pytest.fixture(autouse=True)
+def _small_images_gain(monkeypatch):
+    monkeypatch.setattr(images, "_LEAST_ELEMENTS", 100)
 
 
 def sample(x, grid):
@@ -33,8 +39,12 @@ def deform(x, offsets, weight, bias=None, mask=None):
     return torchvision.ops.deform_conv2d(x, offsets, weight, bias, padding=1, mask=mask)
 
 
-def resizing(**options):
-    return Case(lambda x: F.interpolate(x, **options), (X,), ["interpolate"])
+def last(x):
+    return x.contiguous(memory_format=torch.channels_last)
+
+
+def resizing(layout=torch.clone, **options):
+    return Case(lambda x: F.interpolate(layout(x), **options), (X,), ["interpolate"])
 
 
 CASES = {
@@ -43,8 +53,8 @@ CASES = {
     "adaptive pool": Case(
         lambda x: F.adaptive_avg_pool2d(x, (4, 3)), (X,), ["adaptive_avg_pool2d"]
     ),
-    "nearest": resizing(scale_factor=2),
-    "nearest-exact": resizing(size=(4, 11), mode="nearest-exact"),
+    "nearest": resizing(last, scale_factor=2),
+    "nearest-exact": resizing(last, size=(4, 11), mode="nearest-exact"),
     "bilinear": resizing(scale_factor=(1.3, 0.7), mode="bilinear"),
     "bicubic": resizing(size=12, mode="bicubic", align_corners=True),
     "antialiased": resizing(scale_factor=0.5, mode="bicubic", antialias=True),
@@ -59,7 +69,11 @@ LEFT = {
     "indices": Case(lambda x: F.max_pool2d(x, 3, 2, return_indices=True), (X,), []),
     "mean": Case(lambda x: F.adaptive_avg_pool2d(x, 1), (X,), []),
     "no gradient": Case(CASES["bilinear"].function, (torch.ones(X),), [], "without a gradient"),
-    "volume": Case(CASES["nearest"].function, ((*X, 2),), []),
+    "volume": Case(resizing(scale_factor=2).function, ((*X, 2),), []),
+    "small": Case(CASES["max pool"].function, ((1, 2, 5, 5),), [], "so small"),
+    "contiguous": Case(resizing(scale_factor=2).function, (X,), [], "on contiguous images"),
+    "even": Case(lambda x: F.adaptive_avg_pool2d(last(x), (3, 7)), (X,), [], "an average pooling"),
+    "few pixels": Case(sample, (torch.ones(X), torch.zeros(GRID)), [], "without a gradient"),
     "few channels": Case(sample, (RGB, GRID), [], "fewer than 8"),
 }
 

@@ -1,9 +1,12 @@
 """From scheduled programs to TIR functions, and from those to machine code."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tvm
+import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.ir import PointerType, PrimType
 from tvm.target import Target
@@ -20,7 +23,7 @@ from tvm_bridge.loops._statements import (
     temporaries_in,
 )
 from tvm_bridge.loops.analysis._endless import REPORT
-from tvm_bridge.loops.codegen._arithmetic import DTYPES, number, storage_of
+from tvm_bridge.loops.codegen._arithmetic import DTYPES, dtype_of, number, storage_of
 from tvm_bridge.loops.codegen._emit import emit, identifier
 from tvm_bridge.runtime._targets import exact_cuda_math
 
@@ -115,6 +118,24 @@ def _takes_bfloat16(function: Any) -> bool:
     return any(getattr(each.ty, "dtype", None) == "bfloat16" for each in function.params)
 
 
+def _with_exact_doubles(mod: tvm.IRModule) -> tvm.IRModule:
+    """TVM prints a float64 for CUDA with 15 decimals, which makes 1e-20 zero."""
+
+    def as_bits(node: Any) -> Any:
+        if dtype_of(node) != "float64" or not math.isfinite(node.value) or node.value.is_integer():
+            return node
+        bits = number(int(np.float64(node.value).view("int64")), "int64")
+        return tirx.call_pure_extern("float64", "__longlong_as_double", bits)
+
+    for name, function in mod.functions_items():
+        if function.attrs["target"].kind.name == "cuda":
+            rule = tirx.FloatImm, as_bits
+            mod[name] = function.with_body(
+                tvm_ffi.structural_map(function.body, rule, order="post")
+            )
+    return mod
+
+
 def with_gpu_kernels_apart(mod: tvm.IRModule) -> tvm.IRModule:
     """Without TVM's simplifier, which treats floats as real numbers and fails on unsigned ones."""
     transform = tirx.transform
@@ -127,7 +148,7 @@ def with_gpu_kernels_apart(mod: tvm.IRModule) -> tvm.IRModule:
         # The compiler may move accesses through a restricted pointer across a barrier.
         if device_of(function.attrs["target"]) == "cuda" and _has_barrier(function):
             mod[name] = function.without_attr("tirx.noalias")
-    return mod
+    return _with_exact_doubles(mod)
 
 
 def _lower(mod: tvm.IRModule) -> tvm.IRModule:
@@ -160,7 +181,7 @@ def _pipeline() -> tuple[Any, Any, Any]:
     return (
         _by_origin(_lower, lower),
         lambda: _by_origin(tirx.transform.LowerTVMBuiltin(), finish_host()),
-        lambda: _by_origin(lambda mod: mod, finish_device()),
+        lambda: _by_origin(lambda mod: mod, lambda mod: _with_exact_doubles(finish_device()(mod))),
     )
 
 

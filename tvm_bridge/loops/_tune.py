@@ -15,6 +15,7 @@ from tvm import te, tirx
 from tvm.target import Target
 
 from tvm_bridge.loops._arguments import Array, Call
+from tvm_bridge.loops._build import PIPELINE
 from tvm_bridge.loops._cache import cache_folder
 from tvm_bridge.loops._compiled import on_stream, shapes_and_scalars
 from tvm_bridge.loops._expressions import constant
@@ -80,7 +81,7 @@ def tune(
         task.replay(task.best).mod if task.best and has_trace else schedule_by_default(mod, target)
     )
     with target, exact_cuda_math():
-        tuned = _Tuned(tirx.build(best, target)["main"], inputs, outputs)
+        tuned = _Tuned(tirx.build(best, target, pipeline=PIPELINE)["main"], inputs, outputs)
 
     times = race_runs({"default": default, "tuned": tuned}, call, may_fail=False)
     is_used = times["tuned"] < times["default"] and _agrees(tuned, default, call, outputs)

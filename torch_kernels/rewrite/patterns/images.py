@@ -1,6 +1,7 @@
 """Pooling, resampling and deformable convolution, where ours beats what Inductor makes of them."""
 
 import inspect
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
+from torch_kernels.ops._core._operands import typical
 from torch_kernels.ops.vision.max_pool import MOST_CHOICES, window_of
 from torch_kernels.ops.vision.resample import MODES, UPSAMPLINGS
 from torch_kernels.rewrite._finding import Declined
@@ -26,11 +28,15 @@ from torch_kernels.rewrite.graph._nodes import (
     sole_user,
     source,
 )
-from torch_kernels.rewrite.patterns._formats import replace_images
+from torch_kernels.rewrite.patterns._formats import is_channels_last, replace_images
 
 _KINDS = {getattr(aten, name).vec: kind for kind, name in enumerate(UPSAMPLINGS)}
 # Sorting the taps costs as much for one channel as for many.
 _LEAST_SAMPLED_CHANNELS = 8
+# A thread samples all the channels of a pixel, unless those are contiguous.
+_LEAST_SAMPLED_PIXELS = 2**17
+# Below this, the launch that Inductor saves by fusing counts for more.
+_LEAST_ELEMENTS = 2**20
 
 
 def _is_candidate(graph: Graph, node: Node) -> bool:
@@ -38,16 +44,28 @@ def _is_candidate(graph: Graph, node: Node) -> bool:
     return graph.target.has_inductor and rank(node) == 4 and dtype(node).is_floating_point
 
 
-def _require_training(graph: Graph, op_name: str, node: Node) -> None:
+def _require_gain(graph: Graph, op_name: str, node: Node, x: Node, loss: str | None) -> None:
+    """`loss` says why Inductor is faster. In deterministic mode, its gradients are not."""
     graph.require(op_name, node)
-    if not needs_gradient(node):
-        raise Declined("without a gradient, Inductor fuses it with the work beside it")
+    if max(_count(shape(each)) for each in (node, x)) < _LEAST_ELEMENTS:
+        loss = loss or "its images are so small that Inductor's fusion is faster"
+    if loss and not (needs_gradient(node) and torch.are_deterministic_algorithms_enabled()):
+        raise Declined(loss)
+
+
+def _count(sizes: Sequence[Any]) -> int:
+    return math.prod(map(typical, sizes))
+
+
+def _unless_trained(node: Node) -> str | None:
+    fused = "without a gradient, Inductor fuses it with the work beside it"
+    return None if needs_gradient(node) else fused
 
 
 def max_pool(graph: Graph, node: Node) -> None:
     if not calls(node, aten.max_pool2d) or not _is_candidate(graph, node):
         return
-    _require_training(graph, "max_pool2d", node)
+    _require_gain(graph, "max_pool2d", node, source(node), _unless_trained(node))
     x, *lists, dilation, ceil_mode = operands(node)
     window = *window_of("max_pool2d", *lists), dilation[0], dilation[-1]
     if not all(isinstance(each, int) for each in window) or window[0] * window[1] > MOST_CHOICES:
@@ -61,8 +79,11 @@ def adaptive_pool(graph: Graph, node: Node) -> None:
     if not calls(node, aten.adaptive_avg_pool2d) or not _is_candidate(graph, node):
         return
     if not equal(shape(node)[2:], (1, 1)):  # That is a mean.
-        _require_training(graph, "adaptive_avg_pool2d", node)
-        x, sizes = operands(node)
+        (x, sizes), loss = operands(node), _unless_trained(node)
+        sides = zip(shape(x)[2:], shape(node)[2:], strict=True)
+        if is_channels_last(x) and all(typical(y) and equal(side % y, 0) for side, y in sides):
+            loss = loss or "it is an average pooling, which Inductor fuses"
+        _require_gain(graph, "adaptive_avg_pool2d", node, x, loss)
         size = _size(graph, node, x, sizes)
         replace_images(graph, node, graph.call(ours.adaptive_avg_pool2d.default, x, *size))
 
@@ -77,7 +98,10 @@ def interpolation(graph: Graph, node: Node) -> None:
     if not _is_candidate(graph, node):
         return
     is_smooth = kind >= len(MODES)
-    (Graph.require if is_smooth else _require_training)(graph, "interpolate", node)
+    loss = None if is_smooth else _unless_trained(node)
+    if not is_smooth and MODES[kind].startswith("nearest") and not is_channels_last(x):
+        loss = loss or "Inductor is faster on contiguous images"
+    _require_gain(graph, "interpolate", node, x, loss)
     if not all(isinstance(each, int | float) for each in factors or ()):
         raise Declined("its scale factor is not a constant")
     steps = [1 / each for each in factors] if factors else [None] * 2
@@ -115,11 +139,12 @@ def _size(graph: Graph, node: Node, x: Node, sizes: Any, factors: Any = None) ->
 def grid_sample(graph: Graph, node: Node) -> None:
     if not calls(node, aten.grid_sampler) or not _is_candidate(graph, node):
         return
-    graph.require("grid_sample", node)
-    x, grid, *options = operands(node)
-    is_few = isinstance(channels := shape(x)[1], int) and channels < _LEAST_SAMPLED_CHANNELS
-    if is_few and not (needs_gradient(node) and torch.are_deterministic_algorithms_enabled()):
-        raise Declined(f"it has fewer than {_LEAST_SAMPLED_CHANNELS} channels")
+    (x, grid, *options), loss = operands(node), None
+    if typical(shape(x)[1]) < _LEAST_SAMPLED_CHANNELS:
+        loss = f"it has fewer than {_LEAST_SAMPLED_CHANNELS} channels"
+    elif not is_channels_last(x) and _count(shape(grid)[:3]) < _LEAST_SAMPLED_PIXELS:
+        loss = _unless_trained(node)
+    _require_gain(graph, "grid_sample", node, x, loss)
     is_affine = calls(grid, aten.affine_grid_generator) and sole_user(grid)
     if is_affine and arguments(grid)["align_corners"] == options[2] and dtype(x) == dtype(node):
         size = _size(graph, node, x, arguments(grid)["size"][2:])

@@ -134,12 +134,16 @@ class Team:
         is_scan = nest.is_scan and not nest.is_dry
 
         # An item is one register tile, and a turn is an item for each thread.
-        digits = [(derived(x, "place"), tile_count(wide(y), per_thread[x])) for x, y in axes]
+        lengths = [wide(extent) if outer else extent for _, extent in axes]
+        digits = [
+            (derived(axis, "place"), tile_count(length, per_thread[axis]))
+            for (axis, _), length in zip(axes, lengths, strict=True)
+        ]
         items = math.prod((count for _, count in digits[1:]), start=digits[0][1])
         all_turns = tile_count(items, threads)
         most = all_turns if nest.parts == ONE else quotient(all_turns + nest.parts - 1, nest.parts)
         first, turn, item = most * nest.part, derived(last, "turn"), derived(last, "item")
-        turns = minimum(most, all_turns - first)
+        turns = most if nest.parts == ONE else minimum(most, all_turns - first)
         number = (first + turn) * threads + THREAD
         if has_products and not is_scan:
             number = first * threads + turns * THREAD + turn

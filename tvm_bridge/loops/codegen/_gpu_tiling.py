@@ -104,7 +104,7 @@ def shared_tile(nest: Nest, threads: int, program: Program) -> tuple[dict[Expr, 
         return {}, 0
     if any(x.atomic and is_contiguous(x.element, last) for x in stores):
         # A warp's atomics on neighbours are one request.
-        return dict.fromkeys(outer[-1:] if not nest.accumulators else (), _ROWS[2][0]), 0
+        return dict.fromkeys(outer[-1:] if not nest.accumulators else (), _ROWS[1][0]), 0
     # Two vectors are more bytes in flight, but as stores each would fill half of a sector.
     vectors = 2 if threads > WARP and (nest.is_scan or not plain) else 1
     narrowest = min(item_size(program.dtype_of(x.tensor)) for x in streams)

@@ -207,11 +207,16 @@ class Registers:
         hoisted: dict[tuple[str, tuple[Expr, ...]], Assign] = {}
         stored: set[str] = set()
 
+        def reuse(node: Expr) -> Expr:
+            if node.op == "load" and node.tensor not in stored and place_of(node) in hoisted:
+                return hoisted[place_of(node)].local
+            return rebuild(node, reuse) if node.has_load else node
+
         def read(node: Expr) -> Expr:
             if not node.has_load:
                 return node
             if node.op in ("select", "and", "or") and not node.args[0].is_static:
-                return apply(node.op, node.type, read(node.args[0]), *node.args[1:])
+                return apply(node.op, node.type, read(node.args[0]), *map(reuse, node.args[1:]))
             if (
                 node.op != "load"
                 or node.tensor in stored
@@ -236,8 +241,9 @@ class Registers:
                     head = (
                         If(read(each.condition), *blocks_of(each)) if isinstance(each, If) else each
                     )
-                    inside = axes + axes_of(each)
-                    yield with_blocks(head, partial(self.hoist_loads, axes=inside))
+                    stored.update(element.tensor for element in stores_in([each]))
+                    reusing = with_blocks(head, lambda x: map_expressions(x, reuse))
+                    yield with_blocks(reusing, partial(self.hoist_loads, axes=axes + axes_of(each)))
                 else:
                     yield from map_expressions([each], read)
                 stored.update(element.tensor for element in stores_in([each]))
