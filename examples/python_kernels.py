@@ -56,7 +56,7 @@ def depthwise_weight_sums(grad, image, KH: int, KW: int, sums):
 def depthwise_backward(grad, image, weight):
     """For filters of odd size. The image's gradient is a convolution with the mirrored filter.
 
-    `as_op` could derive both, but would give the filter's only one thread for each of its elements.
+    `as_op` could also derive both.
     """
     sums = weight_sums(grad, image, *weight.shape[1:])
     return depthwise_conv(grad, weight.flip(1, 2)), sums.sum((0, 4))
