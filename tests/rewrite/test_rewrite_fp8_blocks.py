@@ -270,18 +270,23 @@ def test_a_checkpoint_changes_no_bit(is_reentrant):
 
 def _step(model, inputs):
     model.zero_grad()
-    (loss := model(**inputs).loss).backward()
+    with torch.autocast(model.device.type, torch.bfloat16, enabled=model.dtype == torch.float32):
+        loss = model(**inputs).loss
+    loss.backward()
     return loss, torch.cat([x.grad.flatten() for x in model.parameters() if x.requires_grad])
 
 
 @pytest.mark.slow
 @ON_BOTH
-@pytest.mark.parametrize("kind", ["llama", "padded", "checkpointed", "lora", "qwen3_moe", "gpt2"])
+@pytest.mark.parametrize(
+    "kind", ["llama", "autocast", "padded", "checkpointed", "lora", "qwen3_moe", "gpt2"]
+)
 def test_stock_models_train(kind, device):
     sizes = {"hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 2, "head_dim": 64}
     sizes |= {"moe_intermediate_size": 256} if "moe" in kind else {}
     family = kind if kind in ("qwen3_moe", "gpt2") else "llama"
-    stock = make_decoder(family, dtype=torch.bfloat16, **sizes).to(device)
+    dtype = torch.float32 if kind == "autocast" else torch.bfloat16
+    stock = make_decoder(family, dtype=dtype, **sizes).to(device)
     stock.config.use_cache = False
     for matrix in (each for each in stock.parameters() if each.dim() > 1):
         matrix.data *= 0.3  # Sharp attention would amplify the rounding.
@@ -306,6 +311,7 @@ def test_stock_models_train(kind, device):
     layers = [each for each in summary(backend.graphs[0]) if each.endswith("fp8")]
     assert len(layers) >= 6
     if device == "cpu":
+        assert ("normalize" in calls.names()) == (kind not in ("lora", "qwen3_moe"))
         assert calls.names().count("gemm") >= 2 * len(layers)
         assert any(args[4] is not None for name, args in calls if name == "gemm") == ("moe" in kind)
 

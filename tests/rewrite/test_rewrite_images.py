@@ -16,15 +16,10 @@ from tests.support.rewriting import (
     outputs_and_gradients,
     summary,
 )
-from torch_kernels.rewrite.patterns import images
+from torch_kernels.rewrite._target import Target
 
 X, RGB, GRID, THETA = (2, 8, 9, 7), (2, 3, 9, 7), (2, 4, 5, 2), (2, 2, 3)
 OFFSETS, MASK, WEIGHT = (2, 18, 9, 7), (2, 9, 9, 7), (16, 8, 3, 3)
-
-
-@pytest.fixture(autouse=True)
-def _small_images_gain(monkeypatch):
-    monkeypatch.setattr(images, "_LEAST_ELEMENTS", 100)
 
 
 def sample(x, grid):
@@ -70,7 +65,6 @@ LEFT = {
     "mean": Case(lambda x: F.adaptive_avg_pool2d(x, 1), (X,), []),
     "no gradient": Case(CASES["bilinear"].function, (torch.ones(X),), [], "without a gradient"),
     "volume": Case(resizing(scale_factor=2).function, ((*X, 2),), []),
-    "small": Case(CASES["max pool"].function, ((1, 2, 5, 5),), [], "so small"),
     "contiguous": Case(resizing(scale_factor=2).function, (X,), [], "on contiguous images"),
     "even": Case(lambda x: F.adaptive_avg_pool2d(last(x), (3, 7)), (X,), [], "an average pooling"),
     "few pixels": Case(sample, (torch.ones(X), torch.zeros(GRID)), [], "without a gradient"),
@@ -93,6 +87,13 @@ def test_dynamic_sides_need_one_graph(name):
             *(outputs_and_gradients(f, inputs) for f in (function, case.function))
         )
     assert list(map(summary, backend.graphs)) == [case.replaced]
+
+
+@pytest.mark.parametrize(("side", "replaced"), [(127, []), (128, ["max_pool2d"])])
+def test_small_images_are_left(side, replaced):
+    function, backend = compiled(CASES["max pool"].function, Target.HOPPER)
+    function(torch.ones(8, 8, side, side, requires_grad=True))
+    assert summary(backend.graphs[0]) == replaced
 
 
 def test_an_exported_graph_gets_the_deformable_convolution():

@@ -102,6 +102,20 @@ def mark(graph: Graph, node: Node) -> None:
     node.meta[IN_FP8] = True
 
 
+def is_read_in_blocks(graph: Graph, x: Node) -> bool:
+    """Whether only large layers read it, so that a norm that makes it can round it for them."""
+    weights: list[Node] = []
+    for user in x.users:
+        if graph.precision != "fp8" or not (layers := _layers_of(user)) or source(user) is not x:
+            return False
+        weights += layers.weights if layers.activation is None else layers.weights[:-1]
+    try:
+        _require_worth(graph, next(iter(x.users)), x, weights)
+    except Declined:
+        return False
+    return True
+
+
 def lower(module: fx.GraphModule) -> None:
     """Puts the ops on blocks in the place of the marked ones."""
     # Copies of every layer's gathered weights would undo FSDP's sharding.

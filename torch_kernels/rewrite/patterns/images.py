@@ -47,7 +47,7 @@ def _is_candidate(graph: Graph, node: Node) -> bool:
 def _require_gain(graph: Graph, op_name: str, node: Node, x: Node, loss: str | None) -> None:
     """`loss` says why Inductor is faster. In deterministic mode, its gradients are not."""
     graph.require(op_name, node)
-    if max(_count(shape(each)) for each in (node, x)) < _LEAST_ELEMENTS:
+    if graph.target.minds_sizes and max(_count(shape(y)) for y in (node, x)) < _LEAST_ELEMENTS:
         loss = loss or "its images are so small that Inductor's fusion is faster"
     if loss and not (needs_gradient(node) and torch.are_deterministic_algorithms_enabled()):
         raise Declined(loss)

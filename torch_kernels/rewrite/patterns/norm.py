@@ -35,6 +35,7 @@ from torch_kernels.rewrite.graph._nodes import (
 )
 from torch_kernels.rewrite.patterns._rounding import narrows
 from torch_kernels.rewrite.patterns._statistics import statistic_of
+from torch_kernels.rewrite.patterns.fp8_blocks import is_read_in_blocks
 from torch_kernels.rewrite.patterns.linear import product_and_residual
 
 _POWERS = {aten.sqrt: 0.5, aten.rsqrt: -0.5, aten.reciprocal: -1.0}
@@ -209,7 +210,10 @@ def _require_an_edge(graph: Graph, x: Node, norm: Norm) -> None:
     is_residual = is_trained and all(calls(user, aten.add) for user in users)
     if is_fused or (all(map(is_fusable, users)) and not is_residual):
         raise Declined("Inductor fuses it with the elementwise work beside it")
-    if dtype(x) != dtype(norm.result) or any(narrows(user, norm.result) for user in users):
+    is_narrowed = any(narrows(user, norm.result) for user in users)
+    if dtype(x) != dtype(norm.result) or (
+        is_narrowed and not is_read_in_blocks(graph, norm.result)
+    ):
         raise Declined("Inductor fuses it with autocast's conversions")
 
     row_bytes = value(x).element_size() * value(x).shape[-norm.dims :].numel()
