@@ -72,7 +72,7 @@ WORKS = RESAMPLING | {
 }
 
 
-def _check(ours: Sequence[Tensor], exact: Sequence[Tensor]) -> None:
+def check_near(ours: Sequence[Tensor], exact: Sequence[Tensor]) -> None:
     for own, wanted in zip(ours, exact, strict=True):
         assert (own - wanted).norm() < _MOST_DIFFERENCE * wanted.norm(), "our result is wrong"
 
@@ -106,7 +106,7 @@ def measure_images(name: str, layout: str) -> float:
     runners = {key: Replay(step, sets) for key, step in steps.items()}
     runners["stream"] = Replay(lambda *inputs: [-inputs[0], -inputs[-1]], sets)
     times = race(runners, rounds=5, rivals=("eager", "Inductor"))
-    _check(runners["ours"].outputs[0], eager(*(each.float() for each in sets[0])))
+    check_near(runners["ours"].outputs[0], eager(*(each.float() for each in sets[0])))
     peer = min("eager", "Inductor", key=times.__getitem__)
     ratios = f"{times[peer] / times['ours']:.2f}x {peer} | {times['stream'] / times['ours']:.2f}x"
     print(f"| {name}, {layout} | {times['ours']:.0f} | {ratios} |", flush=True)
@@ -134,7 +134,7 @@ def measure_deformable(layout: str) -> None:
     inputs[2] /= 48
     functions = [functools.partial(x.deform_conv2d, padding=1) for x in (tk, torchvision.ops)]
     steps = [functools.partial(forward_and_backward, each, (0, 1, 2), 1) for each in functions]
-    _check(steps[0](*inputs), steps[1](*(each.float() for each in inputs)))
+    check_near(steps[0](*inputs), steps[1](*(each.float() for each in inputs)))
     _race_eagerly(f"deformable convolution, fwd, {layout}", functions, inputs[:3])
     _race_eagerly(f"deformable convolution, {layout}", steps, inputs)
 
@@ -152,7 +152,7 @@ def measure_ctc(classes: int) -> None:
     ]
     steps = [functools.partial(forward_and_backward, each, (0,), 0) for each in functions]
     logits = _normal(frames, batch, classes, dtype=torch.float32)
-    _check(steps[0](logits), steps[1](logits.double()))
+    check_near(steps[0](logits), steps[1](logits.double()))
     _race_eagerly(f"CTC, {classes} classes", steps, [logits])
 
 

@@ -15,8 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.harness.case import DTYPE, forward_and_backward
-from benchmarks.vision import LAYOUTS, rotation_grid
+from benchmarks.harness.case import DTYPE, as_tuple, forward_and_backward
+from benchmarks.vision import LAYOUTS, check_near, rotation_grid
 from torch_kernels.benchmark import Replay, race
 from torch_kernels.rewrite._backend import Backend
 from torch_kernels.rewrite._target import Target
@@ -45,15 +45,15 @@ class Case(NamedTuple):
         inputs = [x.contiguous(memory_format=LAYOUTS[self.layout]), rotation_grid(self.shape)]
         return [*inputs, torch.randn_like(self.function(*inputs))] if self.trains else inputs
 
+    def step(self, forward: Callable[..., Tensor]) -> Callable[..., Any]:
+        return functools.partial(forward_and_backward, forward, (0,), 1) if self.trains else forward
+
     def steps(self) -> tuple[dict[str, Callable[..., Any]], bool]:
         """Compiled, and whether the pass took the op."""
         torch.compiler.reset()
         backend, steps = Backend(Target.DEVICE, "inductor"), {}
         for name, compiler in ("ours", backend), ("Inductor", "inductor"):
-            step = torch.compile(self.function, backend=compiler, dynamic=False)
-            steps[name] = (
-                functools.partial(forward_and_backward, step, (0,), 1) if self.trains else step
-            )
+            steps[name] = self.step(torch.compile(self.function, backend=compiler, dynamic=False))
             steps[name](*self.inputs())
         return steps, any(not finding.reason for finding in backend.graphs[0])
 
@@ -86,7 +86,10 @@ def report() -> None:
         (steps, is_taken), sets = case.steps(), [case.inputs() for _ in range(2)]
         runners = {name: Replay(step, sets, min_calls=8) for name, step in steps.items()}
         ours, peer = race(runners, rounds=5, round_ms=5).values()
-        torch.testing.assert_close(*(x.outputs[0] for x in runners.values()), rtol=0.05, atol=0.5)
+        wide = [each.float() for each in sets[0]]
+        if is_taken:
+            exact = case.step(case.function)(*wide)
+            check_near(as_tuple(runners["ours"].outputs[0]), as_tuple(exact))
         cells = case.op, f"{case.shape}, {case.layout}", case.trains, is_taken, f"{ours:.0f}"
         print("|", " | ".join(map(str, cells)), f"| {peer / ours:.2f}x |", flush=True)
     print(torch.cuda.get_device_name())
