@@ -15,9 +15,11 @@ from tests.support.loop_kernels import (
     from_lines,
     run_on,
     simulated_gpu,
+    variant_of,
 )
 from tvm_bridge import KernelError, kernel, precision
 from tvm_bridge.loops import _tune
+from tvm_bridge.runtime._targets import resolve_target
 
 HALVES = torch.float16, torch.bfloat16
 # Each leaves the sum of `x` in `out[0]`. `zero` has zeros, of which the kernel knows nothing.
@@ -67,6 +69,13 @@ def test_a_float64_constant_keeps_every_digit(device, tmp_path):
     scale = from_lines("|".join(f"x[{i}] *= {y}" for i, y in enumerate(DOUBLES)), "x", tmp_path)
     assert run_on(device, scale, np.ones(5))[0].tolist() == list(DOUBLES)
     assert scale.source(np.ones(5), target=HOPPER).count("__longlong_as_double") == 2 * 4
+
+
+def test_the_host_computes_with_one_too(device, tmp_path):
+    scale, args = from_lines("x[0] *= y * 0.1", "x, y", tmp_path), (np.ones(1), 3.0)
+    assert_as_python(scale, *args, device=device)
+    host = variant_of(scale, *args).build(resolve_target(HOPPER)).module
+    assert "__longlong_as_double" not in host.inspect_source()
 
 
 def test_so_does_one_of_a_compiled_model(device):

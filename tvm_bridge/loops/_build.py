@@ -128,7 +128,8 @@ def _with_exact_doubles(mod: tvm.IRModule) -> tvm.IRModule:
         return tirx.call_pure_extern("float64", "__longlong_as_double", bits)
 
     for name, function in mod.functions_items():
-        if function.attrs["target"].kind.name == "cuda":
+        # The function that starts the kernels has their target too, with a host.
+        if (target := function.attrs["target"]).kind.name == "cuda" and target.host is None:
             rule = tirx.FloatImm, as_bits
             mod[name] = function.with_body(
                 tvm_ffi.structural_map(function.body, rule, order="post")
