@@ -19,7 +19,7 @@ from tests.support.loop_kernels import (
     whole_numbers,
 )
 from tvm_bridge import kernel, optimize_hint
-from tvm_bridge.loops._statements import Barrier, Launch, contains, walk
+from tvm_bridge.loops._statements import Barrier, Launch, atomics_in, contains, walk
 
 EACH = "for i in range(len(x)):| "
 # None, less than a vector, less than a block, one part, and several with a ragged end.
@@ -35,6 +35,7 @@ WHOLE = {
     "no better value": f"m, k = 4.0, -1|{EACH}if m < x[i]: m, k = x[i], i|out[0] = k",
     "the last match": f"k = -1|{EACH}if x[i] == 2: k = i|out[0] = k",
     "flags": f"a = b = True|{EACH}if x[i] > 3: a = False| b &= x[i] < 9|out[0], out[1] = a, b",
+    "an unchanged flag": f"a = out[0] > 0|{EACH}a = a| out[0] += x[i]|out[1] = a",
     "bits": f"h = 0|{EACH}h ^= int(x[i]) * i|out[0] = h",
     "differences": "for i in range(1, len(x)):| out[0] += abs(x[i] - x[i - 1])",
     "two passes": f"m = 0.0|{EACH}m = max(m, x[i])|{EACH}x[i] -= m| out[0] += x[i]",
@@ -162,6 +163,39 @@ def test_indices_that_the_kernel_checks(schedule, tmp_path):
     assert_exact(schedule, compiled, [(x, -k, x.copy())])
     with pytest.raises(IndexError, match="index 9001 is out of bounds"):
         runner(schedule, compiled, x, k, x.copy())(x, k + 1, x.copy())
+
+
+@ON_EVERY_SCHEDULE
+def test_a_choice_checks_again_an_index_that_has_changed(schedule, tmp_path):
+    text = (
+        f"m = w = -9.0|{EACH}j = k[i]| v = x[j]| if i: j += 500| if v > m: m, w = v, x[j]|x[0] = w"
+    )
+    args = np.arange(200.0), np.arange(200)
+    with pytest.raises(IndexError):
+        runner(schedule, from_lines(text, "x, k", tmp_path), *args)(*args)
+
+
+@ON_EVERY_SCHEDULE
+def test_an_error_ends_a_while_loop_within_prefix_sums(schedule, tmp_path):
+    text = f"s = 0|{EACH}j = i| while x[j] == 0: j += 1| s += j| out[i] = s"
+    args = np.zeros(99), np.zeros(99)
+    with pytest.raises(IndexError):
+        runner(schedule, from_lines(text, "x, out", tmp_path), *args)(*args)
+
+
+@ON_EVERY_SCHEDULE
+def test_more_iterations_than_an_index_can_count_from_a_tensor(schedule, tmp_path):
+    compiled = from_lines("m = 0|for i in range(k[0]): m = max(m, i)|k[0] = m", "k", tmp_path)
+    k = np.array([2**31 + 5000])
+    assert runner(schedule, compiled, k)(k)[0] == k - 1
+
+
+def test_a_sum_in_an_element_needs_no_atomics_beside_a_parallel_loop(tmp_path):
+    text = f"{ROWS}m = 0.0| {ROW}m = max(m, x[i, j])| {ROW}out[i, j] = x[i, j] - m| z[0] += m"
+    compiled = from_lines(text, "x, out, z", tmp_path)
+    x = whole_numbers(9, 70)
+    assert not atomics_in(launches_of(compiled, x, x.copy(), x[0].copy()))
+    assert_exact("simulated", compiled, [(x, x.copy(), x[0].copy())])
 
 
 def launches_of(compiled, *args):

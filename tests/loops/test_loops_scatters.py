@@ -128,6 +128,38 @@ def test_in_deterministic_mode_no_order_changes_a_bit(size, dtype, schedule):
         np.testing.assert_array_equal(first, second)
 
 
+@ON_EVERY_SCHEDULE
+def test_one_term_in_each_of_many_steps_keeps_its_digits(schedule, tmp_path):
+    text = f"for t in range(n):| {EACH} out[k[i]] += x[i]| for i in range(len(z)): z[i] = out[i]"
+    compiled, x = from_lines(text, "x, k, out, z, n", tmp_path), np.full(40, 0.1, "f4")
+    # Into the larger tensor, so few terms go in order.
+    calls = [(x, np.arange(40), np.zeros(m, "f4"), x.copy(), 500) for m in (40, 30_000)]
+    assert not warnings_of(compiled, *calls[0])
+    run = runner(schedule, compiled, *calls[0])
+    for args in calls:
+        assert_within_ulps(run(*args)[2][:40], 500 * float(x[0]), 0.51)
+
+
+@ON_EVERY_SCHEDULE
+def test_counting_the_terms_of_one_column_raises_no_error(schedule, tmp_path):
+    text = f"{EACH}n = 0| {ROW}out[k[i], j] += x[i, j]|  n += int(x[i, j])| z[i] = 900 // n"
+    x, k = np.tile(np.arange(70, dtype="f4"), (99, 1)), places(99, 50)
+    compiled = from_lines(text, "x, k, out, z", tmp_path)
+    assert_exact(schedule, compiled, [(x, k, whole_numbers(50, 70), k.copy())])
+
+
+@ON_EVERY_SCHEDULE
+def test_a_scatter_beside_a_wide_sum_in_the_hosts_loops(schedule, tmp_path):
+    text = (
+        "for t in range(n):| if t % 2:|  s = z[0]|  for i in range(len(z)): z[i] += 1|"
+        " else: s = z[1]| for u in range(n):|  if n > 2:|"
+        "   for q in range(int(z[2]) % 3): s += s % 3|"
+        "   for i in range(len(k)): out[k[i]] += int(s)"
+    )
+    args = places(30_000, 5), places(5, 5), whole_numbers(9), 3
+    assert_exact(schedule, from_lines(text, "k, out, z, n", tmp_path), [args])
+
+
 def test_only_a_sum_of_floats_has_a_version_for_deterministic_mode(tmp_path):
     x, k = whole_numbers(4, 4), np.arange(4)
     assert "ordered" in examples.segment_sums.source(x, k, x.copy(), target=HOPPER)

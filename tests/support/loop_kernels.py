@@ -30,6 +30,7 @@ from tvm_bridge.loops._statements import (
     Store,
     contains,
     locals_assigned,
+    locals_needed,
     walk,
     with_blocks,
 )
@@ -158,8 +159,10 @@ def simulated_gpu(kernel, *args, backwards):
                 yield from (with_blocks(x, inner) for x in run if not isinstance(x, Barrier))
                 continue
             own = {launch.thread, *(x.counter for x in defines)}
-            restore = (Assign(x, from_bits(place, x.type)) for x, place in kept.items())
-            save = (Store(place, to_bits(x)) for x, place in kept.items())
+            written = locals_assigned(run)
+            used = written | locals_needed(run)
+            restore = (Assign(x, from_bits(y, x.type)) for x, y in kept.items() if x in used)
+            save = (Store(y, to_bits(x)) for x, y in kept.items() if x in written)
             yield each(launch.thread, constant(launch.threads), (*restore, *defines, *run, *save))
             for define in (x for x in run if isinstance(x, Define)):
                 if own.isdisjoint(define.value.leaves):

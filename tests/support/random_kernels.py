@@ -308,7 +308,28 @@ class ReductionGenerator(Generator):
     SIZES = (1, 3, 9, 40), (5, 70, 300, 1100)
     totals = ()
 
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.is_narrow = self.random.random() < 0.5
+
+    def arguments(self):
+        *tensors, n, s = super().arguments()
+        if self.is_narrow:
+            tensors = [x.astype(f"{x.dtype.kind}4") for x in tensors]
+        return *tensors, n, s
+
     def nest(self):
+        """Alone, or within code that the host or one block runs in order."""
+        name = next(self.names)
+        start = self.pick(
+            (6, []),
+            (2, [f"for {name} in range(n):"]),
+            (1, [f"if {self.random.choice(('n > 1', 'v[0] > -1', 'out[0, 0] < 1'))}:"]),
+            (1, [f"{name} = k[0] % 3", f"while {name}:", f"    {name} -= 1"]),
+        )
+        return [*start, *indented(self.rows())] if start else self.rows()
+
+    def rows(self):
         if self.random.random() < 0.5:
             return self.passes(self.pick((2, "W"), (2, "HW"), (1, "WH")))
         outer, inner = self.pick((3, "HW"), (1, "WH"))
@@ -327,7 +348,7 @@ class ReductionGenerator(Generator):
             self.floats += [name for _, _, names in self.totals for name in names]
         for name in self.floats[len(scope[1]) :]:
             own = [x for x, limit in self.loops.items() if limit in "HW"]
-            lines.append(f"row[{own[0] if own else self.random.choice('012')}] += {name}")
+            lines.append(f"row[{self.random.choice([*own * 9, *'012'])}] += {name}")
         self.ints, self.floats, self.totals = *scope, ()
         return lines
 

@@ -34,13 +34,13 @@ _NEUTRAL = {
 OPERATIONS = tuple(_NEUTRAL)
 
 
+def is_defined(op: str, type: Type) -> bool:
+    is_arithmetic = op in ("add", "mul", "min", "max")
+    return type is not Type.BOOL if is_arithmetic else type <= Type.INT
+
+
 def neutral(op: str, type: Type) -> Expr:
-    return constant(
-        op == "min"
-        if type is Type.BOOL and op in ("min", "max")
-        else _NEUTRAL[op][type > Type.INT],
-        type,
-    )
+    return constant(_NEUTRAL[op][type > Type.INT], type)
 
 
 @dataclasses.dataclass(frozen=True)

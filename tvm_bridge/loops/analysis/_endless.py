@@ -17,10 +17,16 @@ from tvm_bridge.loops._statements import (
     Loop,
     Statement,
     contains,
+    walk,
     with_blocks,
 )
 
 REPORT = load(SCRATCH, Type.INT, [ZERO])
+
+
+def needs_its_checks(block: Block) -> bool:
+    """Whether only an error may end one of its loops."""
+    return any(isinstance(x, Loop) and x.extent == ENDLESS for x in walk(block))
 
 
 def stopping_at_errors(block: Block) -> Block:

@@ -45,6 +45,7 @@ from tvm_bridge.loops._statements import (
     with_blocks,
 )
 from tvm_bridge.loops.analysis._dependences import shared_tensors
+from tvm_bridge.loops.analysis._endless import needs_its_checks
 from tvm_bridge.loops.analysis._nests import may_be_parallel
 from tvm_bridge.loops.analysis._updates import (
     Comparison,
@@ -125,6 +126,15 @@ class ReductionFinder:
         return axes, body
 
 
+def _can_run_dry(body: Block, wrong: set[Expr]) -> bool:
+    """A scan runs its iterations twice, and at first with no stores, no checks and wrong totals."""
+    return (
+        not reads_what_it_stored(body)
+        and not needs_its_checks(body)
+        and all(wrong.isdisjoint(inputs) for x, inputs in with_deciders(body) if axes_of(x))
+    )
+
+
 def _beats(choice: Accumulator, later: Expr, earlier: Expr) -> Expr:
     compare = at_most if choice.takes_last else less
     return compare(later, earlier) if choice.op == "min" else compare(earlier, later)
@@ -187,12 +197,7 @@ class _Rewriter:
 
         affected = affected_by(self._carried, body)
         is_scan = any(not self._carried.isdisjoint(locals_read(x)) for x in walk(body))
-        # A scan runs its iterations twice, and at first with no stores and wrong totals.
-        loops = [(x, inputs) for x, inputs in with_deciders(body) if axes_of(x)]
-        if not affected.isdisjoint(state) or (
-            is_scan
-            and (reads_what_it_stored(body) or any(not affected.isdisjoint(x) for _, x in loops))
-        ):
+        if not affected.isdisjoint(state) or (is_scan and not _can_run_dry(body, affected)):
             raise _RefusedError
         body = substitute_in(body, {x: y for each in totals for x, y in each.values().items()})
         nest = Nest(self._axes, body, tuple(each.accumulator for each in totals), is_scan)
@@ -264,7 +269,7 @@ class _Rewriter:
     ) -> Accumulator:
         """All the updates of a local have to be of one kind."""
         own = list(filter(None, locals))
-        types = [*types, *(x.type for x in own[len(own) - len(locals) + len(types) :])]
+        types = [*types, *(x.type for x in locals[len(types) :] if x)]
         state = tuple(local(f"{own[0].data}_{self._suffix}s{i}", x) for i, x in enumerate(types))
         new = _Total(Accumulator(op, state, takes_last), tuple(locals), dtype)
         for each in own:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from tvm_bridge.loops._accumulators import OPERATIONS, neutral
+from tvm_bridge.loops._accumulators import OPERATIONS, is_defined, neutral
 from tvm_bridge.loops._expressions import TRUE, Expr, Type, all_of, apply, conjuncts
 from tvm_bridge.loops._statements import (
     Assign,
@@ -14,7 +14,9 @@ from tvm_bridge.loops._statements import (
     Store,
     blocks_of,
     guarded,
+    locals_assigned,
     operands,
+    stores_in,
     walk,
     with_blocks,
 )
@@ -72,8 +74,20 @@ def with_plain_extrema(block: Block) -> Block:
 
 
 def without_repeated_checks(block: Block, before: Iterable[Statement]) -> Block:
-    known = {each.holds for each in before if isinstance(each, Check)}
-    return tuple(x for x in block if not (isinstance(x, Check) and x.holds in known))
+    steps = *before, *block
+
+    def is_repeated(check: Statement, index: int) -> bool:
+        if not isinstance(check, Check):
+            return False
+        for earlier in reversed(steps[:index]):
+            if isinstance(earlier, Check) and earlier.holds == check.holds:
+                return True
+            is_changed = not check.holds.leaves.isdisjoint(locals_assigned([earlier]))
+            if is_changed or (check.holds.has_load and stores_in([earlier])):
+                break
+        return False
+
+    return tuple(x for i, x in enumerate(block, len(steps) - len(block)) if not is_repeated(x, i))
 
 
 def _as_extremum(statement: Statement, before: list[Statement]) -> Block:
@@ -137,8 +151,7 @@ def _is_between_floats(value: Expr) -> bool:
 def _term(value: Expr, place: Expr, op: str) -> Expr | None:
     """`value`, with the neutral value of `op` for `place`."""
     if value == place or (_is_between_floats(value) and value.args[0] == place):
-        is_defined = value.type <= Type.INT or op in ("add", "mul", "min", "max")
-        return neutral(op, value.type) if is_defined else None
+        return neutral(op, value.type) if is_defined(op, value.type) else None
     having = [i for i, arg in enumerate(value.args) if _has(arg, place)]
     if having not in _positions(value, op):
         return None

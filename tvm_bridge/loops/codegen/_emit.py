@@ -174,6 +174,9 @@ class _Emitter:
         match statement:
             case Assign():
                 self._set(self._known[statement.local], self._value(statement.value))
+            case Define(counter, other) if other.op == "counter":
+                # One whose extent comes from a tensor may be beyond the type of indices.
+                self._known[counter] = self._known[other]
             case Define():
                 value = self._index(statement.value)
                 self._known[statement.counter] = self._share(value, statement.counter.data)

@@ -37,6 +37,7 @@ from tvm_bridge.loops._statements import (
     live_inside,
     locals_assigned,
     locals_needed,
+    walk,
     with_blocks,
     with_live_locals,
 )
@@ -68,6 +69,11 @@ def schedule_for_gpu(
     return dataclasses.replace(program, body=body, scratch_words=scratch.words)
 
 
+def _is_for_host(statement: Statement) -> bool:
+    """A loop that was planned for it stays there, even if wide sums have since put locals in it."""
+    return suits_host(statement) or any(isinstance(x, Nest) and x.team for x in walk([statement]))
+
+
 class _Scheduler:
     def __init__(self, tiles: RegisterTiles, scratch: Scratch) -> None:
         self._tiles, self._scratch = tiles, scratch
@@ -75,7 +81,7 @@ class _Scheduler:
 
     def on_host(self, block: Block, live: set[Expr]) -> Iterator[Statement]:
         steps = with_live_locals(block, live)
-        for is_for_host, run in itertools.groupby(steps, lambda step: suits_host(step[0])):
+        for is_for_host, run in itertools.groupby(steps, lambda step: _is_for_host(step[0])):
             if not is_for_host:
                 statements, lives = zip(*run, strict=True)
                 yield from self._on_one_block(statements, lives[-1])

@@ -117,20 +117,25 @@ class Planner:
         return tuple(result)
 
     def _with_nests(
-        self, block: Block, live: set[Expr], *, may_scatter: bool = False
+        self, block: Block, live: set[Expr], *, may_scatter: bool = False, is_repeated: bool = False
     ) -> Iterator[Statement]:
         for statement, after in with_live_locals(block, live):
             if isinstance(statement, Loop) and (found := self._find(statement, after)):
                 yield from found.around((found.nest,))
             elif may_scatter and (found := self._find_scatter(statement, after)):
-                yield from found.around(self._scatters.code(found.nest))
+                code = found.around(self._scatters.code(found.nest, is_repeated=is_repeated))
+                pays = self._scatters.repays(found.nest, code) if is_repeated else TRUE
+                yield from guarded(pays, code, [statement])
             elif isinstance(statement, Nest):
                 yield statement
             else:
-                visit = functools.partial(self._with_nests, may_scatter=may_scatter)
-                yield with_blocks(
-                    statement, functools.partial(visit, live=live_inside(statement, after))
+                visit = functools.partial(
+                    self._with_nests,
+                    live=live_inside(statement, after),
+                    may_scatter=may_scatter,
+                    is_repeated=is_repeated or isinstance(statement, Loop),
                 )
+                yield with_blocks(statement, visit)
 
     def _find(self, loop: Loop, live: set[Expr]) -> Reduction | None:
         if found := self._finder.find(loop, live):

@@ -36,7 +36,6 @@ from tvm_bridge.loops._statements import (
     Store,
     axes_of,
     blocks_of,
-    contains,
     guarded,
     loads_in,
     locals_assigned,
@@ -83,7 +82,7 @@ class Registers:
             region: Block = (statement,)
             if isinstance(statement, Nest):
                 region = (with_blocks(statement, partial(self._promote_in, axes=inside)),)
-            elif isinstance(statement, Loop) and not contains(region, Nest):
+            elif isinstance(statement, Loop):
                 region = self._promote_in(region, axes)
             for each in region:
                 result.append(with_blocks(each, partial(self.promote, axes=inside)))
@@ -95,7 +94,9 @@ class Registers:
         repeated = stores_in(x for x in walk(region) if isinstance(x, Loop))
         held: dict[Expr, Expr] = {}
         plain = (x for x in walk(region) if isinstance(x, Store) and not x.atomic)
-        for tensor in dict.fromkeys(each.element.tensor for each in plain):
+        by_threads = {x.tensor for x in stores_in(y for y in walk(region) if isinstance(y, Nest))}
+        tensors = dict.fromkeys(each.element.tensor for each in plain)
+        for tensor in (each for each in tensors if each not in by_threads):
             accesses = [element for element in stores + loads if element.tensor == tensor]
             elements = list(dict.fromkeys(accesses))
             is_fixed = all(

@@ -32,6 +32,7 @@ from tvm_bridge.loops._expressions import (
 from tvm_bridge.loops._statements import (
     SCRATCH,
     Block,
+    Check,
     If,
     Loop,
     Nest,
@@ -42,11 +43,15 @@ from tvm_bridge.loops._statements import (
     axes_of,
     guarded,
     loads_in,
+    owner_of,
+    temporaries_in,
     temporary,
     walk,
     with_blocks,
+    without,
 )
 from tvm_bridge.loops.analysis._dependences import shared_tensors
+from tvm_bridge.loops.analysis._endless import needs_its_checks
 from tvm_bridge.loops.analysis._reductions import restart
 from tvm_bridge.loops.analysis._updates import (
     affected_by,
@@ -68,6 +73,8 @@ _ATOMIC_TYPES = {
 # An element of float32 takes up to so many terms itself. They are counted in a table of hashes.
 _FEW_TERMS, _HASH_BITS = 256, 16
 _GOLDEN_RATIO = 0x9E3779B1
+# A block passes over so many elements while one thread runs an iteration.
+_ELEMENTS_FOR_ITERATION = 512
 
 
 def neutral_in(op: str, dtype: str) -> Expr:
@@ -130,7 +137,8 @@ class Scatters:
     def __init__(self, program: Program, scratch: Scratch, *, is_ordered: bool) -> None:
         self._program, self._scratch, self._is_ordered = program, scratch, is_ordered
 
-    def code(self, nest: Nest) -> Block:
+    def code(self, nest: Nest, *, is_repeated: bool) -> Block:
+        """With `is_repeated`, a loop around it may give any element many terms."""
         targets = {each.element.tensor: each for each in atomics_in(nest.body)}
         sums = {x: y for x, y in targets.items() if y.atomic == "add" and y.element.type > Type.INT}
         exact = {
@@ -146,10 +154,20 @@ class Scatters:
         def through(tensors: set[str]) -> Block:
             return self._through_temporaries(nest, [targets[x] for x in sorted(tensors)], exact)
 
-        survey = self._survey(nest, singles) if singles and not nest.accumulators else None
+        may_survey = singles and not nest.accumulators and not is_repeated
+        survey = self._survey(nest, singles) if may_survey else None
         if survey is None:
             return through(narrow | singles)
         return (*survey[0], If(survey[1], through(narrow | singles), through(narrow)))
+
+    def repays(self, nest: Nest, code: Block) -> Expr:
+        """Whether the nest is long enough for the passes over the temporaries of its code."""
+        most = iterations(nest.axes) * _ELEMENTS_FOR_ITERATION
+        owners = dict.fromkeys(map(owner_of, temporaries_in(code)))
+        return all_of(at_most(self._elements(each), most) for each in owners)
+
+    def _elements(self, tensor: str) -> Expr:
+        return iterations(filled(self._program, tensor, ZERO).axes)
 
     def _through_temporaries(
         self, nest: Nest, models: Sequence[Store], exact: Mapping[str, ExactSum]
@@ -193,7 +211,7 @@ class Scatters:
 
     def _survey(self, nest: Nest, tensors: set[str]) -> tuple[Block, Expr] | None:
         """Code that reads only indices, and the condition that an element has many terms."""
-        if not all(x.is_static for _, x in nest.axes):
+        if needs_its_checks(nest.body) or not all(x.is_static for _, x in nest.axes):
             return None
         table, flag = self._scratch.reserve(2**_HASH_BITS), word(self._scratch.reserve())
 
@@ -208,7 +226,9 @@ class Scatters:
             hits = word(slot + table)
             return (If(at_most(hits, constant(_FEW_TERMS)), (Store(hits, ONE, atomic="add"),)),)
 
-        (counting,) = _with_one_column((_changed(nest, count),), _columns(nest, tensors))
+        # What follows a loop that is cut short may fail a check that it otherwise passes.
+        unchecked = without([_changed(nest, count)], lambda x: isinstance(x, Check))
+        (counting,) = _with_one_column(unchecked, _columns(nest, tensors))
         assert isinstance(counting, Nest)
         slot = counter("slot_0")
         slots = ((slot, constant(2**_HASH_BITS)),)
@@ -218,7 +238,7 @@ class Scatters:
             counting,
             Nest(slots, (If(is_many, (Store(flag, ONE),)),)),
         )
-        rooms = (iterations(filled(self._program, x, ZERO).axes) for x in sorted(tensors))
+        rooms = map(self._elements, sorted(tensors))
         loads = (counting, wide(constant(2**_HASH_BITS))), *((nest, room) for room in rooms)
         may_be_few = all_of(less(iterations(x.axes), y * (_FEW_TERMS // 2)) for x, y in loads)
         code = guarded(may_be_few, survey, [Nest(((slot, ONE),), (Store(flag, ONE),))])

@@ -40,8 +40,10 @@ def serial_loops(program: Program, hints: Hints, source: Source) -> dict[str, st
     program = dataclasses.replace(program, body=body)
     body = Planner(program, hints, Registers(program), Scratch(), is_ordered=False).parallel_form()
     messages = {}
+    # A scatter may also have a form in order, for when it is short.
+    parallel = {x for each in walk(body) if isinstance(each, Nest) for x, _ in each.axes}
     for loop in _off_the_grid(body, is_on_host=True):
-        if loop.counter in finder.obstacles and _grows_with_tensors(loop):
+        if loop.counter in finder.obstacles.keys() - parallel and _grows_with_tensors(loop):
             line = source.definition.lineno + loop_line(loop.counter)
             worker = "block" if contains(loop.body, Nest) else "thread"
             reason = finder.obstacles[loop.counter]
