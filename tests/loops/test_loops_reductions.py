@@ -122,7 +122,8 @@ def test_a_product_stays_in_range_if_the_running_one_does(schedule, tmp_path):
     compiled = from_lines(f"{EACH}out[0] *= x[i]", "x, out", tmp_path)
     for dtype in np.float32, np.float64:
         x = np.tile(np.repeat(dtype([2**14, 2**-14]), 8), 40_000 // 16)
-        assert_exact(schedule, compiled, [(x, dtype([3]))])
+        after_zero, infinite = (dtype([0, *[10] * 40_000, last]) for last in (1, np.inf))
+        assert_exact(schedule, compiled, [(y, dtype([3])) for y in (x, after_zero, infinite)])
 
 
 @ON_EVERY_SCHEDULE

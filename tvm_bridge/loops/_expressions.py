@@ -6,6 +6,7 @@ Static integers are kept as polynomials, so that equal ones compare equal.
 
 import enum
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
@@ -284,6 +285,10 @@ def equal(left: Expr, right: Expr) -> Expr:
 
 def negation(condition: Expr) -> Expr:
     return apply("not", Type.BOOL, condition)
+
+
+def is_finite(value: Expr) -> Expr:
+    return less(apply("call", value.type, value, data="fabs"), constant(math.inf, value.type))
 
 
 def all_of(conditions: Iterable[Expr]) -> Expr:

@@ -16,8 +16,12 @@ from tvm_bridge.loops._expressions import (
     apply,
     at_most,
     cast,
+    constant,
+    equal,
+    is_finite,
     less,
     local,
+    negation,
     select,
     substitute,
     wide,
@@ -153,6 +157,14 @@ class _Total:
     dtype: str | None = None
     checks: Block = ()
 
+    @property
+    def finiteness(self) -> Accumulator:
+        """For a product: whether all its factors are finite."""
+        return Accumulator("and", (local(f"{self.accumulator.state[0].data}_finite", Type.BOOL),))
+
+    def accumulators(self) -> list[Accumulator]:
+        return [self.accumulator, *[self.finiteness] * self.accumulator.is_float_product]
+
     def has_chosen(self) -> Expr:
         best, (key, position, *_) = self.locals[0], self.accumulator.state
         is_set = less(NO_POSITION, position)
@@ -168,6 +180,12 @@ class _Total:
         value = cast(
             apply(self.accumulator.op, state[0].type, cast(own, state[0].type), state[0]), own.type
         )
+        if self.accumulator.is_float_product:
+            # After a zero, a run of large factors may overflow where the running product does not.
+            is_false_nan = all_of(
+                [negation(equal(value, value)), is_finite(own), *self.finiteness.state]
+            )
+            value = select(is_false_nan, constant(0, own.type), value)
         return {own: Expr("as_stored", own.type, [value], self.dtype) if self.dtype else value}
 
     def after(self) -> Block:
@@ -193,14 +211,15 @@ class _Rewriter:
     def rewrite(self) -> Reduction:
         body = tuple(self._block(self._body))
         totals = list({id(each): each for each in self._totals.values()}.values())
-        state = {x for each in totals for x in each.accumulator.state}
+        accumulators = tuple(x for each in totals for x in each.accumulators())
+        state = {x for each in accumulators for x in each.state}
 
         affected = affected_by(self._carried, body)
         is_scan = any(not self._carried.isdisjoint(locals_read(x)) for x in walk(body))
         if not affected.isdisjoint(state) or (is_scan and not _can_run_dry(body, affected)):
             raise _RefusedError
         body = substitute_in(body, {x: y for each in totals for x, y in each.values().items()})
-        nest = Nest(self._axes, body, tuple(each.accumulator for each in totals), is_scan)
+        nest = Nest(self._axes, body, accumulators, is_scan)
         return Reduction(nest, tuple(x for each in totals for x in each.after()))
 
     def _block(self, block: Block) -> Iterator[Statement]:
@@ -221,7 +240,10 @@ class _Rewriter:
         type = update.term.type
         type = Type.FLOAT64 if update.op == "mul" and type is Type.FLOAT32 else type
         state = self._register(update.op, (own,), [type], dtype=update.dtype)
-        return state.absorb([cast(update.term, type)])
+        steps = state.absorb([cast(update.term, type)])
+        if state.is_float_product:
+            steps += self._totals[own].finiteness.absorb([is_finite(update.term)])
+        return steps
 
     def _choice(self, branch: If, before: Block) -> Block:
         """For `if x > best: best = x; where = i`."""

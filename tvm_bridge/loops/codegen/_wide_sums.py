@@ -7,7 +7,6 @@ so that little of the work is wide.
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Iterator
 
 from tvm_bridge.loops._expressions import (
@@ -21,7 +20,7 @@ from tvm_bridge.loops._expressions import (
     cast,
     constant,
     equal,
-    less,
+    is_finite,
     load,
     local,
     select,
@@ -213,10 +212,6 @@ def _clearing_residuals(block: Block, tensors: list[str]) -> Iterator[Statement]
 
 def _as_stored(value: Expr, dtype: str) -> Expr:
     return Expr("as_stored", value.type, [value], dtype)
-
-
-def is_finite(value: Expr) -> Expr:
-    return less(apply("call", value.type, value, data="fabs"), constant(math.inf, value.type))
 
 
 @dataclasses.dataclass
