@@ -70,6 +70,7 @@ CASES = [
         ("antialiased", _SMALLEST, False),
         ("grid_sample", (8, 8, 128, 128), True),
         ("grid_sample", (8, 8, 128, 128), False),
+        ("grid_sample", (16, 8, 128, 128), False),
         ("grid_sample", _SMALLEST, False),
     )
     for layout in LAYOUTS

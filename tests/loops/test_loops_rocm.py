@@ -43,6 +43,8 @@ def floats(*shape, dtype=torch.float32):
     ("compiled", "args", "architecture"),
     [
         (suppress_in_order, (floats(4, 4), 0.5, floats(4, dtype=torch.bool)), "gfx942"),
+        (examples.softmax, (floats(3, 3), floats(3, 3)), "gfx942"),
+        (examples.segment_sums, (floats(3, 3), floats(3).long(), floats(3, 3)), "gfx942"),
         (examples.stencil, (floats(3, 3, 3).double(), 1.0, 1.0, floats(3, 3, 3)), "gfx942"),
         (
             examples.scaled_silu_add,

@@ -34,7 +34,7 @@ _KINDS = {getattr(aten, name).vec: kind for kind, name in enumerate(UPSAMPLINGS)
 # Sorting the taps costs as much for one channel as for many.
 _LEAST_SAMPLED_CHANNELS = 8
 # A thread samples all the channels of a pixel, unless those are contiguous.
-_LEAST_SAMPLED_PIXELS = 2**17
+_LEAST_SAMPLED_PIXELS = 2**18
 # Below this, the launch that Inductor saves by fusing counts for more.
 _LEAST_ELEMENTS = 2**20
 
