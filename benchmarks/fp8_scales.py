@@ -25,7 +25,9 @@ def _by_peaks(x: Tensor, peaks: Tensor) -> Tensor:
 
 
 def _by_blocks(x: Tensor, is_right: bool) -> Tensor:
-    return dequantize_blocks(quantize_blocks([x], is_weight=is_right)[0])[: len(x), : x.shape[1]]
+    return dequantize_blocks(quantize_blocks([x], is_weight=is_right)[0], is_right)[
+        : len(x), : x.shape[1]
+    ]
 
 
 ROUNDINGS: dict[str, Rounding] = {

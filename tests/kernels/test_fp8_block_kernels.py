@@ -17,6 +17,7 @@ pytestmark = pytest.mark.hopper
 WIDE = "cooperative_128x256_4"
 # Edge tiles; one block; several rounds; more scales than a cache line holds.
 SHAPES = [(296, 456, 1160), (3, 128, 8), (4200, 1544, 136), (130, 136, 16520)]
+ROWS = [(2100, 4104), (40000, 72), (3, 896), (300, 8192)]
 t = GpuMaker("cuda", torch.bfloat16)
 
 
@@ -27,9 +28,9 @@ def run(config, name, *args):
     return outputs
 
 
-def check_product(config, dtype, *args):
+def check_product(config, dtype, *args, a_is_square=False):
     exact = table.exact_product(*args)
-    assert_accurate(run(config, "gemm", *args, dtype), exact.to(dtype), exact)
+    assert_accurate(run(config, "gemm", *args, dtype, a_is_square), exact.to(dtype), exact)
 
 
 def assert_nearly_equal(ours, expected):
@@ -60,7 +61,8 @@ def test_hidden_layer(config, is_gated):
 @configs(WIDE)
 def test_groups(config):
     ends = torch.tensor([0, 640, 768, 768, 1664], device="cuda")
-    check_product(config, torch.half, *table.operands(t, 296, 456, 1800), None, None, ends)
+    squares = (table.integers(t, rows, 1800, height=128) for rows in (296, 456))
+    check_product(config, torch.half, *squares, None, None, ends, a_is_square=True)
     operands = table.operands(t, 1800, 456, 648, 5)
     check_product(config, torch.bfloat16, *operands, t(5, 456), None, ends + 3)
 
@@ -68,39 +70,51 @@ def test_groups(config):
 @dtypes(torch.bfloat16, torch.float32)
 def test_producers(dtype):
     x = t(2100, 4104, dtype=dtype) * t(2100, 1, dtype=dtype).exp()
-    args = x, x[:, :8], None, None, False, True, True
-    assert_accurate(c_api.run("_fp8_quantize", *args), *[table.pytorch_quantize(*args)] * 2)
-    args = x, x.flip(0), x[0], x[1], 1e-5, 1.0, True
-    (rows, total), expected = c_api.run("_fp8_normalize", *args), table.pytorch_normalize(*args)
-    assert_nearly_equal([rows], expected[:1])
-    assert total.equal(expected[1])
+    for args in (x, x[:, :8], None, None, False), (x, x[:8], None, None, True):
+        found = c_api.run("_fp8_quantize", *args, True, True)
+        assert_accurate(found, *[table.pytorch_quantize(*args, True, True)] * 2)
+    rows = table.to_blocks(x)
     assert c_api.run("_fp8_transpose", rows, None).equal(table.pytorch_transpose(rows))
     args = t(2100, 1160), table.to_blocks(x[:, :2560]), SILU, True, True, True, True
     ours = c_api.run("_fp8_hidden_backward", *args)
     assert_nearly_equal(ours, table.pytorch_hidden_backward(*args))
 
 
+@dtypes(torch.bfloat16, torch.float32)
+@pytest.mark.parametrize("shape", [*ROWS, (129, 16384)])
+def test_a_norm_writes_both_copies(shape, dtype):
+    x = t(*shape, dtype=dtype) * t(shape[0], 1, dtype=dtype).exp()
+    args = x, x.flip(0), x[0], x[1], 1e-5, 1.0, True, True
+    rows, columns, total = c_api.run("_fp8_normalize", *args)
+    expected = table.pytorch_normalize(*args)
+    assert_nearly_equal([rows], expected[:1])
+    assert columns.equal(table.pytorch_transpose(rows))
+    assert total.equal(expected[2])
+
+
 @dtypes(torch.bfloat16, torch.float16, torch.float32)
 @pytest.mark.parametrize("centered", [False, True])
-@pytest.mark.parametrize("shape", [(2100, 4104), (5000, 72), (3, 896), (300, 8192)])
+@pytest.mark.parametrize("shape", ROWS)
 def test_a_norm_rounds_the_gradient_that_it_stores(shape, centered, dtype):
     grad, x, grad_sum = (t(*shape, dtype=dtype) for _ in range(3))
     grad[1, 5] = torch.nan
     args = grad, x, x[0], grad_sum if centered else None, 1, 1e-5, 1.0, centered, True
-    wants = True, dtype if centered else None
-    of_x, rows, *rest = c_api.run("_fp8_norm_backward", *args, *wants)
-    assert rows.equal(_blocks.quantize_blocks([of_x])[0][: len(x)])
+    wants = True, True, dtype if centered else None
+    of_x, rows, columns, rest = c_api.run("_fp8_norm_backward", *args, *wants)
+    expected = _blocks.quantize_blocks([of_x], transposed=True)
+    assert rows.equal(expected[0][: len(x)])
+    assert columns.equal(expected[1])
     wide = [x.double() if isinstance(x, torch.Tensor) else x for x in args]
     plain, exact = (
         norm_backward.reference(*each, None, True, each[0].dtype if centered else None)
         for each in (args, wide)
     )
-    for index, found in zip((0, 2, 3), (of_x, *rest), strict=True):
+    for index, found in zip((0, 2, 3)[: 2 + centered], (of_x, *rest), strict=True):
         assert_accurate(found, plain[index], exact[index])
 
 
 def test_long_sums_keep_their_digits():
     a, b = (_blocks.quantize_blocks([t(256, 32768).abs()], is_weight=x)[0] for x in (False, True))
     exact = table.exact_product(a, b)
-    found = _blocks.gemm(a, b, None, None, None, torch.float32)
+    found = _blocks.gemm(a, b, None, None, None, torch.float32, False)
     assert ((found - exact) / exact).abs().max() < 2e-3

@@ -20,9 +20,12 @@ def _scales(powers):
     return (powers.long().repeat_interleave(SIDE, -1) + 1023 << 52).view(torch.float64)
 
 
-def _packed(x, powers):
+def _packed(x, powers, height):
+    """`powers` has a row for each run of `height` rows, whose first keeps them."""
+    powers = powers.repeat_interleave(height, -2)
     values = (x.double() / _scales(powers)).float().to(FP8)
     scales = _whole((powers + 127).to(torch.uint8), 1)
+    scales[..., torch.arange(x.shape[-2]) % height > 0, :] = 0
     return torch.cat([values.view(torch.uint8), scales], -1)
 
 
@@ -31,29 +34,35 @@ def _powers(matrix):
     return matrix[..., count * SIDE :][..., :count].int() - 127
 
 
-def to_blocks(x):
+def to_blocks(x, height=1):
     x = _whole(x.float(), 1)
     peaks = x.abs().unflatten(-1, (x.shape[-1] // SIDE, SIDE)).amax(-1)
-    return _packed(x, torch.frexp(peaks).exponent.sub(8).where(peaks > 0, -126))
+    peaks = peaks.unflatten(-2, (x.shape[-2] // height, height)).amax(-2)
+    return _packed(x, torch.frexp(peaks).exponent.sub(8).where(peaks > 0, -126), height)
 
 
 def from_blocks(matrix):
-    scales = _scales(_powers(matrix))
+    powers = _powers(matrix)
+    firsts = powers[..., ::SIDE, :].repeat_interleave(SIDE, -2)[..., : matrix.shape[-2], :]
+    scales = _scales(powers.where(powers > -127, firsts))
     return matrix[..., : scales.shape[-1]].view(FP8).double() * scales
 
 
-def squared(matrix, transposed=False):
+def _transposed(matrix):
     matrix = F.pad(matrix, (0, 0, 0, -matrix.shape[-2] % SIDE))
     x, powers = from_blocks(matrix), _powers(matrix).clamp(min=-126)
     powers = powers.unflatten(-2, (x.shape[-2] // SIDE, SIDE)).amax(-2)
-    x, powers = (x.mT, powers.mT) if transposed else (x, powers)
-    return _packed(x, powers.repeat_interleave(SIDE, -2))
+    return _packed(x.mT, powers.mT, SIDE)
 
 
 def _copies(x, is_square, plain, transposed):
-    rows, absent = to_blocks(_whole(x)), x.new_empty(0, dtype=torch.uint8)
-    first = squared(rows) if is_square else rows
-    return first if plain else absent, squared(rows, True) if transposed else absent
+    rows = to_blocks(_whole(x), SIDE if is_square else 1)
+    absent = x.new_empty(0, dtype=torch.uint8)
+    return rows if plain else absent, _transposed(rows) if transposed else absent
+
+
+def _copies_of_rows(x, transposed):
+    return to_blocks(x), _copies(x, False, False, transposed)[1]
 
 
 def pytorch_quantize(*args):
@@ -65,22 +74,22 @@ def pytorch_quantize(*args):
 def pytorch_transpose(x, sources=None):
     if sources is not None:
         x = torch.stack([x[i] if 0 <= i < len(x) else x.new_zeros(x.shape[1]) for i in sources])
-    return squared(x, True)
+    return _transposed(x)
 
 
-def pytorch_normalize(x, residual, weight, bias, eps, weight_offset, centered):
+def pytorch_normalize(x, residual, weight, bias, eps, weight_offset, centered, transposed):
     total = x if residual is None else x + residual
     out = total.double() - total.double().mean(1, keepdim=True) * centered
     out = out * (out.square().mean(1, keepdim=True) + eps).rsqrt()
     out = out * (1 if weight is None else weight.double() + weight_offset)
-    out = to_blocks(out + (0 if bias is None else bias))
-    return out, x.new_empty(0) if residual is None else total.contiguous()
+    copies = _copies_of_rows(out + (0 if bias is None else bias), transposed)
+    return *copies, x.new_empty(0) if residual is None else total.contiguous()
 
 
 def pytorch_norm_backward(*args):
-    *operands, _, _, bias_dtype = args
+    *operands, _, transposed, _, bias_dtype = args
     of_x, _, *rest = norms.pytorch_norm_backward(*operands, True, args[1].dtype, True, bias_dtype)
-    return of_x, to_blocks(of_x.flatten(0, -2)), *rest
+    return of_x, *_copies_of_rows(of_x.flatten(0, -2), transposed), torch.stack(rest)
 
 
 def exact_product(a, b, bias=None, residual=None, ends=None):
@@ -96,7 +105,7 @@ def exact_product(a, b, bias=None, residual=None, ends=None):
     return out
 
 
-def pytorch_gemm(a, b, bias, residual, ends, out_dtype):
+def pytorch_gemm(a, b, bias, residual, ends, out_dtype, a_is_square):
     out = exact_product(a, b, bias, residual, ends)
     return out if bias.dtype == torch.float64 else out.to(out_dtype)
 
@@ -132,7 +141,7 @@ def integers(t, *shape, height=1):
     powers = t(*batch, -(-rows // height), -(-columns // SIDE), dtype=torch.float32).round()
     powers = powers.repeat_interleave(height, -2)
     x = t(*shape, dtype=torch.float32, scale=2).round() * _scales(powers)[..., :rows, :columns]
-    return to_blocks(x / 8) if height == 1 else squared(to_blocks(x / 8))[..., :rows, :]
+    return to_blocks(_whole(x / 8), height)[..., :rows, :]
 
 
 def _ends(t, *values):
@@ -152,10 +161,23 @@ def _gate_and_up(t, *shape):
     return to_blocks(torch.cat([_whole_numbers(t, *shape), _whole_numbers(t, *shape).abs()], 1))
 
 
-def _norm_gradient(t, grad_sum):
+def _norm_gradient(t, grad_sum, transposed):
     """Beside `grad_sum`, the norm's own part is too small to decide how a value is rounded."""
     grad, x, weight = t(*grad_sum.shape, scale=1e-3), t(*grad_sum.shape), t(grad_sum.shape[-1])
-    return grad, x, weight, grad_sum.abs() * 2 + 5, 1, 1e-5, 1.0, True, True, True, t.dtype
+    return (
+        grad,
+        x,
+        weight,
+        grad_sum.abs() * 2 + 5,
+        1,
+        1e-5,
+        1.0,
+        True,
+        True,
+        transposed,
+        True,
+        t.dtype,
+    )
 
 
 def operands(t, m, n, k, *batch):
@@ -183,7 +205,7 @@ TRANSPOSE_SAMPLES = {
     "chosen": lambda t: (to_blocks(_spread(t, 7, 8)), _ends(t, 3, -1, 0, 7, 3, 6)),
 }
 NORMALIZE_SAMPLES = {
-    "rms": lambda t: (t(5, 136), t(5, 136), t(136), None, 1e-6, 1.0, False),
+    "rms": lambda t: (t(5, 136), t(5, 136), t(136), None, 1e-6, 1.0, False, True),
     "layer": lambda t: (
         t(1, 1160) + 3,
         None,
@@ -192,22 +214,31 @@ NORMALIZE_SAMPLES = {
         1e-5,
         0.0,
         True,
+        False,
     ),
-    "wider_residual": lambda t: (t(3, 8), t(3, 8, dtype=t.wide), None, None, 1e-5, 0.0, True),
-    "empty_rows": lambda t: (t(0, 8), None, None, None, 1e-5, 0.0, False),
+    "wider_residual": lambda t: (t(3, 8), t(3, 8, dtype=t.wide), None, None, 1e-5, 0.0, True, True),
+    "empty_rows": lambda t: (t(0, 8), None, None, None, 1e-5, 0.0, False, True),
 }
 NORM_BACKWARD_SAMPLES = {
-    "layer": lambda t: _norm_gradient(t, _whole_numbers(t, 2, 5, 136)),
-    "strided": lambda t: _norm_gradient(t, _whole_numbers(t, 8, 3).T),
+    "layer": lambda t: _norm_gradient(t, _whole_numbers(t, 2, 5, 136), True),
+    "strided": lambda t: _norm_gradient(t, _whole_numbers(t, 8, 3).T, False),
 }
 GEMM_SAMPLES = {
-    "layer": lambda t: (*operands(t, 131, 264, 648), t(264), t(131, 264), None, t.dtype),
-    "odd": lambda t: (*operands(t, 1, 5, 8), t(5), None, None, t.dtype),
+    "layer": lambda t: (*operands(t, 131, 264, 648), t(264), t(131, 264), None, t.dtype, False),
+    "square": lambda t: (
+        *(integers(t, 131, 136, height=SIDE) for _ in "ab"),
+        t(131),
+        None,
+        None,
+        t.dtype,
+        True,
+    ),
+    "odd": lambda t: (*operands(t, 1, 5, 8), t(5), None, None, t.dtype, False),
     "groups": lambda t: (
         *operands(t, 150, 136, 136, 3),
-        *(t(3, 136), None, _ends(t, 5, 5, 140), t.dtype),
+        *(t(3, 136), None, _ends(t, 5, 5, 140), t.dtype, False),
     ),
-    "empty_k": lambda t: (*operands(t, 3, 8, 0), t(8), None, None, t.dtype),
+    "empty_k": lambda t: (*operands(t, 3, 8, 0), t(8), None, None, t.dtype, False),
 }
 HIDDEN_SAMPLES = {
     "gated": lambda t: (*operands(t, 19, 512, 136), None, SQUARED_RELU, True, True),

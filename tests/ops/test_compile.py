@@ -1,6 +1,7 @@
 """opcheck, torch.compile and torch.export."""
 
 import io
+import itertools
 
 import pytest
 import torch
@@ -158,7 +159,7 @@ def test_forward_mode_inside_a_compiled_function_is_right_or_an_error():
 def test_export_keeps_the_op(case, device):
     args = case.args(device, torch.bfloat16)
     # A dtype cannot be an input of a program.
-    count = len(args) - isinstance(args[-1], torch.dtype)
+    count = len(list(itertools.takewhile(lambda x: not isinstance(x, torch.dtype), args)))
     module = Call(lambda *inputs: case.ours(*inputs, *args[count:]))
     program = torch.export.export(module, args[:count])
     assert our_nodes(program.graph) == [case.ours.name()]

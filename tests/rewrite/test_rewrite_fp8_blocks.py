@@ -156,7 +156,7 @@ def test_a_weight_is_rounded_once_a_step_and_is_never_stale(device):
         calls.clear()
         assert_near(*(outputs_and_gradients(f, inputs)[:1] for f in (ours, gated)))
         inputs[3].data.neg_()
-    forward = ["normalize", "quantize", "transpose", "hidden", "quantize", "gemm"]
+    forward = ["normalize", "quantize", "hidden", "quantize", "gemm"]
     backward = ["quantize", "gemm", "hidden_backward", *["gemm"] * 4]
     assert sorted(calls.names()) == sorted(forward + backward)
 
@@ -169,7 +169,10 @@ def test_a_norm_rounds_its_gradient_for_the_layer_before_it(stream, dynamic, dev
     @torch.autocast(device, torch.bfloat16)
     def two(x, norm, gate, up, down):
         for _ in range(2):
-            h = torch_kernels.rms_norm(x, (WIDE,), norm, 1e-6)
+            if dynamic:
+                h = torch_kernels.layer_norm(x, (WIDE,), norm, up[0] * 8)
+            else:
+                h = torch_kernels.rms_norm(x, (WIDE,), norm, 1e-6)
             x = x + F.linear(F.silu(F.linear(h, gate)) * F.linear(h, up), down)
         return x
 
@@ -181,7 +184,20 @@ def test_a_norm_rounds_its_gradient_for_the_layer_before_it(stream, dynamic, dev
     with torch.profiler.profile() as profile:
         found = outputs_and_gradients(ours, inputs)
     assert_near(found, outputs_and_gradients(two, inputs))
-    assert "Kernels::_fp8_norm_backward" in {event.name for event in profile.events()}
+    names = {event.name for event in profile.events()}
+    assert "Kernels::_fp8_norm_backward" in names
+    assert "Kernels::_fp8_transpose" not in names
+
+
+def test_a_layer_trains_after_a_norm_under_no_grad():
+    def function(x, norm, weight):
+        with torch.no_grad():
+            x = F.rms_norm(x, (WIDE,), norm)
+        return F.linear(x, weight)
+
+    x, norm, weight = make_inputs((X, (WIDE,), (WIDE, WIDE)), torch.bfloat16)
+    inputs = x.detach(), norm.detach(), weight
+    assert_near(*(outputs_and_gradients(f, inputs) for f in (in_fp8(function)[0], function)))
 
 
 def test_only_fp8_is_saved_beside_the_norms_input():

@@ -5,23 +5,28 @@
 namespace tk {
 namespace {
 
+constexpr int kThreads = 256;
+
 struct Params {
   void* address;
   float value;
+  int64_t count;
 };
 
 template <class T>
 __global__ void scalar_kernel(const Params params) {
   let_next_kernel_start();
   wait_for_previous_kernel();
-  *static_cast<T*>(params.address) = static_cast<T>(params.value);
+  const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  if (index < params.count) static_cast<T*>(params.address)[index] = static_cast<T>(params.value);
 }
 
 }  // namespace
 
-void store_scalar(const Queue& queue, void* address, DType dtype, float value) {
+void store_scalar(const Queue& queue, void* address, DType dtype, float value, int64_t count) {
   dispatch_dtype(dtype, [&](auto tag) {
-    launch<scalar_kernel<typename decltype(tag)::Type>>(queue, {1, 1}, Params{address, value});
+    launch<scalar_kernel<typename decltype(tag)::Type>>(
+        queue, {ceil_div(count, kThreads), kThreads}, Params{address, value, count});
   });
 }
 

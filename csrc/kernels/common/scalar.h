@@ -5,8 +5,9 @@
 
 namespace tk {
 
-// Writes one number of a floating dtype to device memory.
-void store_scalar(const Queue& queue, void* address, DType dtype, float value);
+// Writes a number of a floating dtype to device memory, `count` times. Unlike a memset, its launch
+// overlaps those of its neighbours.
+void store_scalar(const Queue& queue, void* address, DType dtype, float value, int64_t count = 1);
 
 void copy_bytes(const Queue& queue, void* target, const void* source, size_t bytes);
 

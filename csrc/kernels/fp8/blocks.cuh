@@ -22,11 +22,18 @@ TK_DEVICE uint16_t round_pair(float low, float high) {
   return bits;
 }
 
-TK_DEVICE __half2 widen_pair(uint16_t bits) {
-  uint32_t wide;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(wide) : "h"(bits));
-  return reinterpret_cast<const __half2&>(wide);
+// The first or the second pair of four values.
+TK_DEVICE __half2 widen_pair(uint32_t word, int pair) {
+  uint32_t wide[2];
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
+      "  cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+      : "=r"(wide[0]), "=r"(wide[1])
+      : "r"(word));
+  return reinterpret_cast<const __half2&>(wide[pair]);
 }
+
+template <int kCount>
+using Rounded = Vector<uint32_t, kCount / 4>;
 
 // Brings a block's largest magnitude to between 128 and 256.
 struct Scale {
@@ -46,36 +53,38 @@ struct Scale {
     return {exponent, scale_of(254 - exponent)};
   }
 
+  // Of the block that adjacent lanes hold in pieces.
+  template <int kCount>
+  static TK_DEVICE Scale of_pieces(const float (&values)[kCount]) {
+    float peak = 0;
+#pragma unroll
+    for (const float value : values) peak = larger_magnitude(peak, value);
+    return of<kBlock / kCount>(peak);
+  }
+
   TK_DEVICE uint16_t round(float low, float high) const {
     return round_pair(low * inverse, high * inverse);
   }
+
+  template <int kCount>
+  TK_DEVICE Rounded<kCount> round(const float (&values)[kCount]) const {
+    Rounded<kCount> words;
+#pragma unroll
+    for (int i = 0; i < kCount; i += 4) {
+      asm("mov.b32 %0, {%1, %2};"
+          : "=r"(words.values[i / 4])
+          : "h"(round(values[i], values[i + 1])), "h"(round(values[i + 2], values[i + 3])));
+    }
+    return words;
+  }
 };
 
-// A block is 16 lanes' pieces.
-constexpr int kPiece = 8, kLanesPerBlock = kBlock / kPiece;
-
-// Or 32 lanes' half pieces.
-template <int kCount>
-TK_DEVICE auto round_piece(const float (&values)[kCount], unsigned& exponent) {
-  float peak = 0;
-#pragma unroll
-  for (const float value : values) peak = larger_magnitude(peak, value);
-  const Scale scale = Scale::of<kBlock / kCount>(peak);
-  const auto word = [&](int i) -> uint32_t {
-    return scale.round(values[i], values[i + 1]) | scale.round(values[i + 2], values[i + 3]) << 16;
-  };
-  exponent = scale.exponent;
-  if constexpr (kCount == kPiece) {
-    return uint2{word(0), word(4)};
-  } else {
-    return word(0);
-  }
-}
+// Widths are multiples of this.
+constexpr int kPiece = 8;
 
 // Also pads the row's scales, after the last.
-TK_DEVICE void store_scale(const Blocks& matrix, int64_t row, int block, unsigned exponent,
-                           int batch = 0) {
-  uint8_t* scale = matrix.scales(row, batch) + block;
+TK_DEVICE void store_scale(const Blocks& matrix, int64_t row, int block, unsigned exponent) {
+  uint8_t* scale = matrix.scales(row) + block;
   *scale = exponent;
   if (matrix.first_block + block + 1 < matrix.blocks) return;
   int count = matrix.blocks;
@@ -90,11 +99,10 @@ template <int kCount>
 TK_DEVICE void store_piece(const Blocks& matrix, int64_t row, int piece,
                            const float (&values)[kCount]) {
   constexpr int kLanes = kBlock / kCount;
-  unsigned exponent;
-  auto rounded = round_piece(values, exponent);
+  const Scale scale = Scale::of_pieces(values);
   if (piece / kLanes >= matrix.blocks) return;
-  reinterpret_cast<decltype(rounded)*>(matrix.values(row, 0))[piece] = rounded;
-  if (piece % kLanes == 0) store_scale(matrix, row, piece / kLanes, exponent);
+  reinterpret_cast<Rounded<kCount>*>(matrix.values(row, 0))[piece] = scale.round(values);
+  if (piece % kLanes == 0) store_scale(matrix, row, piece / kLanes, scale.exponent);
 }
 
 }  // namespace tk::fp8

@@ -1,8 +1,9 @@
-// A norm whose result exists only in FP8. A block holds a row in registers.
+// A norm whose result exists only in FP8. A block holds its rows in registers. After the
+// blocks of each band come those that transpose an earlier one.
 #include "kernels/common/launch.cuh"
 #include "kernels/common/packed.cuh"
-#include "kernels/fp8/blocks.cuh"
 #include "kernels/fp8/producers.h"
+#include "kernels/fp8/trailing.cuh"
 #include "kernels/norm/row.cuh"
 
 namespace tk::fp8 {
@@ -11,10 +12,15 @@ namespace {
 using norm::kMaxVectors;
 static_assert(kWidestNorm == norm::kMaxThreads * kMaxVectors * kPiece);
 
+constexpr int kBlocksPerSm = 2;  // of the largest size
+
 using Row = float[kMaxVectors][kPiece];
 
 struct Params : norm::RowParams {
   Normalization problem;
+  int leaders;     // the blocks that hold a band's rows
+  Divisor period;  // those, and the ones that trail
+  int bands, lag;
 };
 
 // Calls function(value, the matrix's). All loads come first, so that they overlap.
@@ -42,17 +48,28 @@ TK_DEVICE void combine(Row& values, const Matrix& matrix, int64_t row, norm::Sha
 }
 
 template <bool kCentered>
-__global__ void __launch_bounds__(norm::kMaxThreads, 2)
+__global__ void __launch_bounds__(norm::kMaxThreads, kBlocksPerSm)
     fp8_normalize(const __grid_constant__ Params params) {
-  __shared__ float4 exchange[norm::kExchangeBytes / sizeof(float4)];
-  norm::RowGroup<> group(params, exchange);
+  extern __shared__ float4 shared[];
+  norm::RowGroup<> group(params, shared);
   const Normalization& problem = params.problem;
   // Last rows first: the previous kernel left those in L2.
-  const int64_t row = gridDim.x - 1 - blockIdx.x;
-  const norm::Share share{group.lane, group.size, static_cast<int>(problem.columns / kPiece)};
-  const auto add = [](float& value, float term) { value += term; };
+  const int band = params.bands - 1 - params.period.quotient(blockIdx.x);
+  const int place = params.period.remainder(blockIdx.x);
   let_next_kernel_start();
   wait_for_previous_kernel();
+  if (place >= params.leaders) {
+    if (band + params.lag >= params.bands) return;
+    return trail(problem.out, problem.rows, group.size / norm::kWarpSize, band + params.lag,
+                 place - params.leaders, *reinterpret_cast<Tile*>(shared), threadIdx.x, blockDim.x,
+                 /*barrier=*/0);
+  }
+  const int64_t first = int64_t{band + 1} * kBlock - (place + 1) * params.rows_per_block;
+  const int64_t row = first + group.slot;
+  if (first < 0 || first >= problem.rows) return;
+  const norm::Share share{group.lane, group.size,
+                          row < problem.rows ? static_cast<int>(problem.columns / kPiece) : 0};
+  const auto add = [](float& value, float term) { value += term; };
 
   Row values;
   combine(values, problem.x, row, share, [](float& value, float x) { value = x; });
@@ -95,10 +112,12 @@ __global__ void __launch_bounds__(norm::kMaxThreads, 2)
           [&](float& value, float weight) { value *= weight + problem.weight_offset; });
   combine(values, problem.bias, 0, share, add);
 
+  if (row >= problem.rows) return;
 #pragma unroll
   for (int i = 0; i < kMaxVectors; ++i) {
-    store_piece(problem.out, row, group.lane + i * group.size, values[i]);
+    store_piece(problem.out.plain, row, group.lane + i * group.size, values[i]);
   }
+  publish(problem.out, row, row + 1);
 }
 
 }  // namespace
@@ -106,10 +125,22 @@ __global__ void __launch_bounds__(norm::kMaxThreads, 2)
 void run(const Queue& queue, const Normalization& problem) {
   const int threads = round_up(ceil_div(problem.columns, kMaxVectors * kPiece), norm::kWarpSize);
   const norm::Norm norm{problem.rows, problem.columns, problem.centered, problem.eps};
-  const Params params{{norm, {norm::Kernel::kOnePass, threads, 1}}, problem};
-  with_index<2>(problem.centered, [&](auto centered) {
-    launch<fp8_normalize<centered == 1>>(queue, {problem.rows, threads}, params);
-  });
+  // Every block has the shared memory of a tile, so small ones would leave an SM idle.
+  int rows = 1;
+  while (rows * threads < Tile::kQuarters * norm::kWarpSize) rows *= 2;
+  const bool trails = static_cast<bool>(problem.out.transposed);
+  const int bands = ceil_div(problem.rows, kBlock), leaders = kBlock / rows;
+  const int period = leaders + (trails ? problem.out.plain.blocks : 0);
+  // A band is done once the blocks that ran beside it are, so few have to wait for it.
+  const int resident =
+      queue.device.sm_count * (kBlocksPerSm * norm::kMaxThreads / (rows * threads));
+  const int lag = trails ? std::min<int>(2 * ceil_div(resident, period), bands) : 0;
+  const norm::RowParams shape(norm, {norm::Kernel::kOnePass, threads, rows});
+  const Params params{shape, problem, leaders, Divisor(period), bands, lag};
+  const Grid grid{int64_t{period} * (bands + lag), rows * threads,
+                  trails ? kTileBytes : norm::kExchangeBytes};
+  with_index<2>(problem.centered,
+                [&](auto centered) { launch<fp8_normalize<centered == 1>>(queue, grid, params); });
 }
 
 }  // namespace tk::fp8

@@ -7,11 +7,7 @@
 
 namespace tk::fp8 {
 
-// Where a matrix goes, in whole tiles of 128 x 128. The transposed copy is always square.
-struct Copies {
-  Blocks plain, transposed;
-};
-
+// This and HiddenGradient write whole tiles of the plain copy too.
 struct Quantization {
   int64_t rows, columns, batch;
   Matrix x;
@@ -45,7 +41,7 @@ struct Normalization {
   Matrix x, residual, weight, bias, sum;
   bool centered;
   float eps, weight_offset;
-  Blocks out;
+  TrailedRows out;
 };
 
 constexpr int kWidestNorm = 16384;

@@ -1,263 +1,233 @@
-// The kernels that write a transposed copy. A block holds a tile of 128 x 128 in registers.
+// The kernels that work on tiles of 128 x 128, and so can write a transposed copy at once.
 #include "kernels/activation/functions.cuh"
 #include "kernels/common/launch.cuh"
 #include "kernels/common/packed.cuh"
-#include "kernels/fp8/blocks.cuh"
 #include "kernels/fp8/producers.h"
+#include "kernels/fp8/tile.cuh"
 
 namespace tk::fp8 {
 namespace {
 
-constexpr int kThreads = kLanesPerBlock * kLanesPerBlock;
+// In each pass over a tile, a thread has one vector of FP8.
+constexpr int kQuarters = Tile::kQuarters, kWarps = 8, kThreads = kWarps * 32;
+constexpr int kCount = kVectorBytes, kLanes = Tile::kVectors, kPasses = kBlock * kLanes / kThreads;
 
 template <class Problem>
 struct Tiled : Problem {
   Divisor across, down;  // in tiles
 };
 
-// A thread has one piece of eight rows that follow each other.
 struct Place {
   // Last rows first: the previous kernel left those in L2, and the next starts with the first.
   template <class Problem>
-  TK_DEVICE explicit Place(const Tiled<Problem>& tiles) {
-    const int index = gridDim.x - 1 - blockIdx.x, line = tiles.across.quotient(index);
-    row_block = tiles.down.remainder(line);
-    block = tiles.across.remainder(index);
-    batch = tiles.down.quotient(line);
+  TK_DEVICE explicit Place(const Tiled<Problem>& tiled) {
+    const int index = gridDim.x - 1 - blockIdx.x, line = tiled.across.quotient(index);
+    band = tiled.down.remainder(line);
+    block = tiled.across.remainder(index);
+    batch = tiled.down.quotient(line);
     let_next_kernel_start();
     wait_for_previous_kernel();
   }
 
-  static TK_DEVICE int piece() { return threadIdx.x % kLanesPerBlock; }
-  static TK_DEVICE int band() { return threadIdx.x / kLanesPerBlock; }
-  TK_DEVICE int64_t row(int i) const { return int64_t{row_block} * kBlock + band() * kPiece + i; }
-  TK_DEVICE int64_t column() const { return int64_t{block} * kBlock + piece() * kPiece; }
+  static TK_DEVICE int vector() { return threadIdx.x % kLanes; }
+  static TK_DEVICE int row_in_tile(int pass) { return (pass * kThreads + threadIdx.x) / kLanes; }
+  TK_DEVICE int64_t row(int pass) const { return int64_t{band} * kBlock + row_in_tile(pass); }
 
-  int row_block, block, batch;
+  TK_DEVICE Copies in(const Copies& whole) const {
+    return {whole.plain.moved(int64_t{band} * kBlock, block, batch),
+            whole.transposed.moved(int64_t{block} * kBlock, band, batch)};
+  }
+
+  int band, block, batch;
 };
 
-struct Shared {
-  uint2 pieces[kBlock][kLanesPerBlock];
-  unsigned peaks[kThreads / 32];
-};
-
-class Tile {
- public:
-  // row_of(i) is negative for a row of zeros.
-  template <class Function>
-  TK_DEVICE void load(const Blocks& matrix, int block, Function&& row_of) {
-    const int64_t own = row_of(Place::piece() % kPiece);
-    exponent_ = own < 0 ? 1 : matrix.scales(own)[block];
-#pragma unroll
-    for (int i = 0; i < kPiece; ++i) {
-      const int64_t row = row_of(i);
-      pieces_[i] = {};
-      if (row < 0) continue;
-      pieces_[i] = reinterpret_cast<const uint2*>(matrix.values(row, block))[Place::piece()];
-    }
-  }
-
-  TK_DEVICE void get(int i, float (&values)[kPiece]) const {
-    const float scale = scale_of(exponent_of(i));
-#pragma unroll
-    for (int j = 0; j < kPiece; j += 2) {
-      const uint32_t word = j < 4 ? pieces_[i].x : pieces_[i].y;
-      const float2 pair = __half22float2(widen_pair(word >> j % 4 * 8));
-      values[j] = pair.x * scale;
-      values[j + 1] = pair.y * scale;
-    }
-  }
-
-  TK_DEVICE void set(int i, const float (&values)[kPiece]) {
-    unsigned exponent;
-    pieces_[i] = round_piece(values, exponent);
-    if (Place::piece() % kPiece == i) exponent_ = exponent;
-  }
-
-  // For the whole block.
-  TK_DEVICE void store(const Copies& out, Place place, Shared& shared, bool is_square = false) {
-    if (!is_square) store(out.plain, place);
-    if (!is_square && !out.transposed) return;
-    share_one_scale(shared);
-    if (is_square) store(out.plain, place);
-    if (!out.transposed) return;
-    transpose(shared);
-    const int block = place.block;
-    place.block = place.row_block;
-    place.row_block = block;
-    store(out.transposed, place);
-  }
-
- private:
-  TK_DEVICE unsigned exponent_of(int i) const {
-    return __shfl_sync(~0u, exponent_, i, kLanesPerBlock);
-  }
-
-  TK_DEVICE void store(const Blocks& matrix, const Place& place) const {
-    if (!matrix) return;
-#pragma unroll
-    for (int i = 0; i < kPiece; ++i) {
-      uint8_t* values = matrix.values(place.row(i), place.block, place.batch);
-      reinterpret_cast<uint2*>(values)[Place::piece()] = pieces_[i];
-    }
-    if (Place::piece() < kPiece) {
-      store_scale(matrix, place.row(Place::piece()), place.block, exponent_, place.batch);
-    }
-  }
-
-  // Only values that become subnormal are rounded again.
-  TK_DEVICE void share_one_scale(Shared& shared) {
-    unsigned peak = shared.peaks[threadIdx.x / 32] = __reduce_max_sync(~0u, exponent_);
-    __syncthreads();
-#pragma unroll
-    for (const unsigned each : shared.peaks) peak = max(peak, each);
-#pragma unroll
-    for (int i = 0; i < kPiece; ++i) {
-      const __half2 ratio = __float2half2_rn(scale_of(127 - min(peak - exponent_of(i), 126u)));
-      const auto lowered = [&](uint16_t pair) -> uint32_t {
-        const __half2 product = __hmul2(widen_pair(pair), ratio);
-        asm("cvt.rn.satfinite.e4m3x2.f16x2 %0, %1;"
-            : "=h"(pair)
-            : "r"(reinterpret_cast<const uint32_t&>(product)));
-        return pair;
-      };
-      const auto [low, high] = pieces_[i];
-      pieces_[i] = {lowered(low) | lowered(low >> 16) << 16, lowered(high) | lowered(high >> 16)
-                                                                                 << 16};
-    }
-    exponent_ = peak;
-  }
-
-  // The same byte of four words.
-  static TK_DEVICE uint32_t column(uint32_t a, uint32_t b, uint32_t c, uint32_t d, int byte) {
-    const unsigned pairs = byte < 2 ? 0x5140 : 0x7362;
-    return __byte_perm(__byte_perm(a, b, pairs), __byte_perm(c, d, pairs),
-                       byte % 2 == 0 ? 0x5410 : 0x7632);
-  }
-
-  TK_DEVICE void transpose(Shared& shared) {
-    const int slot = Place::band() ^ Place::piece();  // spreads a half-warp over the banks
-#pragma unroll
-    for (int j = 0; j < kPiece; ++j) {
-      const auto at = [&](int i) { return j < 4 ? pieces_[i].x : pieces_[i].y; };
-      shared.pieces[Place::piece() * kPiece + j][slot] = {
-          column(at(0), at(1), at(2), at(3), j % 4), column(at(4), at(5), at(6), at(7), j % 4)};
-    }
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < kPiece; ++i) pieces_[i] = shared.pieces[Place::band() * kPiece + i][slot];
-  }
-
-  uint2 pieces_[kPiece];
-  unsigned exponent_ = 0;  // of row `piece() % 8`
-};
-
+// A thread's values of one pass. Those outside the matrix are zeros.
 template <class T>
-TK_DEVICE void load_pieces(const Matrix& matrix, int64_t rows, int64_t columns, const Place& place,
-                           Packed<T, kPiece> (&pieces)[kPiece]) {
+struct Loaded {
+  template <class Problem>
+  TK_DEVICE void load(const Matrix& matrix, const Problem& problem, const Place& place, int pass) {
 #pragma unroll
-  for (int i = 0; i < kPiece; ++i) {
-    pieces[i] = {};
-    if (place.row(i) >= rows || place.column() >= columns) continue;
-    const T* first = matrix.at<T>({place.batch, 0}, place.row(i), 0) + place.column();
-    pieces[i] = *reinterpret_cast<const Packed<T, kPiece>*>(first);
+    for (int i = 0; i < kCount / kPiece; ++i) {
+      const int64_t column = int64_t{place.block} * kBlock + Place::vector() * kCount + i * kPiece;
+      pieces[i] = {};
+      if (place.row(pass) >= problem.rows || column >= problem.columns) continue;
+      const T* first = matrix.at<T>({place.batch, 0}, place.row(pass), 0) + column;
+      pieces[i] = *reinterpret_cast<const Packed<T, kPiece>*>(first);
+    }
   }
+
+  TK_DEVICE float operator[](int i) const { return pieces[i / kPiece][i % kPiece]; }
+
+  Packed<T, kPiece> pieces[kCount / kPiece];
+};
+
+// Likewise, from blocks of FP8.
+struct Widened {
+  TK_DEVICE void load(const Blocks& matrix, int64_t row, int block) {
+    rounded = reinterpret_cast<const Rounded<kCount>*>(matrix.values(row, block))[Place::vector()];
+    exponent = matrix.scales(row)[block];
+  }
+
+  TK_DEVICE float operator[](int i) const {
+    const float2 pair = __half22float2(widen_pair(rounded.values[i / 4], i / 2 % 2));
+    return (i % 2 == 0 ? pair.x : pair.y) * scale_of(exponent);
+  }
+
+  Rounded<kCount> rounded = {};
+  unsigned exponent = 1;
+};
+
+// The values go to the plain copy at once.
+TK_DEVICE void put(Tile& tile, const Blocks& plain, int pass, const float (&values)[kCount],
+                   Scale scale) {
+  const int row = Place::row_in_tile(pass);
+  const Tile::Values rounded = scale.round(values);
+  tile.set(row, Place::vector(), rounded, scale.exponent);
+  if (plain) reinterpret_cast<Tile::Values*>(plain.values(row, 0))[Place::vector()] = rounded;
 }
 
+// The tile's largest magnitude. As integers, magnitudes have their order, and a NaN is the largest.
 template <class T>
+TK_DEVICE float peak_of(const Loaded<T> (&loaded)[kPasses]) {
+  __shared__ unsigned by_warp[kWarps];
+  unsigned bits = 0;
+#pragma unroll
+  for (const Loaded<T>& each : loaded) {
+#pragma unroll
+    for (const Packed<T, kPiece>& piece : each.pieces) {
+#pragma unroll
+      for (const uint32_t word : piece.words) {
+        bits = sizeof(T) == 2 ? __vmaxu2(bits, word & 0x7fff7fff) : max(bits, word & 0x7fffffff);
+      }
+    }
+  }
+  if constexpr (sizeof(T) == 2)
+    bits = __float_as_uint(unpack_pair<T>(max(bits >> 16, bits & 0xffff)).x);
+  by_warp[threadIdx.x / 32] = __reduce_max_sync(~0u, bits);
+  __syncthreads();
+  return __uint_as_float(__reduce_max_sync(~0u, by_warp[threadIdx.x % kWarps]));
+}
+
+template <class T, bool kIsSquare>
 __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 4 : 2)
     fp8_quantize(const __grid_constant__ Tiled<Quantization> params) {
-  __shared__ Shared shared;
+  __shared__ Tile tile;
   const Place place(params);
-  Packed<T, kPiece> pieces[kPiece];
-  load_pieces(params.x, params.rows, params.columns, place, pieces);
-  Tile tile;
+  const Copies out = place.in(params.out);
+  Loaded<T> loaded[kPasses];
 #pragma unroll
-  for (int i = 0; i < kPiece; ++i) {
-    float values[kPiece];
-    pieces[i].unpack(values);
-    tile.set(i, values);
+  for (int pass = 0; pass < kPasses; ++pass) loaded[pass].load(params.x, params, place, pass);
+  const float peak = kIsSquare ? peak_of(loaded) : 0;
+#pragma unroll
+  for (int pass = 0; pass < kPasses; ++pass) {
+    float values[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] = loaded[pass][i];
+    put(tile, out.plain, pass, values, kIsSquare ? Scale::of<1>(peak) : Scale::of_pieces(values));
   }
-  tile.store(params.out, place, shared, params.is_square);
+  __syncthreads();
+  if (threadIdx.x / 32 < kQuarters) tile.finish<kIsSquare>(out, threadIdx.x / 32);
 }
 
-__global__ void __launch_bounds__(kThreads, 4)
+__global__ void __launch_bounds__(kQuarters * 32)
     fp8_transpose(const __grid_constant__ Tiled<Transposition> params) {
-  __shared__ Shared shared;
+  __shared__ Tile tile;
   const Place place(params);
-  Tile tile;
-  tile.load(params.x, place.block, [&](int i) -> int64_t {
-    if (place.row(i) >= params.rows) return -1;
-    const int64_t row = params.sources ? params.sources[place.row(i)] : place.row(i);
+  tile.fetch(params.x.moved(0, place.block), threadIdx.x, kQuarters * 32, [&](int row) {
+    row += place.band * kBlock;
+    if (row >= params.rows) return -1;
+    if (params.sources) row = params.sources[row];
     return row < params.source_rows ? row : -1;
   });
-  tile.store({{}, params.out}, place, shared);
+  __syncthreads();
+  tile.finish(place.in({{}, params.out}), threadIdx.x / 32);
 }
+
+// The tiles of the gate's gradient, the hidden layer, and the gradient of `up`.
+enum { kGate, kHidden, kUp };
+template <bool kIsGated>
+constexpr int kTiles = kIsGated ? 3 : 2;
 
 template <bool kIsGated>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, 3)
     fp8_hidden_gradient(const __grid_constant__ Tiled<HiddenGradient> params) {
-  __shared__ Shared shared;
+  extern __shared__ Tile tiles[];
   const Place place(params);
   const int blocks = params.across.value();
-  const auto row_of = [&](int i) { return place.row(i) < params.rows ? place.row(i) : -1; };
-  Packed<__nv_bfloat16, kPiece> grads[kPiece];
-  load_pieces(params.grad, params.rows, params.columns, place, grads);
-  Tile gate, up, hidden;  // The first two become their gradients.
-  gate.load(params.preactivation, place.block, row_of);
-  if (kIsGated) up.load(params.preactivation, blocks + place.block, row_of);
+  const auto copies_of = [&](int tile) {
+    Place moved = place;
+    if (tile == kUp) moved.block += blocks;
+    return moved.in(tile == kHidden ? Copies{{}, params.transposed_hidden} : params.out);
+  };
 
   dispatch_activation_or_identity<__nv_bfloat16>(params.activation, [&](auto function) {
-#pragma unroll
-    for (int i = 0; i < kPiece; ++i) {
-      float x[kPiece], y[kPiece], products[kPiece];
-      gate.get(i, x);
-      if (kIsGated) up.get(i, y);
-#pragma unroll
-      for (int j = 0; j < kPiece; ++j) {
-        const float value = value_beside_backward(function, x[j]), factor = kIsGated ? y[j] : 1;
-        x[j] = function.backward(grads[i][j] * factor, x[j]);
-        y[j] = grads[i][j] * value;
-        products[j] = value * factor;
+#pragma unroll 1
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const auto put_tile = [&](int tile, const float (&values)[kCount]) {
+        put(tiles[tile], copies_of(tile).plain, pass, values, Scale::of_pieces(values));
+      };
+      Loaded<__nv_bfloat16> grad;
+      Widened gate, up;
+      grad.load(params.grad, params, place, pass);
+      if (place.row(pass) < params.rows) {
+        gate.load(params.preactivation, place.row(pass), place.block);
+        if (kIsGated) up.load(params.preactivation, place.row(pass), blocks + place.block);
       }
-      gate.set(i, x);
-      if (kIsGated) up.set(i, y);
-      hidden.set(i, products);
+      float values[kCount], activated[kCount];
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        activated[i] = value_beside_backward(function, gate[i]);
+        values[i] = function.backward(kIsGated ? grad[i] * up[i] : grad[i], gate[i]);
+      }
+      put_tile(kGate, values);
+      if constexpr (kIsGated) {
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) {
+          values[i] = grad[i] * activated[i];
+          activated[i] *= up[i];
+        }
+        put_tile(kUp, values);
+      }
+      put_tile(kHidden, activated);
     }
   });
-
-  const auto& [plain, transposed] = params.out;
-  gate.store(params.out, place, shared);
-  if (kIsGated) {
-    up.store({plain.moved(0, blocks), transposed.moved(blocks * kBlock, 0)}, place, shared);
+  __syncthreads();
+#pragma unroll 1
+  for (int part = threadIdx.x / 32; part < kTiles<kIsGated> * kQuarters; part += kWarps) {
+    tiles[part / kQuarters].finish(copies_of(part / kQuarters), part % kQuarters);
   }
-  hidden.store({{}, params.transposed_hidden}, place, shared);
 }
 
+// `block` is a grid of one.
 template <auto kKernel, class Problem>
-void launch_tiles(const Queue& queue, const Problem& problem, int64_t columns, int64_t batch = 1) {
+void launch_tiles(const Queue& queue, const Problem& problem, Grid block, int64_t columns,
+                  int64_t batch = 1) {
   const int64_t across = ceil_div(columns, kBlock), down = ceil_div(problem.rows, kBlock);
-  if (across * down * batch == 0) return;
-  const Tiled<Problem> params{problem, Divisor(across), Divisor(down)};
-  launch<kKernel>(queue, {across * down * batch, kThreads}, params);
+  block.blocks = across * down * batch;
+  if (block.blocks == 0) return;
+  launch<kKernel>(queue, block, Tiled<Problem>{problem, Divisor(across), Divisor(down)});
 }
 
 }  // namespace
 
 void run(const Queue& queue, const Quantization& problem) {
   with_type(problem.x.dtype, [&](auto tag) {
-    launch_tiles<fp8_quantize<typename decltype(tag)::Type>>(queue, problem, problem.columns,
-                                                             problem.batch);
+    with_index<2>(problem.is_square, [&](auto is_square) {
+      launch_tiles<fp8_quantize<typename decltype(tag)::Type, is_square == 1>>(
+          queue, problem, {1, kThreads}, problem.columns, problem.batch);
+    });
   });
 }
 
 void run(const Queue& queue, const Transposition& problem) {
-  launch_tiles<fp8_transpose>(queue, problem, int64_t{problem.x.blocks} * kBlock);
+  launch_tiles<fp8_transpose>(queue, problem, {1, kQuarters * 32},
+                              int64_t{problem.x.blocks} * kBlock);
 }
 
 void run(const Queue& queue, const HiddenGradient& problem) {
   with_index<2>(problem.is_gated, [&](auto is_gated) {
-    launch_tiles<fp8_hidden_gradient<is_gated == 1>>(queue, problem, problem.columns);
+    const Grid block{1, kThreads, kTiles<is_gated == 1> * kTileBytes};
+    launch_tiles<fp8_hidden_gradient<is_gated == 1>>(queue, problem, block, problem.columns);
   });
 }
 

@@ -173,6 +173,7 @@ struct FusedGemm {
   // kGate and kHidden give blocks again, with one float32 bias for all of `b_blocks`.
   bool is_in_blocks = false;
   fp8::Blocks a_blocks = {}, b_blocks = {}, hidden_blocks = {}, saved_blocks = {};
+  bool a_is_square = false;
 };
 
 // The half type that an FP8 product's epilogue reads and writes, beside float32.

@@ -1,6 +1,7 @@
 // Asynchronous copies of 16-byte vectors into shared memory.
 #pragma once
 
+#include "kernels/common/async_copy.cuh"
 #include "kernels/common/mma.cuh"
 
 namespace tk::gemv {
@@ -10,13 +11,6 @@ TK_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_t
 template <class Value>
 TK_DEVICE Value read_shared(uint32_t address) {
   return *static_cast<const Value*>(__cvta_shared_to_generic(address));
-}
-
-TK_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-template <int kLeft>
-TK_DEVICE void wait_for_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kLeft) : "memory");
 }
 
 // What does not exist becomes zeros. L2 gets the whole cache line.

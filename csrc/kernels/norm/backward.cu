@@ -3,7 +3,7 @@
 // from DRAM, which go through a ring in shared memory instead. A thread reads only what it copied
 // there itself, so the ring needs no barrier.
 #include "kernels/common/launch.cuh"
-#include "kernels/fp8/blocks.cuh"
+#include "kernels/fp8/trailing.cuh"
 #include "kernels/norm/access.cuh"
 #include "kernels/norm/launchers.h"
 #include "kernels/norm/row.cuh"
@@ -14,24 +14,17 @@ namespace {
 struct Params : RowParams {
   Rows grad, x, weight, grad_sum, grad_x, grad_copy;
   Partials partials;
-  int stages;
-  fp8::Blocks blocks;
+  int stages, blocks;  // Any further blocks transpose the copy in FP8.
+  fp8::TrailedRows rounded;
 };
-
-TK_DEVICE void copy_async(void* shared, const void* global) {
-  const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(shared));
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(global) : "memory");
-}
-
-TK_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all but the latest `pending` groups of copies. The instruction takes a constant.
 template <int kMost = kMaxStages - 1>
-TK_DEVICE void wait_for_copies(int pending) {
+TK_DEVICE void wait_for_all_but(int pending) {
   if (kMost == 0 || pending == kMost) {
-    asm volatile("cp.async.wait_group %0;" ::"n"(kMost) : "memory");
+    wait_for_copies<kMost>();
   } else if constexpr (kMost > 0) {
-    wait_for_copies<kMost - 1>(pending);
+    wait_for_all_but<kMost - 1>(pending);
   }
 }
 
@@ -172,7 +165,7 @@ TK_DEVICE void differentiate_row(const Params& params, RowGroup<true>& group, in
     }
     const Packed<T> rounded = Packed<T>::from(values);
     if (params.grad_x.data) reinterpret_cast<Packed<T>*>(params.grad_x[row])[vector] = rounded;
-    if (params.blocks) stage.x(vector) = rounded;
+    if (params.rounded.plain) stage.x(vector) = rounded;
     if constexpr (sizeof(T) == 4) {
       if (params.grad_copy.data) {
         store_packed(params.grad_copy[row], params.grad_copy.dtype, vector, values);
@@ -190,7 +183,25 @@ TK_DEVICE void quantize_row(const Params& params, int64_t row, Share share, Stag
   for (int vector = share.lane; vector < vectors; vector += share.stride) {
     float values[kPerVector<T>] = {};
     if (vector < share.end) Packed<T>(stage.x(vector)).unpack(values);
-    fp8::store_piece(params.blocks, row, vector, values);
+    fp8::store_piece(params.rounded.plain, row, vector, values);
+  }
+#endif
+}
+
+// These blocks take the SMs that the others leave. The last rows are still in L2, so go first.
+TK_DEVICE void transpose_rounded(const Params& params, fp8::Tile* tiles) {
+#if __CUDA_ARCH__ >= 900
+  const int warp = threadIdx.x / kWarpSize, warps = min(blockDim.x / kWarpSize, kTrailingWarps);
+  const int blocks = gridDim.x - params.blocks, across = params.rounded.plain.blocks;
+  const int last = params.rounded.transposed.blocks * across - 1;
+  if (warp >= warps) return;
+#pragma unroll 1
+  for (int index = last - warp * blocks - (blockIdx.x - params.blocks); index >= 0;
+       index -= warps * blocks) {
+    fp8::trail(params.rounded, params.norm.rows, params.threads_per_row.value() / kWarpSize,
+               index / across, index % across, tiles[warp], threadIdx.x % kWarpSize, kWarpSize,
+               /*barrier=*/warp);
+    __syncwarp();
   }
 #endif
 }
@@ -212,10 +223,13 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     return Share{group.lane, group.size, row < params.norm.rows ? vectors : 0};
   };
   // Blocks take turns, so that at any time they all read one region of memory.
-  const int64_t step = int64_t{gridDim.x} * params.rows_per_block;
-  int64_t row = int64_t{blockIdx.x} * params.rows_per_block + group.slot;
+  const int64_t step = int64_t{params.blocks} * params.rows_per_block;
+  const int64_t first = int64_t{blockIdx.x} * params.rows_per_block + group.slot;
+  int64_t row = first;
   let_next_kernel_start();
   wait_for_previous_kernel();
+  if (blockIdx.x >= params.blocks)
+    return transpose_rounded(params, reinterpret_cast<fp8::Tile*>(shared));
 
 #pragma unroll 1
   for (int index = 0; index < params.stages; ++index) {
@@ -227,15 +241,19 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 #pragma unroll 1
   for (int index = 0; row - group.slot < params.norm.rows; row += step) {
     const Stage<T> stage = stage_at(index);
-    wait_for_copies(params.stages - 1);
+    wait_for_all_but(params.stages - 1);
     differentiate_row<T, kCentered>(params, group, row, share_of(row), stage, weights, weight_sums,
                                     bias_sums);
-    if (params.blocks) quantize_row(params, row, share_of(row), stage);
+    if (params.rounded.plain) quantize_row(params, row, share_of(row), stage);
     const int64_t next = row + params.stages * step;
     stage.fetch(params, next, share_of(next));
     if (++index == params.stages) index = 0;
   }
 
+#if __CUDA_ARCH__ >= 900
+  // All at once: a fence after each row costs more than an earlier start saves.
+  fp8::publish(params.rounded, first, params.norm.rows, step);
+#endif
   // Every copy that was started has been used, so the ring is free.
   if (params.partials.weight) {
     write_partials<T>(params, group, weight_sums, ring, params.partials.weight);
@@ -249,10 +267,19 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 
 void launch_one_pass(const Queue& queue, const Backward& problem, const Plan& plan,
                      Partials partials) {
-  const Params params{{problem.norm, plan}, problem.grad,   problem.x,         problem.weight,
-                      problem.grad_sum,     problem.grad_x, problem.grad_copy, partials,
-                      plan.stages,          problem.blocks};
-  const Grid grid{plan.blocks, plan.threads(), plan.shared_bytes};
+  const Params params{{problem.norm, plan},
+                      problem.grad,
+                      problem.x,
+                      problem.weight,
+                      problem.grad_sum,
+                      problem.grad_x,
+                      problem.grad_copy,
+                      partials,
+                      plan.stages,
+                      static_cast<int>(plan.blocks),
+
+                      problem.rounded};
+  const Grid grid{plan.blocks + plan.trailing_blocks, plan.threads(), plan.shared_bytes};
   with_type(problem.x.dtype, [&](auto tag) {
     using T = typename decltype(tag)::Type;
     if (problem.norm.centered) {

@@ -103,7 +103,8 @@ std::optional<Plan> plan_one_pass(const Backward& problem, const Device& device)
   const Norm& norm = problem.norm;
   const DType dtype = problem.x.dtype;
   std::optional<int> threads = one_pass_threads(norm, dtype, device);
-  if (threads && problem.blocks) threads = std::max(*threads, kWarpSize);  // to share a scale
+  // Lanes share a scale.
+  if (threads && problem.rounded.plain) threads = std::max(*threads, kWarpSize);
   if (!threads || (!norm.centered && problem.grad_bias.data) ||
       (is_half(dtype) && problem.grad_copy.data) ||
       !are_packed({&problem.weight}, kVectorBytes / size_of(dtype)) ||
@@ -133,6 +134,10 @@ std::optional<Plan> plan_one_pass(const Backward& problem, const Device& device)
                         std::min(room / rows, kMaxStages));
   plan.shared_bytes = fixed_bytes + plan.stages * rows * row_bytes;
   plan.partial_rows = plan.blocks;
+  if (problem.rounded.transposed) {
+    plan.trailing_blocks = device.sm_count;
+    plan.shared_bytes = std::max<int>(plan.shared_bytes, kTrailingWarps * fp8::kTileBytes);
+  }
   return plan;
 }
 

@@ -11,6 +11,8 @@ constexpr int kMaxThreads = 512;
 // The one-pass kernels give a thread up to this many 16-byte vectors of a row.
 constexpr int kMaxVectors = 4;
 constexpr int kMaxStages = 4;
+// In a block that transposes, so many warps have a tile in shared memory.
+constexpr unsigned kTrailingWarps = 12;
 // The general kernels work on this many columns at a time.
 constexpr int kChunk = 8;
 // Shared memory in which warps exchange their sums: two sets of four floats for each.
@@ -30,6 +32,7 @@ struct Plan {
   // The rest is for the backward.
   int stages = 0;  // how many rows each group of threads has in shared memory or on the way there
   int shared_bytes = 0;
+  int trailing_blocks = 0;       // They come after `blocks`, and write the transposed copy.
   int partial_rows = 0;          // each parameter's gradient is the sum of this many rows of floats
   size_t statistics_offset = 0;  // in scratch memory, where they follow those rows
   size_t scratch_bytes = 0;

@@ -41,7 +41,7 @@ struct Forward {
 struct Backward {
   Norm norm;
   Matrix grad, x, weight, grad_sum, grad_x, grad_copy, grad_weight, grad_bias;
-  fp8::Blocks blocks = {};  // grad_x again, from the one-pass kernel on Hopper
+  fp8::TrailedRows rounded = {};  // grad_x again, from the one-pass kernel on Hopper
 
   int parameter_gradients() const {
     return (grad_weight.data != nullptr) + (grad_bias.data != nullptr);

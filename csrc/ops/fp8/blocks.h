@@ -2,7 +2,9 @@
 #pragma once
 
 #include "kernels/common/error.h"
+#include "kernels/common/scalar.h"
 #include "kernels/fp8/blocks.h"
+#include "ops/core/sequence.h"
 #include "ops/core/vectors.h"
 
 namespace tk {
@@ -36,6 +38,17 @@ inline fp8::Blocks blocks_of(const Tensor& tensor) {
   return {reinterpret_cast<uint8_t*>(tensor.data),
           tensor.shape.from_end(1) == 1 ? bytes : tensor.stride_from_end(1),
           tensor.stride_from_end(2), static_cast<int>(fp8::blocks_in(bytes))};
+}
+
+inline fp8::TrailedRows trailed(Sequence& sequence, const fp8::Copies& copies) {
+  if (!copies.transposed) return {copies};
+  const int64_t words = int64_t{copies.transposed.blocks} * fp8::TrailedRows::kCounterStride;
+  char* counters = sequence.reserve(words * sizeof(unsigned));
+  if constexpr (kWithCuda) {
+    sequence.launch(
+        [&](const Queue& queue) { store_scalar(queue, counters, DType::kFloat32, 0, words); });
+  }
+  return {copies, reinterpret_cast<unsigned*>(counters)};
 }
 
 }  // namespace tk

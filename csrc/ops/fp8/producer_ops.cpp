@@ -143,14 +143,15 @@ const char* launch(const Call& call) {
 
 namespace normalize {
 
-enum { kX, kResidual, kWeight, kBias, kEps, kOffset, kCentered };
+enum { kX, kResidual, kWeight, kBias, kEps, kOffset, kCentered, kWantsTransposed };
 constexpr Parameter kParameters[] = {required("x", TK_TENSOR),
                                      required("residual", TK_OPTIONAL_TENSOR),
                                      required("weight", TK_OPTIONAL_TENSOR),
                                      required("bias", TK_OPTIONAL_TENSOR),
                                      required("eps", TK_FLOAT),
                                      required("weight_offset", TK_FLOAT),
-                                     required("centered", TK_BOOL)};
+                                     required("centered", TK_BOOL),
+                                     required("wants_transposed", TK_BOOL)};
 
 void infer(const Arguments& arguments, TkOutput* outputs) {
   const Tensor &x = arguments.tensor(kX), *residual = arguments.optional_tensor(kResidual);
@@ -162,8 +163,11 @@ void infer(const Arguments& arguments, TkOutput* outputs) {
       reject(tensor->name, " has shape ", tensor->shape, ", but needs ", wanted);
     }
   }
-  outputs[0] = blocks_output({1, {x.shape[0]}}, blocks_for(x.shape[1]));
-  outputs[1] = residual ? contiguous_output(x.shape, promote(x.dtype, residual->dtype))
+  const int64_t across = blocks_for(x.shape[1]);
+  outputs[0] = blocks_output({1, {x.shape[0]}}, across);
+  outputs[1] = blocks_output({1, {across * kBlock}}, blocks_for(x.shape[0]),
+                             arguments.integer(kWantsTransposed));
+  outputs[2] = residual ? contiguous_output(x.shape, promote(x.dtype, residual->dtype))
                         : absent_output(x.dtype);
 }
 
@@ -178,15 +182,16 @@ Support supports(const Arguments& in, const TkOutput*, const Device& device) {
 
 const char* launch(const Call& call) {
   const Arguments& in = call.arguments;
-  const Tensor &x = in.tensor(kX), &sum = call.outputs[1];
+  const Tensor &x = in.tensor(kX), &sum = call.outputs[2];
   if (!sum.shape.is_empty() && !has_vector_rows(sum)) reject("out needs contiguous, aligned rows");
   return Sequence::run(call, [&](Sequence& sequence) {
     const auto rows = [&](int index) { return vector_rows(sequence, in.optional_tensor(index)); };
+    const fp8::Copies out{blocks_of(call.outputs[0]), blocks_of(call.outputs[1])};
     run_producer(sequence,
-                 fp8::Normalization{
-                     x.shape[0], x.shape[1], rows(kX), rows(kResidual), rows(kWeight), rows(kBias),
-                     per_group(sum), in.integer(kCentered) != 0, static_cast<float>(in.real(kEps)),
-                     static_cast<float>(in.real(kOffset)), blocks_of(call.outputs[0])});
+                 fp8::Normalization{x.shape[0], x.shape[1], rows(kX), rows(kResidual),
+                                    rows(kWeight), rows(kBias), per_group(sum),
+                                    in.integer(kCentered) != 0, static_cast<float>(in.real(kEps)),
+                                    static_cast<float>(in.real(kOffset)), trailed(sequence, out)});
   });
 }
 
@@ -242,7 +247,7 @@ constexpr Op kRows[] = {
      quantize::supports, quantize::launch},
     {signature("_fp8_transpose", transpose::kParameters, 1), kHopper, transpose::infer,
      transpose::supports, transpose::launch},
-    {signature("_fp8_normalize", normalize::kParameters, 2), kHopper, normalize::infer,
+    {signature("_fp8_normalize", normalize::kParameters, 3), kHopper, normalize::infer,
      normalize::supports, normalize::launch},
     {signature("_fp8_hidden_backward", hidden_backward::kParameters, 3), kHopper,
      hidden_backward::infer, hidden_backward::supports, hidden_backward::launch},

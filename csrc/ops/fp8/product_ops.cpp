@@ -38,13 +38,14 @@ Matrix values_of(const fp8::Blocks& blocks) {
 // along K, where they end on whole blocks, and each gives a matrix.
 namespace gemm {
 
-enum { kResidual = kBias + 1, kEnds, kOutDType };
+enum { kResidual = kBias + 1, kEnds, kOutDType, kIsSquare };
 constexpr Parameter kParameters[] = {in_blocks("a"),
                                      in_blocks("b"),
                                      required("bias", TK_OPTIONAL_TENSOR),
                                      required("residual", TK_OPTIONAL_TENSOR),
                                      required("ends", TK_OPTIONAL_TENSOR).holding(Holds::kIndices),
-                                     required("out_dtype", TK_OPTIONAL_DTYPE)};
+                                     required("out_dtype", TK_OPTIONAL_DTYPE),
+                                     required("a_is_square", TK_BOOL)};
 
 DType out_dtype(const Arguments& in) {
   return in.optional_dtype(kOutDType).value_or(DType::kBFloat16);
@@ -102,6 +103,7 @@ const char* launch(const Call& call) {
   gemm.is_in_blocks = true;
   gemm.a_blocks = blocks_of(a);
   gemm.b_blocks = blocks_of(b);
+  gemm.a_is_square = in.integer(kIsSquare) != 0;
   return Sequence::run(call, [&](Sequence& sequence) { sequence.multiply(gemm); });
 }
 

@@ -8,27 +8,29 @@ namespace {
 
 // `x` is what was normalised: in the `add_` forms, the sum. The outputs are its gradient plus
 // `grad_sum`, a copy of that, and the gradients of the weight and the bias. The arguments from
-// `wants_x` on say which of them are wanted. The copy is in blocks of FP8, or else in `copy_dtype`.
-enum { kGrad, kX, kWeight, kGradSum, kDims, kEps, kOffset, kCentered, kWantsX, kCopyDType };
-constexpr Parameter kFirst[] = {required("grad", TK_TENSOR),
-                                required("x", TK_TENSOR),
-                                required("weight", TK_OPTIONAL_TENSOR),
-                                required("grad_sum", TK_OPTIONAL_TENSOR),
-                                required("dims", TK_INT),
-                                required("eps", TK_FLOAT),
-                                required("weight_offset", TK_FLOAT),
-                                required("centered", TK_BOOL),
-                                required("wants_x", TK_BOOL)};
-constexpr Parameter kLast[] = {required("wants_weight", TK_BOOL),
-                               required("bias_dtype", TK_OPTIONAL_DTYPE)};
-constexpr Parameter kCopyAndLast[] = {required("copy_dtype", TK_OPTIONAL_DTYPE), kLast[0],
-                                      kLast[1]};
-constexpr auto kParameters = concatenated(kFirst, kCopyAndLast);
-constexpr auto kFp8Parameters = concatenated(kFirst, kLast);
+// `wants_x` on say which of them are wanted.
+enum { kGrad, kX, kWeight, kGradSum, kDims, kEps, kOffset, kCentered, kWantsX };
+enum { kCopy = kWantsX + 1, kWantsWeight, kBiasDType };
 
-template <bool kInFp8>
-void infer(const Arguments& arguments, TkOutput* outputs) {
-  enum { kWantsWeight = kCopyDType + !kInFp8, kBiasDType };
+constexpr auto parameters_with(Parameter copy) {
+  return std::array{required("grad", TK_TENSOR),
+                    required("x", TK_TENSOR),
+                    required("weight", TK_OPTIONAL_TENSOR),
+                    required("grad_sum", TK_OPTIONAL_TENSOR),
+                    required("dims", TK_INT),
+                    required("eps", TK_FLOAT),
+                    required("weight_offset", TK_FLOAT),
+                    required("centered", TK_BOOL),
+                    required("wants_x", TK_BOOL),
+                    copy,
+                    required("wants_weight", TK_BOOL),
+                    required("bias_dtype", TK_OPTIONAL_DTYPE)};
+}
+
+constexpr auto kParameters = parameters_with(required("copy_dtype", TK_OPTIONAL_DTYPE));
+
+// Without the copy.
+void infer_gradients(const Arguments& arguments, TkOutput* outputs) {
   const Tensor& x = arguments.tensor(kX);
   const Tensor* weight = arguments.optional_tensor(kWeight);
   const Split split(x, arguments.integer(kDims));
@@ -48,17 +50,15 @@ void infer(const Arguments& arguments, TkOutput* outputs) {
     return arguments.integer(flag) ? std::optional(tensor->dtype) : std::nullopt;
   };
   outputs[0] = output(x.shape, dtype_if(kWantsX, &x));
-  if constexpr (kInFp8) {
-    if (const int64_t dims = arguments.integer(kDims); dims != 1) {
-      reject("dims is ", dims, ", but needs to be 1");
-    }
-    const norm::Norm matrix = split.describe(false, 0, 0);
-    outputs[1] = blocks_output({1, {matrix.rows}}, blocks_for(matrix.width));
-  } else {
-    outputs[1] = output(x.shape, arguments.optional_dtype(kCopyDType));
-  }
   outputs[2] = output(split.normalized_shape(), dtype_if(kWantsWeight, weight));
   outputs[3] = output(split.normalized_shape(), arguments.optional_dtype(kBiasDType));
+}
+
+void infer(const Arguments& arguments, TkOutput* outputs) {
+  infer_gradients(arguments, outputs);
+  const Tensor& x = arguments.tensor(kX);
+  const std::optional<DType> dtype = arguments.optional_dtype(kCopy);
+  outputs[1] = dtype ? contiguous_output(x.shape, *dtype) : absent_output(x.dtype);
 }
 
 Support supports(const Arguments& arguments, const TkOutput* outputs, const Device&) {
@@ -67,20 +67,19 @@ Support supports(const Arguments& arguments, const TkOutput* outputs, const Devi
                         is_float64(outputs[1]) || is_float64(outputs[3]));
 }
 
-// Without the copy. input(index) gives an argument's matrix.
+// Without the copy and the parameters' gradients. input(index) gives an argument's matrix.
 template <class Input>
 norm::Backward describe(const Call& call, const Split& split, Input&& input) {
   const Arguments& in = call.arguments;
-  const auto output = [&](int index) { return split.matrix(&call.outputs[index]); };
   return {split.describe(in.integer(kCentered) != 0, in.real(kEps), in.real(kOffset)),
           input(kGrad),
           input(kX),
           input(kWeight),
           input(kGradSum),
-          output(0),
+          split.matrix(&call.outputs[0]),
           {},
-          output(2),
-          output(3)};
+          {},
+          {}};
 }
 
 const char* launch(const Call& call) {
@@ -88,13 +87,35 @@ const char* launch(const Call& call) {
   norm::Backward problem = describe(
       call, split, [&](int index) { return split.matrix(call.arguments.optional_tensor(index)); });
   problem.grad_copy = split.matrix(&call.outputs[1]);
+  problem.grad_weight = split.matrix(&call.outputs[2]);
+  problem.grad_bias = split.matrix(&call.outputs[3]);
   const norm::Plan plan = norm::plan(problem, call.queue.device);
   [[maybe_unused]] void* scratch = call.allocate_scratch(plan.scratch_bytes);
   if constexpr (kWithCuda) norm::run(call.queue, problem, plan, static_cast<char*>(scratch));
   return norm::describe("backward", plan);
 }
 
+// The second and third outputs are both copies in blocks of FP8. The last has a row for each
+// parameter's gradient that is wanted.
 namespace in_fp8 {
+
+constexpr auto kParameters = parameters_with(required("wants_transposed", TK_BOOL));
+
+void infer(const Arguments& in, TkOutput* outputs) {
+  infer_gradients(in, outputs);
+  if (in.integer(kDims) != 1) reject("dims is ", in.integer(kDims), ", but needs to be 1");
+  const bool wants_weight = in.integer(kWantsWeight) != 0;
+  const std::optional<DType> of_bias = in.optional_dtype(kBiasDType);
+  const DType dtype =
+      wants_weight ? in.tensor(kWeight).dtype : of_bias.value_or(in.tensor(kX).dtype);
+  if (of_bias && *of_bias != dtype) reject("bias_dtype is ", *of_bias, ", but needs to be ", dtype);
+  const norm::Norm matrix = Split(in.tensor(kX), 1).describe(false, 0, 0);
+  const int64_t across = blocks_for(matrix.width);
+  outputs[1] = blocks_output({1, {matrix.rows}}, across);
+  outputs[2] =
+      blocks_output({1, {across * fp8::kBlock}}, blocks_for(matrix.rows), in.integer(kCopy));
+  outputs[3] = contiguous_output({2, {wants_weight + of_bias.has_value(), matrix.width}}, dtype);
+}
 
 Support supports(const Arguments& in, const TkOutput* outputs, const Device& device) {
   const Tensor& x = in.tensor(kX);
@@ -102,7 +123,7 @@ Support supports(const Arguments& in, const TkOutput* outputs, const Device& dev
   if (width % 8 != 0 || width * size_of(x.dtype) > norm::kMaxOnePassBytes) {
     return {kNoBackend, "the kernel takes rows of up to 32 KB, in multiples of 8"};
   }
-  if (!in.integer(kCentered) && in.optional_dtype(kFp8Parameters.size() - 1)) {
+  if (!in.integer(kCentered) && in.optional_dtype(kBiasDType)) {
     return {kNoBackend, "the kernel gives RMSNorm no bias"};
   }
   const Support plain = tk::supports(in, outputs, device);
@@ -119,9 +140,16 @@ const char* launch(const Call& call) {
       const Tensor copy = sequence.copy_of(*given);
       return split.matrix(&copy);
     });
-    problem.blocks = blocks_of(call.outputs[1]);
+    int row = 0;
+    const auto next_gradient = [&] {
+      const Tensor gradient = call.outputs[3].narrowed(0, row++, 1);
+      return split.matrix(&gradient);
+    };
+    if (call.arguments.integer(kWantsWeight)) problem.grad_weight = next_gradient();
+    if (call.arguments.optional_dtype(kBiasDType)) problem.grad_bias = next_gradient();
+    problem.rounded = trailed(sequence, {blocks_of(call.outputs[1]), blocks_of(call.outputs[2])});
     const norm::Plan plan = norm::plan(problem, sequence.device());
-    if (problem.blocks && plan.kernel != norm::Kernel::kOnePass) {
+    if (problem.rounded.plain && plan.kernel != norm::Kernel::kOnePass) {
       reject("out needs contiguous, aligned rows");
     }
     [[maybe_unused]] char* scratch = sequence.reserve(plan.scratch_bytes);
@@ -135,9 +163,9 @@ const char* launch(const Call& call) {
 }  // namespace in_fp8
 
 constexpr Op kRows[] = {
-    {signature("_norm_backward", kParameters, 4), kPortable, infer<false>, supports, launch},
-    {signature("_fp8_norm_backward", kFp8Parameters, 4), kHopper, infer<true>, in_fp8::supports,
-     in_fp8::launch},
+    {signature("_norm_backward", kParameters, 4), kPortable, infer, supports, launch},
+    {signature("_fp8_norm_backward", in_fp8::kParameters, 4), kHopper, in_fp8::infer,
+     in_fp8::supports, in_fp8::launch},
 };
 
 const Registration kRegistration(kRows);

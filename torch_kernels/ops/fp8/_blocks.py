@@ -1,10 +1,12 @@
 """Matrices in FP8 with a scale for each block of 128 columns, and the rows that make and use them.
 
 Such a matrix is a tensor of uint8. Each row has its e4m3 values, padded to whole blocks, and then
-each block's scale as the exponent of a float32. In a square one, 128 rows share their scales.
+each block's scale as the exponent of a float32. In a square one, 128 rows share the scales of
+the first, and the others have zeros in their place.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -61,14 +63,21 @@ def quantize_blocks(
     return out
 
 
-def dequantize_blocks(matrix: Tensor) -> Tensor:
+def dequantize_blocks(matrix: Tensor, is_square: bool = False) -> Tensor:
     values, exponents = _unpacked(matrix)
+    if is_square:
+        exponents = exponents[..., _firsts(matrix), :, :]
     return (values * _power(exponents)).flatten(-2)
 
 
 def _columns_of(matrix: Tensor) -> int:
     lines = matrix.shape[-1] // BLOCK
     return (lines - ceil_div(lines, BLOCK + 1)) * BLOCK
+
+
+def _firsts(matrix: Tensor) -> Tensor:
+    """For each row, the one that has its scales if the matrix is square."""
+    return torch.arange(matrix.shape[-2], device=matrix.device) // BLOCK * BLOCK
 
 
 def _power(exponents: Tensor) -> Tensor:
@@ -81,37 +90,48 @@ def _unpacked(matrix: Tensor) -> _Parts:
     return values, matrix[..., columns : columns + columns // BLOCK, None].int()
 
 
-def _packed(values: Tensor, exponents: Tensor) -> Tensor:
+def _packed(values: Tensor, exponents: Tensor, is_square: bool = False) -> Tensor:
     scales = padded(exponents.squeeze(-1).to(torch.uint8))
+    if is_square:
+        scales = (
+            scales
+            * (_firsts(scales) == torch.arange(scales.shape[-2], device=scales.device))[:, None]
+        )
     return torch.cat((values.flatten(-2).to(_FP8).view(torch.uint8), scales), -1).contiguous()
 
 
-def _rounded(x: Tensor) -> _Parts:
+def _rounded(x: Tensor, is_square: bool = False) -> _Parts:
     pieces = padded(x.detach().float()).unflatten(-1, (ceil_div(x.shape[-1], BLOCK), BLOCK))
     peaks = pieces.abs().amax(-1, keepdim=True).view(torch.int32) >> 23 & _NOT_FINITE
+    peaks = _largest_in_tiles(peaks) if is_square else peaks
     exponents = peaks.where(peaks == _NOT_FINITE, (peaks - _HEADROOM).clamp(min=1))
     return (pieces / _power(exponents)).to(_FP8).float(), exponents
 
 
-def _squared(values: Tensor, exponents: Tensor) -> _Parts:
+def _largest_in_tiles(exponents: Tensor) -> Tensor:
     """The rows fill whole tiles."""
-    tiles = exponents.unflatten(-3, (values.shape[-3] // BLOCK, BLOCK))
-    peaks = tiles.amax(-3, keepdim=True).expand_as(tiles).flatten(-4, -3)
-    return (values * _power((exponents - peaks + 127).clamp(min=1))).to(_FP8).float(), peaks
+    tiles = exponents.unflatten(-3, (exponents.shape[-3] // BLOCK, BLOCK))
+    return tiles.amax(-3, keepdim=True).expand_as(tiles).flatten(-4, -3)
 
 
-def _transposed(*parts: Tensor) -> Tensor:
-    values, exponents = _squared(*parts)
+def _transposed(values: Tensor, exponents: Tensor) -> Tensor:
+    peaks = _largest_in_tiles(exponents)
+    values = values * _power((exponents - peaks + 127).clamp(min=1))
     rows = values.flatten(-2).mT.unflatten(-1, (values.shape[-3] // BLOCK, BLOCK))
-    return _packed(rows, exponents[..., ::BLOCK, :, 0].mT.repeat_interleave(BLOCK, -2)[..., None])
+    return _packed(rows, peaks[..., ::BLOCK, :, 0].mT.repeat_interleave(BLOCK, -2)[..., None], True)
 
 
 def _copies(x: Tensor, is_square: bool, plain: bool, transposed: bool) -> tuple[Tensor, Tensor]:
-    parts = _rounded(padded(x, 2))
-    return (
-        _packed(*(_squared(*parts) if is_square else parts)) if plain else _absent(x),
-        _transposed(*parts) if transposed else _absent(x),
-    )
+    parts = _rounded(padded(x, 2), is_square)
+    return _packed(*parts, is_square) if plain else _absent(x), _transposed(
+        *parts
+    ) if transposed else _absent(x)
+
+
+def _copies_of_rows(x: Tensor, transposed: bool) -> tuple[Tensor, Tensor]:
+    """As a norm makes them: the first has no rows of padding."""
+    rows, columns = _copies(x, False, True, transposed)
+    return rows[: x.shape[0]].clone(), columns
 
 
 def _absent(like: Tensor) -> Tensor:
@@ -131,6 +151,11 @@ def _empty_copies(like: Tensor, shape: Sequence[int], *wants: bool) -> tuple[Ten
         _empty(like, *batch, in_whole_blocks(rows), columns, is_wanted=wants[0]),
         _empty(like, *batch, in_whole_blocks(columns), rows, is_wanted=wants[1]),
     )
+
+
+def _empty_copies_of_rows(x: Tensor, transposed: bool) -> tuple[Tensor, Tensor]:
+    shape = math.prod(x.shape[:-1]), x.shape[-1]
+    return _empty(x, *shape), _empty_copies(x, shape, False, transposed)[1]
 
 
 def _quantize_reference(*args: Any) -> tuple[Tensor, Tensor]:
@@ -167,32 +192,40 @@ def _normalize_reference(
     eps: float,
     weight_offset: float,
     centered: bool,
-) -> tuple[Tensor, Tensor]:
-    """The norm of `x + residual` in blocks, and that sum."""
+    wants_transposed: bool,
+) -> tuple[Tensor, ...]:
+    """Both copies of the norm of `x + residual` in blocks, and that sum."""
     total = x if residual is None else (x + residual).contiguous()
     norm = F.layer_norm if centered else F.rms_norm
     out = norm(total.float(), [x.shape[1]], eps=eps)
     out = out if weight is None else out * (weight.float() + weight_offset)
     out = out if bias is None else out + bias.float()
-    return _packed(*_rounded(out)), absent(x) if residual is None else total
+    return *_copies_of_rows(out, wants_transposed), absent(x) if residual is None else total
 
 
-def _normalize_fake(x: Tensor, residual: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
+def _normalize_fake(x: Tensor, residual: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
+    copies = _empty_copies_of_rows(x, rest[-1])
     if residual is None:
-        return _empty(x, *x.shape), absent(x)
-    return _empty(x, *x.shape), x.new_empty(x.shape, dtype=torch.result_type(x, residual))
+        return *copies, absent(x)
+    return *copies, x.new_empty(x.shape, dtype=torch.result_type(x, residual))
 
 
 def _norm_backward_reference(*args: Any) -> tuple[Tensor, ...]:
-    """As `_norm_backward`, with the copy in blocks."""
-    *operands, wants_x, wants_weight, bias_dtype = args
+    """As `_norm_backward`, with both copies in blocks, and the parameters' gradients stacked."""
+    *operands, wants_x, wants_transposed, wants_weight, bias_dtype = args
     of_x, _, *rest = plain_backward.reference(*operands, True, None, wants_weight, bias_dtype)
-    return of_x if wants_x else absent(of_x), _packed(*_rounded(as_matrix(of_x))), *rest
+    copies = _copies_of_rows(as_matrix(of_x), wants_transposed)
+    return of_x if wants_x else absent(of_x), *copies, _stacked(of_x, rest, *args[-2:])
 
 
 def _norm_backward_fake(*args: Any) -> tuple[Tensor, ...]:
-    x, (of_x, _, *rest) = args[1], plain_backward.op(*args[:-2], None, *args[-2:])
-    return of_x, _empty(x, math.prod(x.shape[:-1]), x.shape[-1]), *rest
+    x, (of_x, _, *rest) = args[1], plain_backward.op(*args[:-3], None, *args[-2:])
+    return of_x, *_empty_copies_of_rows(x, args[-3]), _stacked(x, rest, *args[-2:])
+
+
+def _stacked(x: Tensor, gradients: Sequence[Tensor], *wants: object) -> Tensor:
+    wanted = list(itertools.compress(gradients, wants))
+    return torch.stack(wanted) if wanted else x.new_empty(0, x.shape[-1])
 
 
 def _gemm_reference(
@@ -202,10 +235,11 @@ def _gemm_reference(
     residual: Tensor | None,
     ends: Tensor | None,
     out_dtype: torch.dtype | None,
+    a_is_square: bool,
 ) -> Tensor:
     """`a @ b.mT`. The groups are of rows if `b` is a batch, and otherwise along K."""
     wide = torch.promote_types(out_dtype or torch.float32, torch.float32)
-    a, b = (dequantize_blocks(each).to(wide) for each in (a, b))
+    a, b = dequantize_blocks(a, a_is_square).to(wide), dequantize_blocks(b, True).to(wide)
     bias = None if bias is None else bias.to(wide)
     if ends is None:
         out = F.linear(a, b, bias) + (0 if residual is None else residual.to(wide))
@@ -217,7 +251,7 @@ def _gemm_reference(
 
 
 def _gemm_fake(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
-    *_, ends, out_dtype = rest
+    *_, ends, out_dtype, _ = rest
     groups = ends.shape if ends is not None and b.dim() == 2 else ()
     return a.new_empty((*groups, a.shape[0], b.shape[-2]), dtype=out_dtype or torch.bfloat16)
 
@@ -226,7 +260,7 @@ def _hidden_reference(
     a: Tensor, b: Tensor, bias: Tensor | None, activation: int, is_gated: bool, saves: bool
 ) -> tuple[Tensor, Tensor]:
     """An MLP's hidden layer and its pre-activation, in blocks."""
-    layer = _gemm_reference(a, b, bias, None, None, torch.float32)
+    layer = _gemm_reference(a, b, bias, None, None, torch.float32, False)
     gate, up = layer.tensor_split(2, 1) if is_gated else (layer, 1)
     hidden = _packed(*_rounded(activate(gate, activation) * up))
     return hidden, _packed(*_rounded(layer)) if saves else _absent(a)

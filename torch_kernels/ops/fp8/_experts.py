@@ -46,7 +46,7 @@ class _Experts(torch.autograd.Function):
         def product(rows: Tensor, weight: Tensor, bias: Any, needs_rows: bool) -> Any:
             matrices, saved = Weights.quantize([weight], options, needs_rows)
             matrices = matrices[:, : weight.shape[1]]
-            return _blocks.gemm(rows, matrices, bias, None, ends, options.dtype), *saved
+            return _blocks.gemm(rows, matrices, bias, None, ends, options.dtype, False), *saved
 
         tokens = _rounded(x)
         layer, saved_in = product(tokens[sources], w_in, biases[0], needs_x)
@@ -69,7 +69,7 @@ class _Experts(torch.autograd.Function):
         of_tokens = sources[slots].where(slots >= 0, -1)
 
         def product(rows: Tensor, matrices: Tensor) -> Any:
-            return _blocks.gemm(rows, matrices, None, None, ends, layer.dtype)
+            return _blocks.gemm(rows, matrices, None, None, ends, layer.dtype, False)
 
         grads = _rounded(grad)
         of_hidden = product(grads[sources], last.transposed([saved_out]))

@@ -26,6 +26,7 @@ class Options(NamedTuple):
     dtype: torch.dtype
     keeps_weights: bool
     is_grad_enabled: bool
+    copies: Sequence[Tensor] = ()  # of x in blocks, if a norm has made them
 
     def needs(self, ctx: Any) -> list[bool]:
         """For the arguments after this one."""
@@ -63,16 +64,19 @@ class Weights:
         dtype, is_swapped = self._forms[index]
         dtype = torch.bfloat16 if ends is not None and dtype.itemsize > 2 else dtype
         operands = (grads[self.rows[index]], x[: self.depth])[:: -1 if is_swapped else 1]
-        out: Tensor = _blocks.gemm(*operands, None, None, ends, dtype)
+        out: Tensor = _blocks.gemm(*operands, None, None, ends, dtype, True)
         return out.mT if is_swapped else out
 
     def gradients(self, needs: Sequence[bool], grads: Tensor, x: Tensor) -> list[Tensor | None]:
         return [self.gradient(i, grads, x) if need else None for i, need in enumerate(needs)]
 
 
-def _quantize_input(x: Tensor, rows: Tensor | None, transposed: bool) -> tuple[Tensor, Any]:
-    if rows is not None:
-        return rows, _blocks.transpose(rows) if transposed else None
+def _quantize_input(x: Tensor, copies: Sequence[Tensor], transposed: bool) -> tuple[Tensor, Any]:
+    if copies:
+        rows, columns = copies
+        if transposed and columns.dim() == 1:  # The norm ran under `no_grad`.
+            columns = _blocks.transpose(rows)
+        return rows, columns if transposed else None
     rows, columns = quantize_blocks([as_matrix(x)], transposed=transposed)
     return rows[: math.prod(x.shape[:-1])], columns if transposed else None
 
@@ -87,7 +91,7 @@ def _product(
 ) -> Tensor:
     shape = *leading, matrix.shape[0]
     residual = None if residual is None else as_matrix(residual.expand(shape))
-    out = _blocks.gemm(rows[: math.prod(leading)], matrix, bias, residual, None, dtype)
+    out = _blocks.gemm(rows[: math.prod(leading)], matrix, bias, residual, None, dtype, False)
     # Autograd would not let a known view of a temporary be modified in place.
     result: Tensor = torch.ops.aten._unsafe_view.default(out, shape)
     return result
@@ -98,18 +102,18 @@ def _bias_gradient(grad: Tensor, is_needed: bool) -> Tensor | None:
 
 
 class _Layers(torch.autograd.Function):
-    """`rows` is x in blocks, if a norm has made that. The biases follow the weights."""
+    """The biases follow the weights."""
 
     @staticmethod
     def forward(
-        ctx: Any, options: Options, x: Tensor, rows: Any, residual: Any, *parameters: Any
+        ctx: Any, options: Options, x: Tensor, residual: Any, *parameters: Any
     ) -> tuple[Tensor, ...]:
         count = len(parameters) // 2
-        needs_x, _, _, *needs = options.needs(ctx)
+        needs_x, _, *needs = options.needs(ctx)
         weights, biases = parameters[:count], parameters[count:]
         ctx.weights, ctx.dtype = Weights(weights), x.dtype
         matrix, saved = Weights.quantize(weights, options, needs_x)
-        rows, columns = _quantize_input(x, rows, any(needs[:count]))
+        rows, columns = _quantize_input(x, options.copies, any(needs[:count]))
         ctx.save_for_backward(columns, *saved)
         return tuple(
             _product(rows, matrix[part], x.shape[:-1], options.dtype, bias, residual)
@@ -119,14 +123,13 @@ class _Layers(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> Gradients:
-        _, needs_x, _, needs_residual, *needs = ctx.needs_input_grad
+        _, needs_x, needs_residual, *needs = ctx.needs_input_grad
         (x, *saved), weights, count = ctx.saved_tensors, ctx.weights, len(grads)
         matrices, leading = list(map(as_matrix, grads)), grads[0].shape[:-1]
         rows, columns = quantize_blocks(matrices, plain=needs_x, transposed=any(needs[:count]))
         return (
             None,
             _product(rows, weights.transposed(saved), leading, ctx.dtype) if needs_x else None,
-            None,
             grads[0] if needs_residual else None,
             *weights.gradients(needs[:count], columns, x),
             *map(_bias_gradient, grads, needs[count:]),
@@ -138,17 +141,17 @@ class _Mlp(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, options: Options, activation: int, x: Tensor, rows: Any, residual: Any, *rest: Any
+        ctx: Any, options: Options, activation: int, x: Tensor, residual: Any, *rest: Any
     ) -> Tensor:
         count = len(rest) // 2
         (*first, last), (*biases, last_bias) = rest[:count], rest[count:]
-        _, needs_x, _, _, *needs = options.needs(ctx)
+        _, needs_x, _, *needs = options.needs(ctx)
         ctx.needs_first = needs_x or any(needs[: count - 1]) or any(needs[count:-1])
         ctx.problem = Weights(first), Weights([last]), x.dtype, (activation, len(first) == 2)
         saves = ctx.needs_first or needs[count - 1]
 
         matrix, saved = Weights.quantize(first, options, needs_x)
-        rows, columns = _quantize_input(x, rows, any(needs[: count - 1]))
+        rows, columns = _quantize_input(x, options.copies, any(needs[: count - 1]))
         bias = None
         if any(each is not None for each in biases):
             parts = (last.new_zeros(last.shape[1]) if each is None else each for each in biases)
@@ -163,7 +166,7 @@ class _Mlp(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        _, _, needs_x, _, needs_residual, *needs = ctx.needs_input_grad
+        _, _, needs_x, needs_residual, *needs = ctx.needs_input_grad
         first, last, dtype, form = ctx.problem
         count = len(needs) // 2
         (*needs_first, needs_last), needs_biases = needs[:count], needs[count:-1]
@@ -185,28 +188,29 @@ class _Mlp(torch.autograd.Function):
                 of_biases = [sums[part] if need else None for part, need in parts]
             of_weights = first.gradients(needs_first, grads, x) + of_last
         of_parameters = *of_weights, *of_biases, _bias_gradient(grad, needs[-1])
-        return None, None, grad_x, None, grad if needs_residual else None, *of_parameters
+        return None, None, grad_x, grad if needs_residual else None, *of_parameters
 
 
 class _Norm(torch.autograd.Function):
-    """Gives a stand-in for the norm's result, which takes its gradient; the blocks; and the sum."""
+    """Gives a stand-in for the norm's result, which takes its gradient; both copies; the sum."""
 
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, residual: Any, weight: Any, bias: Any, *options: Any
     ) -> tuple[Tensor, ...]:
         addend = None if residual is None else as_matrix(residual)
-        rows, total = _blocks.normalize(as_matrix(x), addend, weight, bias, *options)
+        *copies, total = _blocks.normalize(as_matrix(x), addend, weight, bias, *options)
         totals = [] if residual is None else [torch.ops.aten._unsafe_view.default(total, x.shape)]
         total = [x, *totals][-1]
         ctx.save_for_backward(total, weight)
-        ctx.options, ctx.dtypes = options, (x.dtype, None if bias is None else bias.dtype)
+        ctx.options, ctx.dtypes = options[:-1], (x.dtype, None if bias is None else bias.dtype)
         ctx.set_materialize_grads(False)
-        return total.new_zeros(()).expand(x.shape), rows, *totals
+        return total.new_zeros(()).expand(x.shape), *copies, *totals
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor | None, _: None, grad_sum: Any = None) -> Gradients:
+    def backward(ctx: Any, grad: Tensor | None, *rest: Any) -> Gradients:
+        grad_sum = rest[-1]  # Without a residual it is a copy's, and so None.
         needs_x, needs_residual, needs_weight, needs_bias = needs = ctx.needs_input_grad[:4]
         grads = grad_sum, grad_sum, None, None
         if grad is not None:
@@ -225,12 +229,12 @@ class _Norm(torch.autograd.Function):
                 bias_dtype if needs_bias else None,
             )
             grads = copy if copy_dtype else of_total, of_total, *of_parameters
-        return *(x if need else None for x, need in zip(grads, needs, strict=True)), *[None] * 3
+        return *(x if need else None for x, need in zip(grads, needs, strict=True)), *[None] * 4
 
 
 def _layers(
     x: Tensor,
-    rows: Tensor | None,
+    copies: Sequence[Tensor],
     weights: Sequence[Tensor],
     biases: Sequence[Tensor | None],
     residual: Tensor | None,
@@ -239,20 +243,25 @@ def _layers(
     activation: int | None = None,
 ) -> list[Tensor]:
     """With an activation, they are an MLP."""
-    options = Options(dtype, keeps_weights, torch.is_grad_enabled())
-    tensors = x, rows, residual, *weights, *biases
+    options = Options(dtype, keeps_weights, torch.is_grad_enabled(), copies)
+    tensors = x, residual, *weights, *biases
     if activation is None:
         return list(_Layers.apply(options, *tensors))  # type: ignore[no-untyped-call]
     return [_Mlp.apply(options, activation, *tensors)]  # type: ignore[no-untyped-call]
 
 
+def _norm(*args: Any) -> list[Tensor]:
+    """The last argument says whether a layer that reads the result trains its weight."""
+    return list(_Norm.apply(*args[:-1], args[-1] and torch.is_grad_enabled()))  # type: ignore[no-untyped-call]
+
+
 register_composite(
-    "_fp8_layers(Tensor x, Tensor? rows, Tensor[] weights, Tensor?[] biases, Tensor? residual, "
-    "ScalarType dtype, bool keeps_weights, int? activation=None) -> Tensor[]",
+    "_fp8_layers(Tensor x, Tensor[] copies, Tensor[] weights, Tensor?[] biases, "
+    "Tensor? residual, ScalarType dtype, bool keeps_weights, int? activation=None) -> Tensor[]",
     _layers,
 )
 register_composite(
     "_fp8_norm(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, float eps, "
-    "float weight_offset, bool centered) -> Tensor[]",
-    lambda *args: list(_Norm.apply(*args)),  # type: ignore[no-untyped-call]
+    "float weight_offset, bool centered, bool is_for_training) -> Tensor[]",
+    _norm,
 )

@@ -207,12 +207,13 @@ def _lower_layers(node: Node, layers: _Layers, keeps_weights: bool) -> None:
     out_dtype = (value(node)[0] if is_group else value(node)).dtype
     activation = given["activation"] if calls(node, ours.linear) else NONE
 
-    rows = None
-    if not narrow and x is not given.get("residual") and (fused := _lower_norm(x)):
-        x, rows = fused
-    residual = arguments(node).get("residual")  # It may be that norm's sum.
     weights, biases = ([each[i] for i in wide] for each in layers[:2])
-    args = x, rows, weights, biases, None if activation else residual, out_dtype, keeps_weights
+    readers = weights if layers.activation is None else weights[:-1]
+    copies: list[Node] = []
+    if not narrow and x is not given.get("residual"):
+        x, *copies = _lower_norm(x, any(value(each).requires_grad for each in readers))
+    residual = arguments(node).get("residual")  # It may be that norm's sum.
+    args = x, copies, weights, biases, None if activation else residual, out_dtype, keeps_weights
     outputs = call(ours._fp8_layers.default, *args, layers.activation)
     for index, old in results.items():
         if index in narrow:
@@ -229,29 +230,30 @@ def _lower_layers(node: Node, layers: _Layers, keeps_weights: bool) -> None:
         graph.erase_node(old)
 
 
-def _lower_norm(result: Node) -> tuple[Node, Node] | None:
-    """If only the layer reads the norm that makes its input: a stand-in, and its blocks."""
+def _lower_norm(result: Node, is_for_training: bool) -> list[Node]:
+    """The layer's input; or, if that is a norm with no other reader, a stand-in and two copies."""
     is_item = calls(result, operator.getitem) and result.args[1] == 0
     norm = source(result) if is_item else result
     if not calls(norm, *_NORMS) or len(result.users) > 1:
-        return None
+        return [result]
     given = arguments(norm)
     x, residual = given["x"], given.get("residual")
     is_broadcast = residual is not None and not equal(shape(residual), shape(x))
     if given["dims"] != 1 or is_broadcast or typical(shape(x)[-1]) > _WIDEST_NORM:
-        return None
+        return [result]
     args = x, residual, given["weight"], given.get("bias"), given["eps"]
     graph = norm.graph
     with graph.inserting_before(norm):
         fused = graph.call_function(
-            ours._fp8_norm.default, (*args, given["weight_offset"], "bias" in given)
+            ours._fp8_norm.default,
+            (*args, given["weight_offset"], "bias" in given, is_for_training),
         )
-        items = [graph.call_function(operator.getitem, (fused, i)) for i in range(2 + is_item)]
+        items = [graph.call_function(operator.getitem, (fused, i)) for i in range(3 + is_item)]
     for old in list(norm.users) if is_item else [norm]:
-        new = items[0 if old is result else 2]
+        new = items[0 if old is result else 3]
         new.meta = {} if old is result else old.meta
         old.replace_all_uses_with(new)
         graph.erase_node(old)
     if is_item:
         graph.erase_node(norm)
-    return items[0], items[1]
+    return items[:3]

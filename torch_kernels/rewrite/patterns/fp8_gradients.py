@@ -48,6 +48,7 @@ def _can_round(item: Node, matrix: Node, is_shared: bool) -> bool:
     return bool(
         (given["copy_dtype"] is None or (item.args[1] == 1 and not is_shared))
         and item.args[1] in (0, 1)
+        and (not given["wants_weight"] or given["bias_dtype"] in (None, dtype(given["weight"])))
         and given["dims"] == 1
         and equal(shape(matrix)[1:], [width])
         and typical(width) * dtype(given["x"]).itemsize <= _WIDEST_ROW_BYTES
@@ -61,12 +62,16 @@ def _round(norm: Node, rounding: Node) -> None:
             new.meta = norm.meta | {"val": op(*values), "eager_input_vals": (values, {})}
         return new
 
+    given = arguments(norm) | {"copy_dtype": operands(rounding)[-1]}
     with norm.graph.inserting_before(norm):
-        kept = (x for name, x in arguments(norm).items() if name != "copy_dtype")
-        fused = call(_blocks.norm_backward, *kept)
-        rows = call(operator.getitem, fused, 1)
-    norm.replace_all_uses_with(fused)
-    with norm.graph.inserting_before(rounding):
-        # The products read no row past the last, so the first copy needs no padding.
-        for item in list(rounding.users):
-            item.replace_all_uses_with(call(_blocks.transpose, rows) if item.args[1] else rows)
+        fused = call(_blocks.norm_backward, *given.values())
+        of_x, rows, columns, stacked = (call(operator.getitem, fused, i) for i in range(4))
+        for item in list(norm.users):
+            if item.args[1] == 0:
+                item.replace_all_uses_with(of_x)
+            elif item.args[1] != 1:
+                row = int(item.args[1] == 3 and given["wants_weight"])
+                item.replace_all_uses_with(call(aten.select.int, stacked, 0, row))
+    # The products read no row past the last, so the first copy needs no padding.
+    for item in list(rounding.users):
+        item.replace_all_uses_with(columns if item.args[1] else rows)

@@ -31,6 +31,7 @@ template <class Base, bool kGroupsAlongK = false>
 struct BlockOperands : Base {
   struct Params : Base::Params {
     fp8::Blocks a_blocks, b_blocks;
+    int scale_mask;  // gives the row of `a` that has a row's scales
   };
   static constexpr Major kA = Major::kK, kB = Major::kK;
   static constexpr int kDepth = fp8::kBlock, kColumnStep = fp8::kBlock, kExtraBlocks = 1;
@@ -45,6 +46,7 @@ struct BlockOperands : Base {
   static void describe(AllParams& params, Launch& launch) {
     Base::describe(params, launch);
     params.a_blocks = launch.gemm.a_blocks;
+    params.scale_mask = launch.gemm.a_is_square ? -fp8::kBlock : -1;
     params.b_blocks = launch.gemm.b_blocks;
   }
 
@@ -96,7 +98,8 @@ struct BlockOperands : Base {
                                     const WarpOrigin& origin) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      rows[i] = params.a_blocks.scales(min(origin.row + 8 * i + lane_index() / 4, params.m - 1));
+      const int row = min(origin.row + 8 * i + lane_index() / 4, params.m - 1);
+      rows[i] = params.a_blocks.scales(row & params.scale_mask);
     }
 #pragma unroll
     for (int half = 0; half < kCount - 2; ++half) {
