@@ -16,6 +16,7 @@ from tests.support.loop_kernels import (
     assert_exact,
     assert_within_ulps,
     from_lines,
+    in_python,
     runner,
     warnings_of,
     whole_numbers,
@@ -107,25 +108,96 @@ def test_a_crowded_element_of_a_large_tensor_keeps_its_digits(is_deterministic, 
 @ON_EVERY_SCHEDULE
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
 @pytest.mark.parametrize("size", [40, 4000])
-def test_in_deterministic_mode_no_order_changes_a_bit(size, dtype, schedule):
-    random = np.random.default_rng(0)
-    x = (random.standard_normal((20_000, 2)) * np.exp(random.standard_normal((20_000, 1)))).astype(
-        dtype
-    )
-    k, out = random.integers(8, size, len(x)), np.zeros((size, 2), dtype)
-    tiny = np.finfo(dtype).smallest_subnormal
-    k[:9], x[:9, 0] = (
-        [0, 0, 1, 1, 2, 2, 3, 3, 4],
-        [np.inf, 1, np.inf, -np.inf, np.nan, 1, tiny, tiny, -np.inf],
-    )
-    run = runner(schedule, examples.segment_sums, x, k, out)
-    first, second = (
-        deterministically(run, x[y], k[y], out)[2] for y in (..., random.permutation(len(x)))
-    )
-    np.testing.assert_array_equal(first[:5, 0], [np.inf, np.nan, np.nan, 2 * tiny, -np.inf])
-    assert_within_ulps(first[8:40, 1], [math.fsum(x[k == i, 1]) for i in range(8, 40)], 1)
+def test_in_deterministic_mode_no_order_of_single_terms_changes_a_bit(
+    size, dtype, schedule, tmp_path
+):
+    x, k = special_terms(size, dtype)
+    args = x[:, 0].copy(), k, np.zeros(size, dtype)
+    run = runner(schedule, from_lines(f"{EACH}out[k[i]] += x[i]", "x, k, out", tmp_path), *args)
+    orders = ..., np.random.default_rng(0).permutation(len(x))
+    first, second = (deterministically(run, x[y, 0].copy(), k[y], args[2])[2] for y in orders)
+    assert_special_sums(first, x[:, 0], k)
     if schedule != "cpu":  # That keeps the loop's order.
         np.testing.assert_array_equal(first, second)
+
+
+def special_terms(size, dtype):
+    random = np.random.default_rng(0)
+    x = random.standard_normal((20_000, 2)) * np.exp(random.standard_normal((20_000, 1)))
+    k, tiny = random.integers(8, size, len(x)), np.finfo(dtype).smallest_subnormal
+    k[:9] = 0, 0, 1, 1, 2, 2, 3, 3, 4
+    x[:9, 0] = np.inf, 1, np.inf, -np.inf, np.nan, 1, tiny, tiny, -np.inf
+    return x.astype(dtype), k
+
+
+def assert_special_sums(found, x, k):
+    tiny = np.finfo(x.dtype).smallest_subnormal
+    np.testing.assert_array_equal(found[:5], [np.inf, np.nan, np.nan, 2 * tiny, -np.inf])
+    assert_within_ulps(found[8:40], [math.fsum(x[k == i]) for i in range(8, 40)], 1)
+
+
+def in_deterministic_mode(schedule, kernel, *args):
+    return functools.partial(deterministically, runner(schedule, kernel, *args))
+
+
+@ON_EVERY_SCHEDULE
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+def test_in_deterministic_mode_rows_repeat(dtype, schedule):
+    for size in 40, 4000:
+        args = *special_terms(size, dtype), np.zeros((size, 2), dtype)
+        run = in_deterministic_mode(schedule, examples.segment_sums, *args)
+        first, second = run(*args)[2], run(*args)[2]
+        assert_special_sums(first[:, 0], args[0][:, 0], args[1])
+        np.testing.assert_array_equal(first, second)
+
+
+@ON_EVERY_SCHEDULE
+def test_in_deterministic_mode_rows_are_added_in_the_loops_order(schedule):
+    """In float64, the ones before the large term are lost, and those after its opposite stay."""
+    x = np.repeat(np.float32([1, 2**60, -(2**60), 3]), 300)[:, None].repeat(2, 1)
+    args = x, np.tile(np.arange(300), 4), np.zeros((300, 2), "f4")
+    assert (in_deterministic_mode(schedule, examples.segment_sums, *args)(*args)[2] == 3).all()
+
+
+@ON_EVERY_SCHEDULE
+@pytest.mark.parametrize(
+    ("text", "is_sorted"),
+    [
+        (f"{EACH}{ROW}out[k[i], j] += x[i, j]", True),
+        (f"{EACH}row = k[i]| if row >= 0:|  {ROW} out[row, j] -= 2 * x[i, j]", True),
+        (f"s = k[0]|{EACH}for t in range(40):|  {ROW} out[k[i - t], j] += s * x[t, j]", True),
+        (f"if len(k) > 2:| for i in range(len(x)):|  {ROW} out[k[i], j] += 1", True),
+        (f"if k[0] < 99:| for i in range(len(x)):|  {ROW} out[k[i], j] += 1", False),
+        (f"{EACH}s = 0.0| {ROW}s += x[i, j]|  out[k[i], j] += s", False),
+        (f"{EACH}{ROW}if x[i, j] > 0: out[k[i], j] += 1", False),
+        (f"{EACH}{ROW}out[k[i], j] += x[i, j]|  x[i, j] = 0", False),
+    ],
+    ids=["rows", "some", "two loops", "by size", "by value", "a total", "some columns", "clears"],
+)
+def test_which_scatters_are_sorted(text, is_sorted, schedule, tmp_path):
+    compiled, x = from_lines(text, "x, k, out", tmp_path), whole_numbers(301, 5)
+    calls = [(x, places(len(x), n), whole_numbers(m, 5)) for n, m in ((1, 1), (3, 16), (300, 300))]
+    assert ("placed" in compiled.source(*calls[0], target=HOPPER, tir=True)) == is_sorted
+    run = in_deterministic_mode(schedule, compiled, *calls[0])
+    for args in *calls, (x[:, :0], *calls[0][1:]):
+        np.testing.assert_array_equal(run(*args)[2], in_python(compiled.function, *args)[2])
+
+
+@ON_EVERY_SCHEDULE
+def test_sorting_more_rows_than_a_chunk_has(schedule):
+    x, k = whole_numbers(2**20 + 77, 1), places(2**20 + 77, 3)
+    args = x, k, np.zeros((3, 1), "f4")
+    found = in_deterministic_mode(schedule, examples.segment_sums, *args)(*args)[2]
+    np.testing.assert_array_equal(found[:, 0], np.bincount(k % 3, x[:, 0]))
+
+
+@ON_EVERY_SCHEDULE
+@pytest.mark.parametrize(("row", "width"), [(50, 4), (-51, 4), (0, 3)])
+def test_a_sorted_scatter_reports_an_index_out_of_bounds(row, width, schedule):
+    args = whole_numbers(99, 4), places(99, 50), whole_numbers(50, width)
+    args[1][70] = row
+    with pytest.raises(IndexError, match="out of bounds"):
+        in_deterministic_mode(schedule, examples.segment_sums, *args)(*args)
 
 
 @ON_EVERY_SCHEDULE
@@ -216,3 +288,5 @@ def test_the_examples_at_full_size(size):
     x = torch.randint(-4, 5, [2**17, 130], device="cuda").float()
     examples.segment_sums(x, k, out := x.new_zeros(size, 130))
     assert out.equal(torch.zeros_like(out).index_add(0, k[: len(x)], x))
+    deterministically(examples.segment_sums, -x, k, out)
+    assert not out.any()

@@ -60,7 +60,7 @@ def scratch_words(program: Program) -> int:
 
 def workspace_of(*versions: Program) -> Workspace:
     owners = [list(map(owner_of, temporaries_in(each.body))) for each in versions]
-    return Workspace(max(map(scratch_words, versions)), owners)
+    return Workspace(list(map(scratch_words, versions)), owners)
 
 
 def pointer_type(dtype: str) -> Any:

@@ -34,12 +34,12 @@ class Workspace:
     """The memory that a call needs.
 
     Attributes:
-        scratch_words: Those beyond the word for errors, which starts as zero.
+        scratch_words: For each version, those beyond the word for errors, which starts as zero.
         temporaries: For each version, the tensor whose shape each one has.
         needs_zeros: In those too, as a kernel that was saved in a format before 4 does.
     """
 
-    scratch_words: int
+    scratch_words: Sequence[int]
     temporaries: Sequence[Sequence[str]]
     needs_zeros: bool = False
 
@@ -47,7 +47,8 @@ class Workspace:
     def from_json(cls, fields: Mapping[str, Any]) -> "Workspace":
         if "temporaries" in fields:
             return cls(fields["scratch_words"], fields["temporaries"])
-        return cls(fields["scratch_words"], fields.get("residuals", ((), ())), needs_zeros=True)
+        residuals = fields.get("residuals", ((), ()))
+        return cls([fields["scratch_words"]] * 2, residuals, needs_zeros=True)
 
     def to_json(self) -> dict[str, Any]:
         return {"scratch_words": self.scratch_words, "temporaries": self.temporaries}
@@ -188,8 +189,9 @@ class CompiledKernel:
             )
 
         workspace, scratch = self.interface.workspace, None
-        if verdict.may_fail or workspace.scratch_words:
-            scratch = _words(call, [1 + workspace.scratch_words], "zeros")
+        version = workspace.version(is_fast=verdict.is_fast)
+        if verdict.may_fail or workspace.scratch_words[version]:
+            scratch = _words(call, [1 + workspace.scratch_words[version]], "zeros")
         arguments = [call.device[1], ctypes.c_void_p(scratch.address) if scratch else _NULL]
         copies, outputs = [], []
         read: list[Array] = []
@@ -205,7 +207,6 @@ class CompiledKernel:
                 outputs += [value.value] if is_written and value.is_torch else []
                 arguments += [ctypes.c_void_p(array.address), *array.shape]
                 (written if is_written else read).append(array)
-        version = workspace.version(is_fast=verdict.is_fast)
         maker = "zeros" if workspace.needs_zeros else "empty"
         for name in workspace.temporaries[version]:
             # The host never reads it back.

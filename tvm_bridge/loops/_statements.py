@@ -77,6 +77,7 @@ class Loop:
         is_parallel: Whether it is shared among the CPU's threads.
         until: A local that ends the loop once an iteration has set it. The body is under the
             condition that it is false, so further iterations would do nothing.
+        is_planned: Whether the host runs it, and the GPU's schedule has made it as it is to stay.
     """
 
     counter: Expr
@@ -85,6 +86,7 @@ class Loop:
     carried: str | None = None
     is_parallel: bool = False
     until: Expr | None = None
+    is_planned: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -218,6 +220,10 @@ def blocks_of(statement: Statement) -> tuple[Block, ...]:
     return (statement.body,) if isinstance(statement, Loop | Nest | Launch) else ()
 
 
+def is_planned(statement: Statement) -> bool:
+    return isinstance(statement, Loop) and statement.is_planned
+
+
 def with_blocks(statement: Statement, change: Callable[[Block], Iterable[Statement]]) -> Statement:
     if isinstance(statement, If):
         body, orelse = (tuple(change(block)) for block in blocks_of(statement))
@@ -345,6 +351,17 @@ def live_inside(statement: Statement, live: set[Expr]) -> set[Expr]:
 def without(block: Iterable[Statement], is_left_out: Callable[[Statement], bool]) -> Block:
     kept = (x for x in block if not is_left_out(x))
     return tuple(with_blocks(x, lambda inner: without(inner, is_left_out)) for x in kept)
+
+
+def with_stores(block: Block, change: Callable[[Store], Iterable[Statement]]) -> Block:
+    result: list[Statement] = []
+    for each in block:
+        result += (
+            change(each)
+            if isinstance(each, Store)
+            else [with_blocks(each, lambda x: with_stores(x, change))]
+        )
+    return tuple(result)
 
 
 def guarded(condition: Expr, body: Iterable[Statement], orelse: Iterable[Statement] = ()) -> Block:

@@ -110,7 +110,7 @@ def _rounded(x: Tensor, is_square: bool = False) -> _Parts:
 
 def _largest_in_tiles(exponents: Tensor) -> Tensor:
     """The rows fill whole tiles."""
-    tiles = exponents.unflatten(-3, (exponents.shape[-3] // BLOCK, BLOCK))
+    tiles: Tensor = exponents.unflatten(-3, (exponents.shape[-3] // BLOCK, BLOCK))
     return tiles.amax(-3, keepdim=True).expand_as(tiles).flatten(-4, -3)
 
 

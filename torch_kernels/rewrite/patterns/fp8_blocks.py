@@ -207,7 +207,7 @@ def _lower_layers(node: Node, layers: _Layers, keeps_weights: bool) -> None:
     out_dtype = (value(node)[0] if is_group else value(node)).dtype
     activation = given["activation"] if calls(node, ours.linear) else NONE
 
-    weights, biases = ([each[i] for i in wide] for each in layers[:2])
+    weights, biases = [layers.weights[i] for i in wide], [layers.biases[i] for i in wide]
     readers = weights if layers.activation is None else weights[:-1]
     copies: list[Node] = []
     if not narrow and x is not given.get("residual"):

@@ -32,6 +32,7 @@ from tvm_bridge.loops._statements import (
     blocks_of,
     contains,
     guarded,
+    is_planned,
     live_inside,
     loads_in,
     locals_read,
@@ -110,20 +111,29 @@ class Planner:
                     result += (
                         x for y in nests if isinstance(y, Nest) for x in self._in_parts(y, gate)
                     )
+            elif suits_host(statement) and not is_planned(statement):
+                result.append(with_blocks(statement, self.plan))
             else:
-                result.append(
-                    with_blocks(statement, self.plan) if suits_host(statement) else statement
-                )
+                result.append(statement)
         return tuple(result)
 
     def _with_nests(
-        self, block: Block, live: set[Expr], *, may_scatter: bool = False, is_repeated: bool = False
+        self,
+        block: Block,
+        live: set[Expr],
+        *,
+        may_scatter: bool = False,
+        around: tuple[Statement, ...] = (),
     ) -> Iterator[Statement]:
         for statement, after in with_live_locals(block, live):
             if isinstance(statement, Loop) and (found := self._find(statement, after)):
                 yield from found.around((found.nest,))
             elif may_scatter and (found := self._find_scatter(statement, after)):
-                code = found.around(self._scatters.code(found.nest, is_repeated=is_repeated))
+                is_repeated = any(isinstance(each, Loop) for each in around)
+                is_on_host = all(map(_is_known_to_host, around))
+                code = found.around(
+                    self._scatters.code(found.nest, is_repeated=is_repeated, is_on_host=is_on_host)
+                )
                 pays = self._scatters.repays(found.nest, code) if is_repeated else TRUE
                 yield from guarded(pays, code, [statement])
             elif isinstance(statement, Nest):
@@ -133,7 +143,7 @@ class Planner:
                     self._with_nests,
                     live=live_inside(statement, after),
                     may_scatter=may_scatter,
-                    is_repeated=is_repeated or isinstance(statement, Loop),
+                    around=(*around, statement),
                 )
                 yield with_blocks(statement, visit)
 

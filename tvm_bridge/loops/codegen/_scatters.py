@@ -18,7 +18,6 @@ from tvm_bridge.loops._expressions import (
     apply,
     at_most,
     cast,
-    coefficient,
     constant,
     counter,
     equal,
@@ -40,28 +39,27 @@ from tvm_bridge.loops._statements import (
     Statement,
     Store,
     atomics_in,
-    axes_of,
     guarded,
     loads_in,
     owner_of,
     temporaries_in,
     temporary,
     walk,
-    with_blocks,
+    with_stores,
     without,
 )
 from tvm_bridge.loops.analysis._dependences import shared_tensors
 from tvm_bridge.loops.analysis._endless import needs_its_checks
 from tvm_bridge.loops.analysis._reductions import restart
 from tvm_bridge.loops.analysis._updates import (
-    affected_by,
     as_update,
     reads_what_it_stored,
-    with_deciders,
     with_plain_extrema,
 )
+from tvm_bridge.loops.codegen._columns import columns_of, with_one_column
 from tvm_bridge.loops.codegen._exact_sums import ExactSum
 from tvm_bridge.loops.codegen._parts import Scratch, word
+from tvm_bridge.loops.codegen._sorted_sums import SortedSum, can_sort
 from tvm_bridge.loops.codegen._tiles import filled, for_each_element, iterations
 
 _ATOMIC_TYPES = {
@@ -110,25 +108,14 @@ def with_atomics(loop: Loop, *, only_from_data: bool) -> Loop | None:
         if ops.setdefault(store.element.tensor, update.op) != update.op:
             return None
         atomics[store] = (dataclasses.replace(store, value=update.term, atomic=update.op),)
-    body = _with_stores(loop.body, lambda store: atomics.get(store, (store,)))
+    body = with_stores(loop.body, lambda store: atomics.get(store, (store,)))
     if any(x.tensor in shared for x in loads_in(body)) or reads_what_it_stored(body):
         return None
     return dataclasses.replace(loop, body=body)
 
 
-def _with_stores(block: Block, change: Callable[[Store], Iterable[Statement]]) -> Block:
-    result: list[Statement] = []
-    for each in block:
-        result += (
-            change(each)
-            if isinstance(each, Store)
-            else [with_blocks(each, lambda x: _with_stores(x, change))]
-        )
-    return tuple(result)
-
-
 def _changed(nest: Nest, change: Callable[[Store], Iterable[Statement]]) -> Nest:
-    return dataclasses.replace(nest, body=_with_stores(nest.body, change))
+    return dataclasses.replace(nest, body=with_stores(nest.body, change))
 
 
 class Scatters:
@@ -137,10 +124,15 @@ class Scatters:
     def __init__(self, program: Program, scratch: Scratch, *, is_ordered: bool) -> None:
         self._program, self._scratch, self._is_ordered = program, scratch, is_ordered
 
-    def code(self, nest: Nest, *, is_repeated: bool) -> Block:
+    def code(self, nest: Nest, *, is_repeated: bool, is_on_host: bool) -> Block:
         """With `is_repeated`, a loop around it may give any element many terms."""
         targets = {each.element.tensor: each for each in atomics_in(nest.body)}
         sums = {x: y for x, y in targets.items() if y.atomic == "add" and y.element.type > Type.INT}
+        is_narrow_sum = any(x.element.type is not Type.FLOAT64 for x in sums.values())
+        if self._is_ordered and is_narrow_sum and is_on_host and not is_repeated:
+            columns = columns_of(nest, set(sums))
+            if can_sort(nest, columns):
+                return (SortedSum(nest, columns, self._scratch).code(),)
         exact = {
             x: ExactSum(self._program, y.element)
             for x, y in sums.items()
@@ -228,7 +220,7 @@ class Scatters:
 
         # What follows a loop that is cut short may fail a check that it otherwise passes.
         unchecked = without([_changed(nest, count)], lambda x: isinstance(x, Check))
-        (counting,) = _with_one_column(unchecked, _columns(nest, tensors))
+        (counting,) = with_one_column(unchecked, columns_of(nest, tensors))
         assert isinstance(counting, Nest)
         slot = counter("slot_0")
         slots = ((slot, constant(2**_HASH_BITS)),)
@@ -252,39 +244,3 @@ def _folding(element: Expr, name: str, op: str, start: Expr) -> Callable[[Sequen
         return (If(negation(equal(term, start)), (Store(own, value),)),)
 
     return fold
-
-
-def _columns(nest: Nest, tensors: set[str]) -> set[Expr]:
-    """The counters that only choose among elements, each of which has as many terms."""
-    counters = {x for each in walk([nest]) for x, _ in axes_of(each)}
-    updates = [
-        (x, inputs)
-        for x, inputs in with_deciders(nest.body)
-        if isinstance(x, Store) and x.element.tensor in tensors
-    ]
-
-    def is_column(axis: Expr) -> bool:
-        affected = affected_by([axis], nest.body)
-        for store, conditions in updates:
-            moving = [x for x in store.element.args if not affected.isdisjoint(x.leaves)]
-            if len(moving) != 1 or not affected.isdisjoint(conditions):
-                return False
-            is_plain = moving[0].is_static and moving[0].leaves & counters == {axis}
-            if not is_plain or coefficient(moving[0], axis) != ONE:
-                return False
-        return True
-
-    return set(filter(is_column, counters))
-
-
-def _with_one_column(block: Block, columns: set[Expr]) -> Block:
-    result = []
-    for original in block:
-        each = with_blocks(original, lambda inner: _with_one_column(inner, columns))
-        axes = tuple((x, minimum(y, 1) if x in columns else y) for x, y in axes_of(each))
-        if isinstance(each, Nest):
-            each = dataclasses.replace(each, axes=axes)
-        elif isinstance(each, Loop):
-            each = dataclasses.replace(each, extent=axes[0][1])
-        result.append(each)
-    return tuple(result)

@@ -39,6 +39,7 @@ from tvm_bridge.loops._statements import (
     blocks_of,
     contains,
     guarded,
+    is_planned,
     item_size,
     locals_needed,
     locals_read,
@@ -73,6 +74,9 @@ def with_wide_sums(program: Program, block: Block) -> Block:
 
     def visit(inner: Block, done: set[Holder]) -> Iterator[Statement]:
         for statement in inner:
+            if is_planned(statement):
+                yield statement
+                continue
             # A nest's accumulators are its scheduler's to widen.
             nests = (x for x in walk([statement]) if isinstance(x, Nest))
             own = {x for nest in nests for each in nest.accumulators for x in each.state}

@@ -66,12 +66,12 @@ class Planner:
     def program(self, device: str, workspace: Workspace) -> Program:
         """It stores the words that `torch_kernels_common.user_kernels` lists."""
         is_fast, may_fail = self._verdict(device)
-        more = workspace.scratch_words
+        versions = [workspace.version(is_fast=flag) for flag in (True, False)]
+        more = max(workspace.scratch_words[x] for x in versions)
         words = [is_fast, may_fail, constant(1 + more) if more else may_fail]
         for name in self.op.outputs:
             shape, filled = self._shape(name), first_stores(self.variant, name)
             needs_zeros = TRUE if filled is None else negation(all_of(map(equal, filled, shape)))
-            versions = (workspace.version(is_fast=flag) for flag in (True, False))
             counts = (constant(workspace.temporaries[x].count(name)) for x in versions)
             words += [needs_zeros, select(is_fast, *counts), *shape]
         stores = (
