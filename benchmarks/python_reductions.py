@@ -3,6 +3,7 @@
 import argparse
 import functools
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from examples import python_kernels as examples
 from torch_kernels.benchmark import Loop, Replay, WrongResultError, race
 
 Step = Callable[[], Tensor]
+_TURNS_OF_REST = 12
 
 
 class Case(NamedTuple):
@@ -25,6 +27,15 @@ class Case(NamedTuple):
     ours: Step
     peer: Step
     waits: bool = False
+
+
+class _Alone(Loop):
+    """After a call, a pool's threads spin for a while, and would take cores from the other pool."""
+
+    def run_for(self, milliseconds: float) -> float:
+        time.sleep(_TURNS_OF_REST * milliseconds / 1000)
+        super().run_for(0)
+        return super().run_for(milliseconds)
 
 
 def _into(out: Tensor, function: Callable[..., object], *inputs: Tensor) -> Tensor:
@@ -87,8 +98,9 @@ def measure(case: Case, round_ms: float) -> None:
     if not is_right(found, expected):
         raise WrongResultError(f"{case.name}: the result is not the peer's")
     is_captured = expected.is_cuda and not case.waits
+    loop = Loop if expected.is_cuda else _Alone
     runners = {
-        name: Replay(step, [()] * 2) if is_captured else Loop(_finished, [[step]])
+        name: Replay(step, [()] * 2) if is_captured else loop(_finished, [[step]])
         for name, step in (("ours", case.ours), ("peer", case.peer))
     }
     ours, peer = race(runners, round_ms=round_ms).values()

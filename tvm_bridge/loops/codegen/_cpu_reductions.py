@@ -115,12 +115,18 @@ def in_arrays(program: Program, nest: Nest) -> Block:
 
     get = [x for each in accumulators for x in each.take(list(map(slot, each.state)))]
     put = [Store(slot(each), each) for each in arrays]
-    first = (chunk * _TURNS + turn) * _LANES
-    body = substitute_in(nest.body, {axis: first + lane})
-    turns = minimum(tile_count(extent - chunk * (_TURNS * _LANES), _LANES), _TURNS)
+    left = extent - chunk * (_TURNS * _LANES)
+    turns = minimum(quotient(left, constant(_LANES)), _TURNS)
+
+    def in_turn(number: Expr, lanes: Expr) -> Loop:
+        body = substitute_in(nest.body, {axis: (chunk * _TURNS + number) * _LANES + lane})
+        return Loop(lane, lanes, (*get, *body, *put))
+
+    # With a constant count of lanes, the array stays in registers.
     steps: list[Statement] = [
         Loop(lane, constant(_LANES), (*restart(nest), *put)),
-        Loop(turn, turns, (Loop(lane, minimum(extent - first, _LANES), (*get, *body, *put)),)),
+        Loop(turn, turns, (in_turn(turn, constant(_LANES)),)),
+        in_turn(turns, minimum(left, _TURNS * _LANES) - turns * _LANES),
     ]
     for half in (_LANES >> i for i in range(1, _LANES.bit_length())):
         others = ((each, [slot(x, lane + half) for x in each.state]) for each in accumulators)
