@@ -12,6 +12,7 @@ from tvm_bridge.loops._expressions import (
     ONE,
     ZERO,
     Expr,
+    constant,
     counter,
     from_bits,
     less,
@@ -44,7 +45,7 @@ from tvm_bridge.loops._statements import (
 from tvm_bridge.loops.codegen._gpu_nest import NestScheduler
 from tvm_bridge.loops.codegen._gpu_plan import Planner, suits_host
 from tvm_bridge.loops.codegen._gpu_private import privatized
-from tvm_bridge.loops.codegen._gpu_team import IS_FIRST, THREAD, Team
+from tvm_bridge.loops.codegen._gpu_team import IS_FIRST, TEAM, THREAD, Team, only_if, runs_in_step
 from tvm_bridge.loops.codegen._gpu_tile import RegisterTiles
 from tvm_bridge.loops.codegen._parts import Scratch, word
 from tvm_bridge.loops.codegen._registers import Registers
@@ -54,7 +55,9 @@ from tvm_bridge.loops.frontend._hints import Hints
 
 _LONE_BLOCK = 512
 # With more rows than this, starting a block for each would be the limit.
-_MOST_TEAMS = 2**16
+_MOST_BLOCKS = 2**16
+# Small teams share a block, since an SM runs only so many blocks.
+_SHARED_BLOCK = 128
 _BLOCK = counter("block")
 
 
@@ -62,7 +65,7 @@ def schedule_for_gpu(
     program: Program, hints: Hints, *, is_fast: bool, is_ordered: bool = False
 ) -> Program:
     registers, scratch = Registers(program), Scratch()
-    planner = Planner(program, hints, registers, scratch, is_ordered=is_ordered)
+    planner = Planner(program, hints, registers, scratch, is_fast=is_fast, is_ordered=is_ordered)
     body = with_wide_sums(program, planner.plan(planner.parallel_form()))
     scheduler = _Scheduler(RegisterTiles(program, hints, registers, is_fast), scratch)
     body = tuple(scheduler.on_host(body, set()))
@@ -108,16 +111,21 @@ class _Scheduler:
         return (Launch(_BLOCK, ONE, THREAD, _LONE_BLOCK, body),)
 
     def _on_teams(self, nest: Nest, threads: int) -> Block:
+        teams = max(_SHARED_BLOCK // threads, 1) if runs_in_step(nest) else 1
         rows, turn = iterations(nest.axes), derived(nest.axes[0][0], "turn")
-        blocks, row = minimum(rows, _MOST_TEAMS), derived(turn, "row")
-        digits = [(axis, wide(extent)) for axis, extent in nest.axes]
-        locate = Define(row, blocks * turn + _BLOCK), *split_number(row, digits)
+        groups, row = tile_count(rows, teams), derived(turn, "row")
+        blocks, digits = minimum(groups, _MOST_BLOCKS), [(x, wide(y)) for x, y in nest.axes]
+        thread = derived(THREAD, "in_block") if teams > 1 else THREAD
+        seat = split_number(thread, [(TEAM, ONE), (THREAD, constant(threads))]) if teams > 1 else ()
+        number = (blocks * turn + _BLOCK) * teams + (TEAM if teams > 1 else 0)
+        locate = Define(row, number), *split_number(row, digits)
 
         def launch(own_arrays: Block, work: Block) -> Launch:
-            arrays, code = Team(self._tiles, threads).code(work, set())
-            loop = Loop(turn, tile_count(rows - _BLOCK, _MOST_TEAMS), (*locate, *code))
-            body = *own_arrays, *arrays, *self._fetch(locals_needed([nest])), loop
-            return Launch(_BLOCK, blocks, THREAD, threads, body)
+            arrays, code = Team(self._tiles, threads, teams).code(work, set())
+            code = tuple(only_if(less(number, rows), code)) if teams > 1 else code
+            loop = Loop(turn, tile_count(groups - _BLOCK, _MOST_BLOCKS), (*locate, *code))
+            body = *own_arrays, *arrays, *seat, *self._fetch(locals_needed([nest])), loop
+            return Launch(_BLOCK, blocks, thread, threads * teams, body)
 
         result: Block = (launch((), nest.body),)
         if any(x.element.tensor != SCRATCH for x in atomics_in(nest.body)):

@@ -6,13 +6,13 @@ import math
 from collections.abc import Iterator, Sequence
 
 from tvm_bridge.loops._expressions import (
+    FALSE,
     ONE,
     TRUE,
     Expr,
     all_of,
     at_most,
     constant,
-    less,
     maximum,
     minimum,
     negation,
@@ -43,6 +43,7 @@ from tvm_bridge.loops._statements import (
     with_live_locals,
 )
 from tvm_bridge.loops.analysis._reductions import Reduction, ReductionFinder
+from tvm_bridge.loops.codegen._gpu_team import runs_in_step
 from tvm_bridge.loops.codegen._gpu_tiling import WARP
 from tvm_bridge.loops.codegen._parts import Parts, Scratch, cut_anywhere, cut_outermost, in_order
 from tvm_bridge.loops.codegen._previous import with_previous_in_locals
@@ -52,8 +53,10 @@ from tvm_bridge.loops.codegen._tiles import is_contiguous, iterations, ordered_a
 from tvm_bridge.loops.frontend._hints import Hints
 
 _BLOCK = 256
-# The iterations within a row from which it gets a warp, and a block.
-_FOR_WARP, _FOR_BLOCK = 64, 2048
+# The iterations within a row from which it gets a team, and its threads. Each size is a kernel to
+# compile, so only the fast version has all, and only where teams can share a block.
+_TEAMS = (64, WARP), (2048, _BLOCK)
+_ALL_TEAMS = (16, 8), (256, WARP), (2048, _BLOCK), (16384, 1024)
 # A block's part has at least so many iterations, and there are at most so many blocks.
 _LEAST_FOR_PART, _MOST_PARTS = 8192, 4096
 # A block's counts in shared memory have 32 bits.
@@ -87,8 +90,10 @@ class Planner:
         registers: Registers,
         scratch: Scratch,
         *,
+        is_fast: bool,
         is_ordered: bool,
     ) -> None:
+        self._is_fast = is_fast
         self._program, self._hints = program, hints
         self._registers, self._scratch = registers, scratch
         self._finder = ReductionFinder(program, hints)
@@ -184,7 +189,10 @@ class Planner:
         if _runs_along_rows(nest, inner):
             count = _between(nest.axes[0][1], constant(_MOST_PARTS))
             nests, merge = Parts(self._scratch, (), count, _MOST_PARTS, cut_outermost).split(marked)
-            return (*(x for each in nests for x in _on_teams(_gated(each, gate), work)), *merge)
+            return (
+                *(x for each in nests for x in _on_teams(_gated(each, gate), work, _TEAMS)),
+                *merge,
+            )
         work = iterations(nest.axes)
         least = _BLOCK if contains(nest.body, Loop | Nest) else _LEAST_FOR_PART
         count = _between(quotient(work, constant(least)), constant(_MOST_PARTS))
@@ -201,8 +209,9 @@ class Planner:
         is_along_rows = _runs_along_rows(nest, inner)
         usual: Block = (by_threads,)
         if is_along_rows:
-            is_long = at_most(constant(_FOR_WARP), work) if work else TRUE
-            usual = guarded(is_long, _on_teams(marked, work), usual)
+            teams = _ALL_TEAMS if self._is_fast and runs_in_step(marked) else _TEAMS
+            is_long = at_most(constant(teams[0][0]), work) if work else TRUE
+            usual = guarded(is_long, _on_teams(marked, work, teams), usual)
         if work is None or not _can_split(marked.body):
             return usual
         few, least = (
@@ -251,9 +260,13 @@ def _gated(nest: Nest, gate: Expr) -> Nest:
     return dataclasses.replace(nest, body=guarded(gate, nest.body))
 
 
-def _on_teams(nest: Nest, work: Expr | None) -> Block:
-    warps, blocks = (dataclasses.replace(nest, team=size) for size in (WARP, _BLOCK))
-    return guarded(less(work, constant(_FOR_BLOCK)) if work else TRUE, [warps], [blocks])
+def _on_teams(nest: Nest, work: Expr | None, teams: Sequence[tuple[int, int]]) -> Block:
+    """If the host cannot tell the work, a warp."""
+    code: Block = (dataclasses.replace(nest, team=teams[0][1] if work else WARP),)
+    for least, threads in teams[1:]:
+        is_long = at_most(constant(least), work) if work else FALSE
+        code = guarded(is_long, [dataclasses.replace(nest, team=threads)], code)
+    return code
 
 
 def _outermost_nests(block: Block) -> Iterator[Nest]:

@@ -1,10 +1,11 @@
-"""Code that the threads of one block run together.
+"""Code that a team of threads runs together: a block, or a part of one.
 
 They share out the iterations of each nest, and between nests all have the same locals. Totals meet
 in shared memory in a fixed order, with no instruction that depends on the width of a warp.
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -37,15 +38,18 @@ from tvm_bridge.loops._statements import (
     Nest,
     Statement,
     Store,
+    atomics_in,
     contains,
     guarded,
     live_inside,
     loads_in,
     locals_assigned,
     locals_read,
+    operands,
     stores_in,
     substitute_in,
     temporary,
+    walk,
     with_blocks,
     with_live_locals,
 )
@@ -63,17 +67,41 @@ from tvm_bridge.loops.codegen._tiles import (
 )
 from tvm_bridge.loops.codegen._wide_sums import widened
 
-THREAD = counter("thread")
+# Within its team, and within the block.
+THREAD, TEAM = counter("thread"), counter("team")
 IS_FIRST = equal(THREAD, ZERO)
 
 _PASSED = temporary("", "passed", "int64")
 
 
+def runs_in_step(nest: Nest) -> bool:
+    """Whether all its iterations meet the same barriers, so that their teams can share a block."""
+    around = [x for x in walk(nest.body) if contains([x], Nest)]
+    return (
+        not atomics_in(nest.body)
+        and all(each.is_invariant for x in around for each in operands(x))
+        and all(x.parts == ONE for x in around if isinstance(x, Nest))
+    )
+
+
+def only_if(condition: Expr, code: Block) -> Iterator[Statement]:
+    """Otherwise a team only passes the barriers."""
+
+    def is_for_all(statement: Statement) -> bool:
+        return isinstance(statement, Define) or contains([statement], Barrier)
+
+    for is_kept, run in itertools.groupby(code, is_for_all):
+        if is_kept:
+            yield from (with_blocks(x, functools.partial(only_if, condition)) for x in run)
+        else:
+            yield If(condition, tuple(run))
+
+
 class Team:
-    def __init__(self, tiles: RegisterTiles, threads: int) -> None:
-        self._tiles, self._threads = tiles, threads
-        # The first thread of the block for each group adds up its totals, and then all add those.
-        self._group = 8 if threads == WARP else 16
+    def __init__(self, tiles: RegisterTiles, threads: int, teams: int = 1) -> None:
+        self._tiles, self._threads, self._teams = tiles, threads, teams
+        # The first thread of the team for each group adds up its totals, and then all add those.
+        self._group = min(threads, 8) if threads <= WARP else 16 if threads <= 512 else 32
         self._arrays: dict[str, int] = {}
         self._stored: set[str] = set()
 
@@ -227,5 +255,5 @@ class Team:
         )
 
     def _word(self, array: str, index: Expr, length: int) -> Expr:
-        self._arrays[array] = max(length, self._arrays.get(array, 0))
-        return load(array, Type.INT, [index])
+        self._arrays[array] = max(length * self._teams, self._arrays.get(array, 0))
+        return load(array, Type.INT, [index + TEAM * length if self._teams > 1 else index])

@@ -38,7 +38,8 @@ def serial_loops(program: Program, hints: Hints, source: Source) -> dict[str, st
     finder = NestFinder(hints)
     body = finder.find(fast_version(program.body), may_compare_extents=True)
     program = dataclasses.replace(program, body=body)
-    body = Planner(program, hints, Registers(program), Scratch(), is_ordered=False).parallel_form()
+    planner = Planner(program, hints, Registers(program), Scratch(), is_fast=True, is_ordered=False)
+    body = planner.parallel_form()
     messages = {}
     # A scatter may also have a form in order, for when it is short.
     parallel = {x for each in walk(body) if isinstance(each, Nest) for x, _ in each.axes}
