@@ -49,7 +49,17 @@ WHOLE = {
 
 ROWS, ROW = "for i in range(len(x)):| ", "for j in range(x.shape[1]):|  "
 # A thread, a warp, a block and several blocks for a row, and several threads for a column.
-SHAPES = (0, 70), (3, 0), (40, 9), (7, 301), (3, 2100), (2, 33_001), (600, 70)
+SHAPES = (
+    (0, 70),
+    (3, 0),
+    (40, 9),
+    (7, 301),
+    (3, 2100),
+    (2, 3100),
+    (2, 12_301),
+    (2, 33_001),
+    (600, 70),
+)
 BY_ROWS = {
     "row sums": f"{ROWS}{ROW}out[i, 0] += x[i, j]",
     "column sums": f"{ROWS}{ROW}out[0, j] += x[i, j]",

@@ -177,7 +177,7 @@ def test_in_deterministic_mode_rows_are_added_in_the_loops_order(schedule):
 def test_which_scatters_are_sorted(text, is_sorted, schedule, tmp_path):
     compiled, x = from_lines(text, "x, k, out", tmp_path), whole_numbers(301, 5)
     calls = [(x, places(len(x), n), whole_numbers(m, 5)) for n, m in ((1, 1), (3, 16), (300, 300))]
-    assert ("placed" in compiled.source(*calls[0], target=HOPPER, tir=True)) == is_sorted
+    assert ("foreign" in compiled.source(*calls[0], target=HOPPER, tir=True)) == is_sorted
     run = in_deterministic_mode(schedule, compiled, *calls[0])
     for args in *calls, (x[:, :0], *calls[0][1:]):
         np.testing.assert_array_equal(run(*args)[2], in_python(compiled.function, *args)[2])

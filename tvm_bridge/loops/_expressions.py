@@ -254,6 +254,14 @@ def maximum(first: Expr, second: Expr | int) -> Expr:
     return apply("max", first.type, first, _lift(second))
 
 
+def shifted(value: Expr, bits: Expr | int) -> Expr:
+    return apply("shift_right", Type.INT, value, _lift(bits))
+
+
+def low_bits(value: Expr, bits: int) -> Expr:
+    return apply("bit_and", Type.INT, value, constant(2**bits - 1))
+
+
 def select(condition: Expr, if_true: Expr, if_false: Expr) -> Expr:
     return apply("select", if_true.type, condition, if_true, if_false)
 

@@ -56,7 +56,8 @@ _BLOCK = 256
 # The iterations within a row from which it gets a team, and its threads. Each size is a kernel to
 # compile, so only the fast version has all, and only where teams can share a block.
 _TEAMS = (64, WARP), (2048, _BLOCK)
-_ALL_TEAMS = (16, 8), (256, WARP), (2048, _BLOCK), (16384, 1024)
+# A thread then has 6 to 24 elements. With more, the rows on an SM overflow L1 between passes.
+_ALL_TEAMS = (8, 2), (48, 8), (192, WARP), (768, 128), (3072, _BLOCK), (12288, 512)
 # A block's part has at least so many iterations, and there are at most so many blocks.
 _LEAST_FOR_PART, _MOST_PARTS = 8192, 4096
 # A block's counts in shared memory have 32 bits.

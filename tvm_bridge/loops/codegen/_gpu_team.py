@@ -101,7 +101,7 @@ class Team:
     def __init__(self, tiles: RegisterTiles, threads: int, teams: int = 1) -> None:
         self._tiles, self._threads, self._teams = tiles, threads, teams
         # The first thread of the team for each group adds up its totals, and then all add those.
-        self._group = min(threads, 8) if threads <= WARP else 16 if threads <= 512 else 32
+        self._group = min(threads, 8) if threads <= WARP else 16
         self._arrays: dict[str, int] = {}
         self._stored: set[str] = set()
 

@@ -106,7 +106,7 @@ def shared_tile(nest: Nest, threads: int, program: Program) -> tuple[dict[Expr, 
         # A warp's atomics on neighbours are one request.
         return dict.fromkeys(outer[-1:] if not nest.accumulators else (), _ROWS[1][0]), 0
     # Two vectors are more bytes in flight, but as stores each would fill half of a sector.
-    vectors = 2 if threads > WARP and (nest.is_scan or not plain) else 1
+    vectors = 2 if threads >= WARP and (nest.is_scan or not plain) else 1
     narrowest = min(item_size(program.dtype_of(x.tensor)) for x in streams)
     lanes = min(vectors * VECTOR_BYTES // narrowest, _MAX_LANES)
     return {last: lanes}, offset_of(streams[0].args[-1]) % lanes

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from functools import partial
 
 from tvm_bridge.loops._expressions import (
@@ -145,13 +145,19 @@ class Registers:
         return Expr("as_stored", value.type, [value], dtype) if is_narrower else value
 
     def jam(
-        self, block: Block, lanes: Sequence[Mapping[Expr, Expr]], *, for_vectors: bool
+        self,
+        block: Block,
+        lanes: Sequence[Mapping[Expr, Expr]],
+        *,
+        for_vectors: bool,
+        shared: Set[Expr] = frozenset(),
     ) -> Block:
         """Runs independent iterations in step. Each of `lanes` has one's counters.
 
         `for_vectors` adds a path without conditions, for when they hold in every lane.
+        The locals in `shared` have one value for all.
         """
-        private = sorted(locals_assigned(block), key=repr)
+        private = sorted(locals_assigned(block) - shared, key=repr)
         renamed = [
             {**lane, **{x: local(f"{x.data}_{number}", x.type) for x in private}}
             for number, lane in enumerate(lanes)
@@ -164,6 +170,9 @@ class Registers:
             is_uniform = all(value.leaves.isdisjoint(lanes[0]) for value in operands(statement))
             if blocks_of(statement) and is_uniform:
                 result.append(with_blocks(statement, lambda x: self._jam(x, lanes, for_vectors)))
+                continue
+            if isinstance(statement, Assign) and statement.local not in lanes[0]:
+                result.append(statement)
                 continue
             copies = [copy for lane in lanes for copy in substitute_in([statement], lane)]
             if isinstance(statement, Store):

@@ -23,9 +23,11 @@ from tvm_bridge.loops._expressions import (
     equal,
     less,
     load,
+    low_bits,
     maximum,
     minimum,
     negation,
+    shifted,
     wide,
 )
 from tvm_bridge.loops._statements import (
@@ -59,6 +61,7 @@ from tvm_bridge.loops.analysis._updates import (
 from tvm_bridge.loops.codegen._columns import columns_of, with_one_column
 from tvm_bridge.loops.codegen._exact_sums import ExactSum
 from tvm_bridge.loops.codegen._parts import Scratch, word
+from tvm_bridge.loops.codegen._registers import Registers
 from tvm_bridge.loops.codegen._sorted_sums import SortedSum, can_sort
 from tvm_bridge.loops.codegen._tiles import filled, for_each_element, iterations
 
@@ -132,7 +135,7 @@ class Scatters:
         if self._is_ordered and is_narrow_sum and is_on_host and not is_repeated:
             columns = columns_of(nest, set(sums))
             if can_sort(nest, columns):
-                return (SortedSum(nest, columns, self._scratch).code(),)
+                return (SortedSum(nest, columns, self._scratch, Registers(self._program)).code(),)
         exact = {
             x: ExactSum(self._program, y.element)
             for x, y in sums.items()
@@ -213,8 +216,8 @@ class Scatters:
             hashed = wide(ZERO)
             for index in store.element.args:
                 hashed = (hashed + index) * _GOLDEN_RATIO
-            hashed = apply("shift_right", Type.INT, hashed, constant(_HASH_BITS))
-            slot = apply("bit_and", Type.INT, hashed, constant(2**_HASH_BITS - 1))
+            hashed = shifted(hashed, _HASH_BITS)
+            slot = low_bits(hashed, _HASH_BITS)
             hits = word(slot + table)
             return (If(at_most(hits, constant(_FEW_TERMS)), (Store(hits, ONE, atomic="add"),)),)
 

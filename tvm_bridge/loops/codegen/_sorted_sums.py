@@ -1,14 +1,13 @@
 """A scatter's sum of rows, in the order of its iterations.
 
-Those are sorted by the row that they add to. A thread then adds up one column along a piece of that
-list, in float64. A row belongs to the piece where it starts, and later ones leave it their totals.
+Those are sorted by the row that they add to. A thread then adds up a few columns along a piece of
+that list, in float64. A row belongs to the piece where it starts, and later ones leave it totals.
 """
 
-import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
-from tvm_bridge.loops._accumulators import Accumulator, neutral
+from tvm_bridge.loops._accumulators import neutral
 from tvm_bridge.loops._expressions import (
     FALSE,
     ONE,
@@ -16,7 +15,6 @@ from tvm_bridge.loops._expressions import (
     Expr,
     Type,
     all_of,
-    apply,
     at_most,
     cast,
     constant,
@@ -26,10 +24,12 @@ from tvm_bridge.loops._expressions import (
     from_bits,
     less,
     local,
+    low_bits,
     maximum,
     minimum,
     negation,
     select,
+    shifted,
     size,
     to_bits,
     wide,
@@ -37,6 +37,7 @@ from tvm_bridge.loops._expressions import (
 from tvm_bridge.loops._statements import (
     Assign,
     Block,
+    Check,
     If,
     Loop,
     Nest,
@@ -45,23 +46,28 @@ from tvm_bridge.loops._statements import (
     as_loops,
     axes_of,
     guarded,
+    locals_assigned,
     stores_in,
     substitute_in,
     walk,
     with_blocks,
     with_stores,
+    without,
 )
+from tvm_bridge.loops.analysis._updates import affected_by, with_deciders
 from tvm_bridge.loops.codegen._columns import with_one_column
-from tvm_bridge.loops.codegen._parts import Parts, Scratch, cut_anywhere, in_order, word
+from tvm_bridge.loops.codegen._parts import Scratch, in_order, word
+from tvm_bridge.loops.codegen._registers import Registers
+from tvm_bridge.loops.codegen._sort import CAPACITY, PLACE_BITS, sort
 from tvm_bridge.loops.codegen._tiles import flat_index, iterations, quotient, tile_count
 
-# A key is a row's number, and below that the iteration's within its chunk.
-_PLACE_BITS, _DIGIT_BITS = 20, 2
-_CHUNK, _MOST_PASSES = 2**_PLACE_BITS, 22
-_LEAST_FOR_PART, _MOST_PARTS, _TEAM = 4096, 1024, 256
-_LEAST_FOR_PIECE, _MOST_PIECES, _MOST_TOTALS = 32, 8192, 2**19
+# Columns of one thread, whose loads are in flight together.
+_LANES = 4
+_LEAST_FOR_PIECE, _MOST_PIECES, _MOST_TOTALS = 32, 8192, 2**20
 
 _CHUNK_NUMBER, _PLACE, _PIECE = map(counter, ("chunk_0", "place_0", "piece_0"))
+# A lane for which this is past the last column repeats that one, and stores nothing.
+_OWN_COLUMN = counter("own_column_0")
 _ROW, _IS_OVER = local("row_s", Type.INT), local("is_over_s", Type.BOOL)
 _TOTAL, _NOTHING = local("total_s", Type.FLOAT64), neutral("add", Type.FLOAT64)
 
@@ -81,25 +87,35 @@ def can_sort(nest: Nest, columns: set[Expr]) -> bool:
 
 
 class SortedSum:
-    def __init__(self, nest: Nest, columns: set[Expr], scratch: Scratch) -> None:
-        self._scratch, self._columns = scratch, columns
+    def __init__(
+        self, nest: Nest, columns: set[Expr], scratch: Scratch, registers: Registers
+    ) -> None:
+        self._scratch, self._columns, self._registers = scratch, columns, registers
         self._down = tuple(x for x in nest.axes if x[0] not in columns)
         self._body = as_loops((x for x in nest.axes if x[0] in columns), in_order(nest.body))
-        self._across = tuple(x for each in walk(self._body) for x in axes_of(each))
         (self._element,) = stores_in(nest.body)
-        self._keys, self._totals = scratch.reserve(2 * _CHUNK), scratch.reserve(_MOST_TOTALS)
-        self._iterations, self._first = iterations(self._down), wide(_CHUNK_NUMBER) * _CHUNK
-        self._count = minimum(self._iterations - self._first, _CHUNK)
+        axes = [x for each in walk(self._body) for x in axes_of(each)]
+        self._across = tuple(
+            x for index in self._element.args for x in axes if x[0] in index.leaves
+        )
+        self._keys, self._totals = scratch.reserve(2 * CAPACITY), scratch.reserve(_MOST_TOTALS)
+        self._iterations, self._first = iterations(self._down), wide(_CHUNK_NUMBER) * CAPACITY
+        self._count = minimum(self._iterations - self._first, CAPACITY)
 
         room = quotient(constant(_MOST_TOTALS), maximum(iterations(self._across), 1)) + 1
-        length = _ceiling(minimum(self._iterations, _CHUNK), minimum(room, _MOST_PIECES))
+        length = _ceiling(minimum(self._iterations, CAPACITY), minimum(room, _MOST_PIECES))
         self._length = maximum(length, _LEAST_FOR_PIECE)
         self._pieces = _ceiling(self._count, self._length)
 
     def code(self) -> Loop:
         rows, keying = self._keying()
-        body = keying, self._sort(rows), self._leave_totals(), self._add_rows()
-        chunks = tile_count(self._iterations, _CHUNK)
+        body = (
+            keying,
+            sort(self._scratch, self._keys, self._count, rows),
+            self._leave_totals(),
+            self._add_rows(),
+        )
+        chunks = tile_count(self._iterations, CAPACITY)
         return Loop(_CHUNK_NUMBER, chunks, body, is_planned=True)
 
     def _iteration(self, place: Expr, body: Block) -> Block:
@@ -108,11 +124,8 @@ class SortedSum:
         for axis, extent in self._down[:0:-1]:
             rest = quotient(number, extent)
             steps += [Assign(own[axis], number - rest * extent), Assign(number, rest)]
-        first, last = (
-            Assign(number, self._first + place),
-            Assign(own[self._down[0][0]], number),
-        )
-        return (first, *steps, last, *substitute_in(body, own))
+        steps.append(Assign(own[self._down[0][0]], number))
+        return (Assign(number, self._first + place), *steps, *substitute_in(body, own))
 
     def _keying(self) -> tuple[Expr, Nest]:
         """Also the count of rows, which is the row of an iteration that adds to none."""
@@ -123,29 +136,12 @@ class SortedSum:
         inside = all_of([*(at_most(ZERO, x) for x in indices), *map(less, indices, lengths)])
         found = guarded(inside, [Assign(_ROW, flat_index(indices, lengths))])
         body = with_stores(with_one_column(self._body, self._columns), lambda _: found)
-        keep = Store(word(self._keys + _PLACE), _ROW * _CHUNK + _PLACE)
-        return rows, Nest(
-            ((_PLACE, self._count),), (Assign(_ROW, rows), *self._iteration(_PLACE, body), keep)
-        )
-
-    def _sort(self, rows: Expr) -> Loop:
-        """By digits, from the lowest. Passes come in pairs, to a second list and back."""
-        turn, digit, key = counter("turn_0"), counter("digit_0"), local("key_s", Type.INT)
-        pair, placed = quotient(turn, constant(2)), local("placed_s", Type.INT)
-        source = (turn - pair * 2) * _CHUNK
-        own = _low_bits(_shifted(key, turn * _DIGIT_BITS + _PLACE_BITS), _DIGIT_BITS)
-        move = Store(word(self._keys + _CHUNK - source + placed), key), Assign(placed, placed + 1)
-        body = Assign(key, word(self._keys + source + _PLACE)), If(equal(own, digit), move)
-        axes = (digit, constant(2**_DIGIT_BITS)), (_PLACE, self._count)
-        scan = Nest(axes, body, (Accumulator("add", (placed,)),), is_scan=True)
-        count = minimum(tile_count(self._count * 2**_DIGIT_BITS, _LEAST_FOR_PART), _MOST_PARTS)
-        nests, _ = Parts(self._scratch, (), count, _MOST_PARTS, cut_anywhere).split(scan)
-        kernels = tuple(dataclasses.replace(each, team=_TEAM) for each in nests)
-        has_digits = less(ZERO, _shifted(wide(rows), pair * (2 * _DIGIT_BITS)))
-        return Loop(turn, constant(_MOST_PASSES), (If(has_digits, kernels),))
+        keep = Store(word(self._keys + _PLACE), _ROW * CAPACITY + _PLACE)
+        body = Assign(_ROW, rows), *self._iteration(_PLACE, body), keep
+        return rows, Nest(((_PLACE, self._count),), body)
 
     def _row_at(self, place: Expr) -> Expr:
-        return _shifted(word(self._keys + place), constant(_PLACE_BITS))
+        return shifted(word(self._keys + place), PLACE_BITS)
 
     def _total_of(self, piece: Expr) -> Expr:
         """What a piece leaves to an earlier one."""
@@ -158,10 +154,10 @@ class SortedSum:
     def _add_term(self, place: Expr, after: Block = ()) -> Block:
         """`after` takes the store's place, and so has its locals."""
         body = with_stores(
-            tuple(_for_one_thread(self._body)),
+            _for_one_thread(self._body, self._columns),
             lambda store: (Assign(_TOTAL, _TOTAL + cast(store.value, _TOTAL.type)), *after),
         )
-        return self._iteration(_low_bits(word(self._keys + place), _PLACE_BITS), body)
+        return self._iteration(low_bits(word(self._keys + place), PLACE_BITS), body)
 
     def _while_in_row(
         self, step: Expr, most: Expr, place: Expr, body: Sequence[Statement]
@@ -170,6 +166,20 @@ class SortedSum:
         loop = Loop(step, most, (test, If(negation(_IS_OVER), tuple(body))), until=_IS_OVER)
         return Assign(_IS_OVER, FALSE), loop
 
+    def _store(self, store: Store) -> If:
+        return If(less(_OWN_COLUMN, self._across[-1][1]), (store,))
+
+    def _in_lanes(self, pieces: Expr, body: Block) -> Nest:
+        *outer, (column, extent) = self._across
+        stride = tile_count(maximum(extent, 0), _LANES)
+        owns = [column + stride * i for i in range(_LANES)]
+        lanes = [
+            {_OWN_COLUMN: x, column: x if x == column else minimum(x, extent - 1)} for x in owns
+        ]
+        shared = locals_assigned(body) - affected_by([column, _TOTAL], body)
+        body = self._registers.jam(body, lanes, for_vectors=False, shared=shared)
+        return Nest(((_PIECE, pieces), *outer, (column, stride)), body)
+
     def _leave_totals(self) -> Nest:
         piece, step = _PIECE + 1, counter("step_0")
         place = piece * self._length + step
@@ -177,9 +187,9 @@ class SortedSum:
             Assign(_ROW, self._row_at(piece * self._length - 1)),
             Assign(_TOTAL, _NOTHING),
             *self._while_in_row(step, self._extent_of(piece), place, self._add_term(place)),
-            Store(self._total_of(piece), to_bits(_TOTAL)),
+            self._store(Store(self._total_of(piece), to_bits(_TOTAL))),
         )
-        return Nest(((_PIECE, self._pieces - 1), *self._across), body)
+        return self._in_lanes(self._pieces - 1, body)
 
     def _add_rows(self) -> Nest:
         step, ahead, foreign = counter("step_0"), counter("ahead_0"), local("foreign_s", Type.INT)
@@ -189,7 +199,8 @@ class SortedSum:
         gather = self._while_in_row(ahead, self._pieces - _PIECE - 1, later * self._length, [take])
         finish = (
             If(is_last, gather),
-            Store(element, cast(cast(element, _TOTAL.type) + _TOTAL, element.type)),
+            Assign(_TOTAL, cast(element, _TOTAL.type) + _TOTAL),
+            self._store(Store(element, cast(_TOTAL, element.type))),
             Assign(_TOTAL, _NOTHING),
         )
         ends_row = either(is_last, negation(equal(self._row_at(first + step + 1), _ROW)))
@@ -200,25 +211,25 @@ class SortedSum:
             Assign(_TOTAL, _NOTHING),
             Loop(step, self._extent_of(_PIECE), visit),
         )
-        return Nest(((_PIECE, self._pieces), *self._across), body)
+        return self._in_lanes(self._pieces, body)
 
 
-def _for_one_thread(block: Block) -> Iterator[Statement]:
-    """Without its loops, whose counters the thread has."""
-    for each in block:
-        if isinstance(each, Loop):
-            yield from _for_one_thread(each.body)
-        else:
-            yield with_blocks(each, _for_one_thread)
+def _for_one_thread(block: Block, columns: set[Expr]) -> Block:
+    """Without its loops, and the checks that passed or failed when the keys were made."""
+
+    def flat(inner: Block) -> Iterator[Statement]:
+        for each in inner:
+            yield from flat(each.body) if isinstance(each, Loop) else [with_blocks(each, flat)]
+
+    block = tuple(flat(block))
+    moving = affected_by(columns, block)
+    needed = {
+        x
+        for x, deciders in with_deciders(block)
+        if isinstance(x, Check) and not moving.isdisjoint(deciders | x.holds.leaves)
+    }
+    return without(block, lambda x: isinstance(x, Check) and x not in needed)
 
 
 def _ceiling(value: Expr, divisor: Expr) -> Expr:
     return quotient(value + divisor - 1, divisor)
-
-
-def _shifted(value: Expr, bits: Expr) -> Expr:
-    return apply("shift_right", Type.INT, value, bits)
-
-
-def _low_bits(value: Expr, bits: int) -> Expr:
-    return apply("bit_and", Type.INT, value, constant(2**bits - 1))
