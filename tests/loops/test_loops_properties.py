@@ -19,8 +19,9 @@ KINDS = Generator, ControlGenerator, ReductionGenerator
 
 @pytest.fixture(autouse=True)
 def _short_loops_are_shared(monkeypatch):
-    for name, value in {"_FOR_WARP": 16, "_FOR_BLOCK": 200, "_LEAST_FOR_PART": 200}.items():
-        monkeypatch.setattr(_gpu_plan, name, value)
+    monkeypatch.setattr(_gpu_plan, "_TEAMS", ((16, 32), (200, 256)))
+    monkeypatch.setattr(_gpu_plan, "_ALL_TEAMS", ((8, 8), (200, 256)))
+    monkeypatch.setattr(_gpu_plan, "_LEAST_FOR_PART", 200)
     monkeypatch.setattr(_gpu_plan, "_FEW_BLOCKS", 3)
     monkeypatch.setattr(_gpu_plan, "_LEAST_FOR_THREAD", 4)
     monkeypatch.setattr(_cpu_reductions, "_LEAST_FOR_PART", 128)

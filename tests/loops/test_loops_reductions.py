@@ -214,10 +214,10 @@ def launches_of(compiled, *args):
     return [each for each in walk(body) if isinstance(each, Launch)]
 
 
-def test_a_row_of_several_passes_gets_a_warp_or_a_block_unless_a_hint_says_otherwise():
+def test_a_row_of_several_passes_gets_a_team_unless_a_hint_says_otherwise():
     args = whole_numbers(1, 1), whole_numbers(1, 1)
     teams = [x for x in launches_of(examples.softmax, *args) if contains(x.body, Barrier)]
-    assert {each.threads for each in teams} == {32, 256}
+    assert {each.threads for each in teams} == {128, 256, 512}
     assert "float4" in examples.softmax.source(*args, target=HOPPER)
     for hints in {"tile": (64,)}, {"parallel": ["i"]}, {"parallel": False}:
         assert not contains(launches_of(optimize_hint(hints)(examples.softmax), *args), Barrier)
@@ -254,7 +254,9 @@ def test_more_iterations_than_an_index_can_count(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(1, 2**24 + 5), (70_001, 100), (3000, 4096), (300_000, 5)])
+@pytest.mark.parametrize(
+    "shape", [(1, 2**24 + 5), (70_001, 100), (3000, 4096), (300_000, 5), (5_000_001, 9)]
+)
 def test_the_examples_at_full_size(shape):
     x, out = (torch.randint(-4, 5, shape, device="cuda").float() for _ in range(2))
     examples.prefix_sums(x, out)

@@ -201,6 +201,16 @@ def test_a_sorted_scatter_reports_an_index_out_of_bounds(row, width, schedule):
 
 
 @ON_EVERY_SCHEDULE
+def test_a_sorted_scatter_checks_the_indices_around_an_empty_loop(schedule, tmp_path):
+    text = f"{EACH}{ROW}s = z[z[j]]|  for t in range(out.shape[2]): out[k[i], j, t] += s"
+    args = whole_numbers(99, 3), places(99, 7), whole_numbers(7, 3, 0), np.array([0, 1, 2])
+    run = in_deterministic_mode(schedule, from_lines(text, "x, k, out, z", tmp_path), *args)
+    run(*args)
+    with pytest.raises(IndexError, match="out of bounds"):
+        run(*args[:3], np.array([0, 1, 9]))
+
+
+@ON_EVERY_SCHEDULE
 def test_one_term_in_each_of_many_steps_keeps_its_digits(schedule, tmp_path):
     text = f"for t in range(n):| {EACH} out[k[i]] += x[i]| for i in range(len(z)): z[i] = out[i]"
     compiled, x = from_lines(text, "x, k, out, z, n", tmp_path), np.full(40, 0.1, "f4")

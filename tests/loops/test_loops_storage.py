@@ -209,7 +209,7 @@ def test_saving_for_other_dtypes_and_machines(tmp_path, monkeypatch):
     tvm_bridge.load(path)(x.copy(), x, 2)
     assert x.tolist() == [0, 3, 6]
     monkeypatch.setattr(_saved, "KERNEL_FORMAT_VERSION", 0)
-    with pytest.raises(ValueError, match="has format version 4, but this release reads up to 0"):
+    with pytest.raises(ValueError, match="has format version 5, but this release reads up to 0"):
         tvm_bridge.load(path)
     monkeypatch.undo()
     if not torch.cuda.is_available():
@@ -240,6 +240,13 @@ def test_a_sum_in_format_3_gets_its_temporary_as_zeros():
     for _ in range(3):  # Its memory would be that of the call before.
         loaded(np.float16([2048, 1, 1, 1]), np.zeros(4, int), out := np.zeros(2, np.float16))
         assert out.tolist() == [2052, 0]
+
+
+@ON_X86_LINUX
+def test_a_sum_in_format_4_gets_its_scratch_memory():
+    loaded = tvm_bridge.load(ROOT / "tests/fixtures/tvm/sum_version_4.tvmlib")
+    loaded(np.ones(99_999, np.float32), out := np.ones(1, np.float32))
+    assert out == 100_000
 
 
 @ON_X86_LINUX

@@ -45,10 +45,10 @@ class Workspace:
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Workspace":
-        if "temporaries" in fields:
-            return cls(fields["scratch_words"], fields["temporaries"])
-        residuals = fields.get("residuals", ((), ()))
-        return cls([fields["scratch_words"]] * 2, residuals, needs_zeros=True)
+        temporaries = fields.get("temporaries", fields.get("residuals", ((), ())))
+        if isinstance(words := fields["scratch_words"], int):  # before format 5
+            words = [words] * len(temporaries)
+        return cls(words, temporaries, needs_zeros="temporaries" not in fields)
 
     def to_json(self) -> dict[str, Any]:
         return {"scratch_words": self.scratch_words, "temporaries": self.temporaries}

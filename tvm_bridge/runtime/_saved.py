@@ -35,7 +35,7 @@ from tvm_bridge.runtime._targets import exact_cuda_math
 FORMAT_VERSION = 3
 # Of the metadata and the calling convention of a kernel that was written as Python loops. From
 # version 3 on, its metadata may hold code for OpenCL or ROCm.
-KERNEL_FORMAT_VERSION = 4
+KERNEL_FORMAT_VERSION = 5
 
 _MAGIC = b"TKTVMLIB"
 _OBJECT_HEADERS = 2**14

@@ -277,7 +277,6 @@ void launch_one_pass(const Queue& queue, const Backward& problem, const Plan& pl
                       partials,
                       plan.stages,
                       static_cast<int>(plan.blocks),
-
                       problem.rounded};
   const Grid grid{plan.blocks + plan.trailing_blocks, plan.threads(), plan.shared_bytes};
   with_type(problem.x.dtype, [&](auto tag) {

@@ -39,6 +39,7 @@ from tvm_bridge.loops._statements import (
     Statement,
     Store,
     atomics_in,
+    blocks_of,
     contains,
     guarded,
     live_inside,
@@ -92,7 +93,10 @@ def only_if(condition: Expr, code: Block) -> Iterator[Statement]:
 
     for is_kept, run in itertools.groupby(code, is_for_all):
         if is_kept:
-            yield from (with_blocks(x, functools.partial(only_if, condition)) for x in run)
+            for each in run:
+                yield with_blocks(each, functools.partial(only_if, condition))
+                # Without it, PoCL joins the conditions on both sides, and takes them as uniform.
+                yield from [Barrier()] * bool(blocks_of(each))
         else:
             yield If(condition, tuple(run))
 

@@ -94,7 +94,8 @@ class SortedSum:
         self._down = tuple(x for x in nest.axes if x[0] not in columns)
         self._body = as_loops((x for x in nest.axes if x[0] in columns), in_order(nest.body))
         (self._element,) = stores_in(nest.body)
-        axes = [x for each in walk(self._body) for x in axes_of(each)]
+        # An empty loop has a thread too, for the checks in the loops around it.
+        axes = [(x, maximum(y, 1)) for each in walk(self._body) for x, y in axes_of(each)]
         self._across = tuple(
             x for index in self._element.args for x in axes if x[0] in index.leaves
         )
@@ -102,7 +103,7 @@ class SortedSum:
         self._iterations, self._first = iterations(self._down), wide(_CHUNK_NUMBER) * CAPACITY
         self._count = minimum(self._iterations - self._first, CAPACITY)
 
-        room = quotient(constant(_MOST_TOTALS), maximum(iterations(self._across), 1)) + 1
+        room = quotient(constant(_MOST_TOTALS), iterations(self._across)) + 1
         length = _ceiling(minimum(self._iterations, CAPACITY), minimum(room, _MOST_PIECES))
         self._length = maximum(length, _LEAST_FOR_PIECE)
         self._pieces = _ceiling(self._count, self._length)
@@ -171,7 +172,7 @@ class SortedSum:
 
     def _in_lanes(self, pieces: Expr, body: Block) -> Nest:
         *outer, (column, extent) = self._across
-        stride = tile_count(maximum(extent, 0), _LANES)
+        stride = tile_count(extent, _LANES)
         owns = [column + stride * i for i in range(_LANES)]
         lanes = [
             {_OWN_COLUMN: x, column: x if x == column else minimum(x, extent - 1)} for x in owns
@@ -219,7 +220,10 @@ def _for_one_thread(block: Block, columns: set[Expr]) -> Block:
 
     def flat(inner: Block) -> Iterator[Statement]:
         for each in inner:
-            yield from flat(each.body) if isinstance(each, Loop) else [with_blocks(each, flat)]
+            if isinstance(each, Loop):
+                yield from guarded(less(ZERO, each.extent), flat(each.body))
+            else:
+                yield with_blocks(each, flat)
 
     block = tuple(flat(block))
     moving = affected_by(columns, block)
