@@ -90,7 +90,7 @@ def test_the_gpus_threads_one_by_one(kind, seed, tmp_path):
 
 @NEEDS_OPENCL
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("seed", range(SEEDS // 4))
+@pytest.mark.parametrize("seed", sorted({*range(SEEDS // 4), 23}))  # That has many barriers.
 def test_on_opencl(kind, seed, tmp_path):
     def prepare(compiled, args):
         return kernel(compiled, target="opencl")

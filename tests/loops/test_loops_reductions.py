@@ -237,6 +237,16 @@ def exponential(x, out):
         out[i] = math.exp(x[i])
 
 
+def test_the_cpu_uses_whole_registers_and_asks_for_the_next_row():
+    x, target = (
+        whole_numbers(1, 1),
+        {"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "sapphirerapids"},
+    )
+    source = examples.softmax.source(x, x.copy(), target=target)
+    assert "llvm.fmuladd.v16f32" in source
+    assert "llvm.prefetch" in source
+
+
 def test_the_cpus_exp_is_within_a_unit_in_the_last_place():
     special = torch.tensor([math.nan, math.inf, -math.inf, 0, -0.0, 1e-40, 3e38, -3e38, 88.72, 89])
     x = torch.cat([torch.linspace(-110, 95, 1_000_003), torch.randn(100_000), special])

@@ -19,6 +19,7 @@ from tvm_bridge import kernel
 from tvm_bridge.loops import _build
 from tvm_bridge.loops._compiled import CompiledKernel
 from tvm_bridge.loops._expressions import Type, constant, from_bits, load, to_bits
+from tvm_bridge.loops._liveness import locals_assigned, locals_needed
 from tvm_bridge.loops._statements import (
     Allocate,
     Assign,
@@ -29,8 +30,6 @@ from tvm_bridge.loops._statements import (
     Nest,
     Store,
     contains,
-    locals_assigned,
-    locals_needed,
     walk,
     with_blocks,
 )

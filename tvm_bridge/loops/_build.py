@@ -9,7 +9,7 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.ir import PointerType, PrimType
-from tvm.target import Target
+from tvm.target import Target, codegen
 from tvm.tirx import compilation_pipeline
 
 from tvm_bridge.loops._compiled import Workspace
@@ -106,6 +106,10 @@ def to_module(*versions: Any) -> tvm.IRModule:
 
 
 def build(mod: tvm.IRModule, target: Target) -> Any:
+    if device_of(target) == "cpu" and codegen.target_has_features("avx512f", target):
+        # For Intel's processors, LLVM would otherwise use half of each register.
+        options = dict(target.export())
+        target = Target(options | {"mattr": ["-prefer-256-bit", *options.get("mattr", ())]})
     with target, exact_cuda_math():
         return tirx.build(mod, target, pipeline=PIPELINE)
 

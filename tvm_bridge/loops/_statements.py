@@ -1,6 +1,5 @@
 """Statements, and the program that they make."""
 
-import collections
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -134,6 +133,13 @@ class VectorStore:
 
 
 @dataclasses.dataclass(frozen=True)
+class Prefetch:
+    """Brings an element into the CPU's cache. It need not exist."""
+
+    element: Expr
+
+
+@dataclasses.dataclass(frozen=True)
 class Launch:
     """A GPU kernel."""
 
@@ -157,7 +163,7 @@ class Barrier:
     """Waits for the threads of the block."""
 
 
-_Scheduled: TypeAlias = Define | VectorLoad | VectorStore | Launch | Allocate | Barrier
+_Scheduled: TypeAlias = Define | VectorLoad | VectorStore | Prefetch | Launch | Allocate | Barrier
 Statement: TypeAlias = Assign | Store | Check | If | Loop | Nest | _Scheduled
 Block: TypeAlias = tuple[Statement, ...]
 Axes: TypeAlias = tuple[tuple[Expr, Expr], ...]
@@ -303,49 +309,6 @@ def temporaries_in(block: Iterable[Statement]) -> list[str]:
 
 def atomics_in(block: Iterable[Statement]) -> list[Store]:
     return [x for x in walk(block) if isinstance(x, Store) and x.atomic]
-
-
-def locals_read(statement: Statement) -> set[Expr]:
-    return {leaf for value in operands(statement) for leaf in value.leaves if leaf.op == "local"}
-
-
-def count_reads(block: Block) -> collections.Counter[Expr]:
-    return collections.Counter(each for statement in walk(block) for each in locals_read(statement))
-
-
-def locals_assigned(block: Iterable[Statement]) -> set[Expr]:
-    return {x.local for x in walk(block) if isinstance(x, Assign)}
-
-
-def locals_needed(block: Iterable[Statement], assigned: set[Expr] | None = None) -> set[Expr]:
-    """Those that it may read before it assigns them. Adds those it surely assigns to `assigned`."""
-    assigned = set() if assigned is None else assigned
-    needed = set()
-    for statement in block:
-        needed |= locals_read(statement) - assigned
-        branches = [(inner, set(assigned)) for inner in blocks_of(statement)]
-        for inner, inside in branches:
-            needed |= locals_needed(inner, inside)
-        if isinstance(statement, If):
-            assigned |= branches[0][1] & branches[1][1]
-        elif isinstance(statement, Assign):
-            assigned.add(statement.local)
-    return needed
-
-
-def with_live_locals(block: Block, live: set[Expr]) -> list[tuple[Statement, set[Expr]]]:
-    """Each statement, with the locals that may be read after it. `live` has the block's."""
-    found = []
-    for statement in reversed(block):
-        found.append((statement, live))
-        assigned: set[Expr] = set()
-        live = locals_needed([statement], assigned) | (live - assigned)
-    return found[::-1]
-
-
-def live_inside(statement: Statement, live: set[Expr]) -> set[Expr]:
-    """Those that may be read after its blocks, given those that may be read after it."""
-    return live | locals_needed([statement]) if axes_of(statement) else live
 
 
 def without(block: Iterable[Statement], is_left_out: Callable[[Statement], bool]) -> Block:

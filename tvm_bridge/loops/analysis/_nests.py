@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from tvm_bridge.loops._expressions import TRUE, Expr, all_of, equal
+from tvm_bridge.loops._liveness import locals_assigned
 from tvm_bridge.loops._statements import (
     Assign,
     Block,
@@ -15,7 +16,6 @@ from tvm_bridge.loops._statements import (
     as_loops,
     guarded,
     loads_in,
-    locals_assigned,
     stores_in,
     substitute_in,
     walk,

@@ -26,6 +26,7 @@ from tvm_bridge.loops._expressions import (
     substitute,
     wide,
 )
+from tvm_bridge.loops._liveness import count_reads, locals_assigned, locals_needed, locals_read
 from tvm_bridge.loops._statements import (
     Assign,
     Axes,
@@ -38,11 +39,7 @@ from tvm_bridge.loops._statements import (
     Statement,
     as_loops,
     axes_of,
-    count_reads,
     guarded,
-    locals_assigned,
-    locals_needed,
-    locals_read,
     stores_in,
     substitute_in,
     walk,

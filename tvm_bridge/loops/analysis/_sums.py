@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import TypeAlias
 
 from tvm_bridge.loops._expressions import Expr, Type
-from tvm_bridge.loops._statements import Assign, Block, Loop, Store, in_context, locals_needed, walk
+from tvm_bridge.loops._liveness import locals_needed
+from tvm_bridge.loops._statements import Assign, Block, Loop, Store, in_context, walk
 from tvm_bridge.loops.analysis._dependences import shared_tensors
 
 # What can hold a sum: a local, or the name of a tensor.

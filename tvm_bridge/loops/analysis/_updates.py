@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from tvm_bridge.loops._accumulators import OPERATIONS, is_defined, neutral
 from tvm_bridge.loops._expressions import TRUE, Expr, Type, all_of, apply, conjuncts
+from tvm_bridge.loops._liveness import locals_assigned
 from tvm_bridge.loops._statements import (
     Assign,
     Block,
@@ -14,7 +15,6 @@ from tvm_bridge.loops._statements import (
     Store,
     blocks_of,
     guarded,
-    locals_assigned,
     operands,
     stores_in,
     walk,

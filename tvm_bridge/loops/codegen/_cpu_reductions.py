@@ -11,24 +11,27 @@ from tvm_bridge.loops._expressions import (
     load,
     maximum,
     minimum,
+    substitute,
 )
+from tvm_bridge.loops._liveness import live_inside, with_live_locals
 from tvm_bridge.loops._statements import (
     Allocate,
     Block,
     Loop,
     Nest,
+    Prefetch,
     Program,
     Statement,
     Store,
     contains,
     guarded,
-    live_inside,
+    item_size,
     loads_in,
+    operands,
     substitute_in,
     temporary,
     walk,
     with_blocks,
-    with_live_locals,
 )
 from tvm_bridge.loops.analysis._reductions import ReductionFinder, restart
 from tvm_bridge.loops.codegen._arithmetic import DTYPES
@@ -43,6 +46,7 @@ _LEAST_FOR_PART, _MOST_PARTS = 2**14, 256
 _INNER_ITERATIONS = 64
 # Each lane adds so many terms plainly.
 _LANES, _TURNS = 64, 32
+_LINE_BYTES, _FURTHEST_AHEAD = 64, 2**14
 
 
 class ReductionPlanner:
@@ -104,6 +108,20 @@ def _leaves_lanes_free(nest: Nest, hints: Hints) -> bool:
     )
 
 
+def _prefetches(program: Program, nest: Nest, first: Expr) -> Iterator[Prefetch]:
+    """A pass that is bound by a function's arithmetic asks for the next row of what it reads."""
+    ((axis, extent),) = nest.axes
+    values = (x for each in walk(nest.body) for value in operands(each) for x in value.walk())
+    if not any(each.op == "call" and each.data != "fabs" for each in values):
+        return
+    for element in dict.fromkeys(loads_in(nest.body)):
+        if is_contiguous(element, axis) and all(x.is_static for x in element.args):
+            step = _LINE_BYTES // item_size(program.dtype_of(element.tensor))
+            for lane in range(0, _LANES, step):
+                ahead = first + lane + minimum(extent, _FURTHEST_AHEAD)
+                yield Prefetch(substitute(element, {axis: ahead}))
+
+
 def in_arrays(program: Program, nest: Nest) -> Block:
     """LLVM keeps the order of a sum of floats, but vectorises one over the elements of an array."""
     ((axis, extent),), accumulators = nest.axes, nest.accumulators
@@ -122,10 +140,11 @@ def in_arrays(program: Program, nest: Nest) -> Block:
         body = substitute_in(nest.body, {axis: (chunk * _TURNS + number) * _LANES + lane})
         return Loop(lane, lanes, (*get, *body, *put))
 
+    first = (chunk * _TURNS + turn) * _LANES
     # With a constant count of lanes, the array stays in registers.
     steps: list[Statement] = [
         Loop(lane, constant(_LANES), (*restart(nest), *put)),
-        Loop(turn, turns, (in_turn(turn, constant(_LANES)),)),
+        Loop(turn, turns, (*_prefetches(program, nest, first), in_turn(turn, constant(_LANES)))),
         in_turn(turns, minimum(left, _TURNS * _LANES) - turns * _LANES),
     ]
     for half in (_LANES >> i for i in range(1, _LANES.bit_length())):

@@ -23,6 +23,7 @@ from tvm_bridge.loops._statements import (
     If,
     Launch,
     Loop,
+    Prefetch,
     Program,
     Statement,
     Store,
@@ -49,6 +50,7 @@ from tvm_bridge.loops.codegen._registers import offset_of
 from tvm_bridge.runtime._errors import REPORTED_BITS
 
 _WIDE = "int64"
+_INTO_L2 = 0, 2, 1  # For LLVM's prefetch: to be read, of middling locality, and data.
 _CPU = 1  # As DLPack numbers devices.
 
 
@@ -199,6 +201,13 @@ class _Emitter:
                 self._buffers[array] = self._allocate(array, dtype, length, "shared")
             case Barrier():
                 self._statements.append(tirx.Evaluate(tirx.op.tvm_storage_sync("shared")))
+            case Prefetch(element):
+                place = tirx.BufferLoad(self._buffers[element.tensor], [self._locate(element)[0]])
+                hints = (number(x, "int32") for x in _INTO_L2)
+                call = tirx.call_llvm_intrin(
+                    "void", "llvm.prefetch", tirx.address_of(place), *hints
+                )
+                self._statements.append(tirx.Evaluate(call))
             case VectorLoad():
                 self._vector_load(statement)
             case VectorStore():

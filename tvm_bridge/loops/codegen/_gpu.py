@@ -20,6 +20,7 @@ from tvm_bridge.loops._expressions import (
     to_bits,
     wide,
 )
+from tvm_bridge.loops._liveness import live_inside, locals_assigned, locals_needed, with_live_locals
 from tvm_bridge.loops._statements import (
     SCRATCH,
     Assign,
@@ -35,12 +36,8 @@ from tvm_bridge.loops._statements import (
     atomics_in,
     contains,
     guarded,
-    live_inside,
-    locals_assigned,
-    locals_needed,
     walk,
     with_blocks,
-    with_live_locals,
 )
 from tvm_bridge.loops.codegen._gpu_nest import NestScheduler
 from tvm_bridge.loops.codegen._gpu_plan import Planner, suits_host

@@ -17,6 +17,7 @@ from tvm_bridge.loops._expressions import (
     minimum,
     negation,
 )
+from tvm_bridge.loops._liveness import live_inside, locals_read, with_live_locals
 from tvm_bridge.loops._statements import (
     Axes,
     Block,
@@ -33,14 +34,11 @@ from tvm_bridge.loops._statements import (
     contains,
     guarded,
     is_planned,
-    live_inside,
     loads_in,
-    locals_read,
     operands,
     stores_in,
     walk,
     with_blocks,
-    with_live_locals,
 )
 from tvm_bridge.loops.analysis._reductions import Reduction, ReductionFinder
 from tvm_bridge.loops.codegen._gpu_team import runs_in_step

@@ -27,6 +27,7 @@ from tvm_bridge.loops._expressions import (
     to_bits,
     wide,
 )
+from tvm_bridge.loops._liveness import live_inside, locals_assigned, locals_read, with_live_locals
 from tvm_bridge.loops._statements import (
     Allocate,
     Assign,
@@ -42,17 +43,13 @@ from tvm_bridge.loops._statements import (
     blocks_of,
     contains,
     guarded,
-    live_inside,
     loads_in,
-    locals_assigned,
-    locals_read,
     operands,
     stores_in,
     substitute_in,
     temporary,
     walk,
     with_blocks,
-    with_live_locals,
 )
 from tvm_bridge.loops.analysis._endless import REPORT
 from tvm_bridge.loops.codegen._gpu_tile import RegisterTiles
@@ -202,11 +199,10 @@ class Team:
             *widened(tiles.program, Loop(turn, turns, tuple(step)), sums),
             *(x for own, twin in carried.items() for x in own.take(twin.state)),
         ]
+        turns_taken = guarded(all_of(less(ZERO, extent) for _, extent in nest.axes), code)
         if is_scan or not accumulators:
-            code.append(Barrier())
-        else:
-            code += (x for each in accumulators for x in self._total(each))
-        return guarded(all_of(less(ZERO, extent) for _, extent in nest.axes), code)
+            return (*turns_taken, Barrier())
+        return (*turns_taken, *(x for each in accumulators for x in self._total(each)))
 
     def _total(self, own: Accumulator, before: Accumulator | None = None) -> Block:
         """Gives each thread the total of all. With `before`, also that of the threads before it.

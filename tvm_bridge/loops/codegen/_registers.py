@@ -24,6 +24,7 @@ from tvm_bridge.loops._expressions import (
     substitute,
     terms,
 )
+from tvm_bridge.loops._liveness import locals_assigned, locals_needed
 from tvm_bridge.loops._statements import (
     Assign,
     Axes,
@@ -38,8 +39,6 @@ from tvm_bridge.loops._statements import (
     blocks_of,
     guarded,
     loads_in,
-    locals_assigned,
-    locals_needed,
     map_expressions,
     operands,
     stores_in,

@@ -34,6 +34,7 @@ from tvm_bridge.loops._expressions import (
     to_bits,
     wide,
 )
+from tvm_bridge.loops._liveness import locals_assigned
 from tvm_bridge.loops._statements import (
     Assign,
     Block,
@@ -46,7 +47,6 @@ from tvm_bridge.loops._statements import (
     as_loops,
     axes_of,
     guarded,
-    locals_assigned,
     stores_in,
     substitute_in,
     walk,

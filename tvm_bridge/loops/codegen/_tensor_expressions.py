@@ -24,6 +24,7 @@ from tvm_bridge.loops._expressions import (
     substitute,
     terms,
 )
+from tvm_bridge.loops._liveness import locals_assigned, locals_needed
 from tvm_bridge.loops._statements import (
     Assign,
     Axes,
@@ -34,8 +35,6 @@ from tvm_bridge.loops._statements import (
     Program,
     Store,
     loads_in,
-    locals_assigned,
-    locals_needed,
 )
 from tvm_bridge.loops.codegen._arithmetic import DTYPES, Arithmetic, number, storage_of
 from tvm_bridge.loops.codegen._emit import identifier

@@ -26,6 +26,7 @@ from tvm_bridge.loops._expressions import (
     select,
     substitute,
 )
+from tvm_bridge.loops._liveness import locals_needed, locals_read
 from tvm_bridge.loops._statements import (
     Assign,
     Block,
@@ -41,8 +42,6 @@ from tvm_bridge.loops._statements import (
     guarded,
     is_planned,
     item_size,
-    locals_needed,
-    locals_read,
     owner_of,
     substitute_in,
     temporaries_in,

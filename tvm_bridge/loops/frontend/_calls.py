@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from tvm_bridge.loops._expressions import Expr
-from tvm_bridge.loops._statements import Assign, Block, If, blocks_of, locals_assigned
+from tvm_bridge.loops._liveness import locals_assigned
+from tvm_bridge.loops._statements import Assign, Block, If, blocks_of
 from tvm_bridge.loops.frontend._mixed import Number
 from tvm_bridge.loops.frontend._operators import select
 from tvm_bridge.loops.frontend._source import CALLED, Source

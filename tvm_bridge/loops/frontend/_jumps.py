@@ -5,17 +5,8 @@ import dataclasses
 from collections.abc import Iterator
 
 from tvm_bridge.loops._expressions import FALSE, TRUE, Expr, Type, constant, local, negation
-from tvm_bridge.loops._statements import (
-    Assign,
-    Block,
-    If,
-    Loop,
-    Statement,
-    guarded,
-    locals_assigned,
-    locals_needed,
-    with_blocks,
-)
+from tvm_bridge.loops._liveness import locals_assigned, locals_needed
+from tvm_bridge.loops._statements import Assign, Block, If, Loop, Statement, guarded, with_blocks
 
 
 @dataclasses.dataclass

@@ -5,19 +5,8 @@ import dataclasses
 from collections.abc import Iterator
 
 from tvm_bridge.loops._expressions import Expr
-from tvm_bridge.loops._statements import (
-    Assign,
-    Block,
-    If,
-    Loop,
-    Statement,
-    count_reads,
-    locals_assigned,
-    locals_needed,
-    locals_read,
-    walk,
-    with_blocks,
-)
+from tvm_bridge.loops._liveness import count_reads, locals_assigned, locals_needed, locals_read
+from tvm_bridge.loops._statements import Assign, Block, If, Loop, Statement, walk, with_blocks
 
 
 def without_unused_locals(block: Block) -> Block:

@@ -15,6 +15,7 @@ from tvm_bridge.loops._expressions import (
     counter,
     negation,
 )
+from tvm_bridge.loops._liveness import locals_assigned
 from tvm_bridge.loops._statements import (
     ENDLESS,
     Assign,
@@ -24,7 +25,6 @@ from tvm_bridge.loops._statements import (
     Statement,
     Store,
     guarded,
-    locals_assigned,
     scalar,
 )
 from tvm_bridge.loops.frontend import _calls as calls

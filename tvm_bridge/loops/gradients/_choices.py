@@ -21,6 +21,7 @@ from tvm_bridge.loops._expressions import (
     less,
     negation,
 )
+from tvm_bridge.loops._liveness import locals_assigned, locals_needed
 from tvm_bridge.loops._statements import (
     Assign,
     Block,
@@ -30,8 +31,6 @@ from tvm_bridge.loops._statements import (
     blocks_of,
     entry_conditions,
     guarded,
-    locals_assigned,
-    locals_needed,
     substitute_in,
     with_blocks,
 )

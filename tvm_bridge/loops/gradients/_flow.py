@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Set
 
 from tvm_bridge.loops._expressions import Expr, Type, constant, counter, local
+from tvm_bridge.loops._liveness import locals_needed
 from tvm_bridge.loops._statements import (
     Assign,
     Block,
@@ -14,7 +15,6 @@ from tvm_bridge.loops._statements import (
     Statement,
     Store,
     blocks_of,
-    locals_needed,
     with_blocks,
 )
 from tvm_bridge.loops.analysis._sums import Holder, added_operands, holder_of, updates

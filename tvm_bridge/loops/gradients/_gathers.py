@@ -21,6 +21,7 @@ from tvm_bridge.loops._expressions import (
     size,
     substitute,
 )
+from tvm_bridge.loops._liveness import locals_assigned, locals_needed
 from tvm_bridge.loops._statements import (
     Block,
     If,
@@ -32,8 +33,6 @@ from tvm_bridge.loops._statements import (
     guarded,
     in_context,
     loads_in,
-    locals_assigned,
-    locals_needed,
     map_expressions,
     stores_in,
     substitute_in,

@@ -7,6 +7,7 @@ statements from the last. What a loop carries cannot be had that way, so it must
 from collections.abc import Iterator, Mapping, Set
 
 from tvm_bridge.loops._expressions import Expr, load, local, rebuild, substitute
+from tvm_bridge.loops._liveness import locals_assigned, locals_needed
 from tvm_bridge.loops._statements import (
     Assign,
     Block,
@@ -16,8 +17,6 @@ from tvm_bridge.loops._statements import (
     Store,
     blocks_of,
     guarded,
-    locals_assigned,
-    locals_needed,
     map_expressions,
     substitute_in,
 )

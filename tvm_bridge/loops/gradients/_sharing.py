@@ -5,15 +5,8 @@ from collections.abc import Mapping
 from functools import partial
 
 from tvm_bridge.loops._expressions import Expr, rebuild
-from tvm_bridge.loops._statements import (
-    Assign,
-    Block,
-    If,
-    Statement,
-    Store,
-    locals_assigned,
-    with_blocks,
-)
+from tvm_bridge.loops._liveness import locals_assigned
+from tvm_bridge.loops._statements import Assign, Block, If, Statement, Store, with_blocks
 from tvm_bridge.loops.gradients._flow import Names
 
 

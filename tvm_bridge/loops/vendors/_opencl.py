@@ -23,6 +23,8 @@ _first_process = functools.cache(os.getpid)
 def _pyopencl() -> Any:
     if not importlib.util.find_spec("pyopencl"):
         raise RuntimeError("OpenCL needs pyopencl, which torch_kernels' extra [opencl] installs")
+    # PoCL's usual method copies the code after a conditional barrier, which can take many minutes.
+    os.environ.setdefault("POCL_WORK_GROUP_METHOD", "cbs")
     return importlib.import_module("pyopencl")
 
 
