@@ -163,6 +163,8 @@ __global__ void __launch_bounds__(SkinnyKernel<Element, Tile, Params>::kThreads,
   SkinnyKernel<Element, Tile, Params>(params, shared).run();
 }
 
+constexpr int kStagesOfLongKernel = 4096;  // of all its blocks: 32 MB of weights
+
 template <class Element, class Params>
 void launch_skinny_as(const Queue& queue, int tile_index, const Params& params) {
   constexpr FormBit kForm = std::is_same_v<Params, SkinnyParams> ? kPlain : kJoined;
@@ -173,7 +175,13 @@ void launch_skinny_as(const Queue& queue, int tile_index, const Params& params) 
     constexpr int kSharedBytes = Tile::kStages * (Tile::kStageBytes + sizeof(StageBarriers));
     static_assert(kSharedBytes <= hopper_shared_bytes(2));
     const int splits = params.splits.value();
-    const Grid grid{int64_t{params.order.count()} * splits, Kernel::kThreads, kSharedBytes, splits};
+    const int64_t blocks = int64_t{params.order.count()} * splits;
+    // Without clusters, two blocks may land on one SM while others stay idle. In a long kernel that
+    // costs more than an early start gains, so each asks for just over half an SM.
+    const bool is_alone = splits == 1 && blocks <= queue.device.sm_count &&
+                          blocks * params.k_blocks >= kStagesOfLongKernel;
+    const Grid grid{blocks, Kernel::kThreads,
+                    is_alone ? hopper_shared_bytes(2) + 1024 : kSharedBytes, splits};
     launch<gemm_sm90_skinny<Element, Tile::kM, Tile::kN, Tile, Params>>(queue, grid, params);
   });
 }
