@@ -17,6 +17,8 @@ from onnxscript import opset18
 from tvm import tirx
 
 import ort_bridge
+from benchmarks.harness.case import deterministically
+from examples import python_kernels as examples
 from ort_bridge.exporting import _export
 from tests.support import exported_kernels
 from tests.support.decoders import make_decoder
@@ -64,6 +66,17 @@ def test_every_kernel_at_other_batch_sizes(model, provider):
     for batch in (3000, 7, 1, 0, 2):
         args = inputs_of_everything(batch)
         assert_as_pytorch(run_session(session, args), everything, args)
+
+
+@ON_BOTH
+def test_a_scatter_that_is_exported_in_deterministic_mode_keeps_its_order(provider, tmp_path):
+    """In float64, the term before the large one is lost, and that after its opposite stays."""
+    op = as_op(lambda x, rows: x.new_empty(300, x.shape[1]))(examples.segment_sums)
+    x = torch.tensor([1.0, 2**60, -(2**60), 3]).repeat_interleave(300)[:, None].repeat(1, 2)
+    args, path = (x, torch.arange(300).repeat(4)), tmp_path / "model.onnx"
+    deterministically(lambda: export(op, args, path, cuda_kernels=provider == "cuda"))
+    (found,) = run_session(session_of(path, provider), args)
+    assert (found == 3).all()
 
 
 @ON_BOTH

@@ -66,18 +66,14 @@ def quantize_blocks(
 def dequantize_blocks(matrix: Tensor, is_square: bool = False) -> Tensor:
     values, exponents = _unpacked(matrix)
     if is_square:
-        exponents = exponents[..., _firsts(matrix), :, :]
+        firsts = torch.arange(matrix.shape[-2], device=matrix.device) // BLOCK * BLOCK
+        exponents = exponents[..., firsts, :, :]
     return (values * _power(exponents)).flatten(-2)
 
 
 def _columns_of(matrix: Tensor) -> int:
     lines = matrix.shape[-1] // BLOCK
     return (lines - ceil_div(lines, BLOCK + 1)) * BLOCK
-
-
-def _firsts(matrix: Tensor) -> Tensor:
-    """For each row, the one that has its scales if the matrix is square."""
-    return torch.arange(matrix.shape[-2], device=matrix.device) // BLOCK * BLOCK
 
 
 def _power(exponents: Tensor) -> Tensor:
@@ -93,10 +89,8 @@ def _unpacked(matrix: Tensor) -> _Parts:
 def _packed(values: Tensor, exponents: Tensor, is_square: bool = False) -> Tensor:
     scales = padded(exponents.squeeze(-1).to(torch.uint8))
     if is_square:
-        scales = (
-            scales
-            * (_firsts(scales) == torch.arange(scales.shape[-2], device=scales.device))[:, None]
-        )
+        is_first = torch.arange(scales.shape[-2], device=scales.device) % BLOCK == 0
+        scales = scales * is_first[:, None]
     return torch.cat((values.flatten(-2).to(_FP8).view(torch.uint8), scales), -1).contiguous()
 
 
@@ -123,9 +117,8 @@ def _transposed(values: Tensor, exponents: Tensor) -> Tensor:
 
 def _copies(x: Tensor, is_square: bool, plain: bool, transposed: bool) -> tuple[Tensor, Tensor]:
     parts = _rounded(padded(x, 2), is_square)
-    return _packed(*parts, is_square) if plain else _absent(x), _transposed(
-        *parts
-    ) if transposed else _absent(x)
+    rows = _packed(*parts, is_square) if plain else _absent(x)
+    return rows, _transposed(*parts) if transposed else _absent(x)
 
 
 def _copies_of_rows(x: Tensor, transposed: bool) -> tuple[Tensor, Tensor]:
